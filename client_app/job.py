@@ -1,0 +1,110 @@
+"""What a task is handed: its order, the site's data, and the means to train."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from client_app.site_data import SiteData, site_data
+from client_app.site_folder import SiteFolder, Tensors
+from fedltf_core.hardware import ModuleT, choose_hardware
+from fedltf_core.models import Network, blank
+from fedltf_core.protocol import Models, Order, Report
+from fedltf_core.seeds import torch_generator
+from fedltf_core.settings.schema import PhaseSettings
+from fedltf_core.training import train_locally
+from fedltf_core.weights import Weights, pack, unpack
+
+PhaseT = TypeVar("PhaseT", bound=PhaseSettings)
+
+
+class Job:
+    def __init__(
+        self, order: Order, models: Models, frozen_digests: Mapping[str, str], folder: SiteFolder
+    ) -> None:
+        self.order = order
+        self.models = models
+        self.folder = folder
+        self.hardware = choose_hardware(order.settings.device, order.settings.precision)
+        self.notes: list[str] = []
+        self._frozen_digests = frozen_digests
+
+    @cached_property
+    def data(self) -> SiteData:
+        return site_data(self.order, self.folder)
+
+    def phase(self, kind: type[PhaseT]) -> PhaseT:
+        settings = self.order.settings.phases[self.order.phase]
+        assert isinstance(settings, kind)
+        return settings
+
+    def generator(self, purpose: str) -> torch.Generator:
+        order = self.order
+        return torch_generator(order.settings.seed, purpose, order.site, order.phase, order.round)
+
+    def pixels(self, rows: Tensor) -> Tensor:
+        return self.hardware.pixels(self.data.images[rows])
+
+    def labels(self, rows: Tensor) -> Tensor:
+        return self.data.labels[rows].to(self.hardware.device)
+
+    def network(self) -> Network:
+        return Network(self.order.model)
+
+    def loaded(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
+        """Build a module on the device, holding the given weights."""
+        module = self.hardware.place(blank(build))
+        unpack(weights, module)
+        return module
+
+    def frozen_outputs(self, name: str, build: Callable[[], nn.Module]) -> Tensor:
+        """Return a frozen input's output for every plain image. It is computed only once."""
+        digest = self._frozen_digests[name]
+
+        def compute() -> Tensors:
+            weights = self.folder.frozen(digest)
+            assert weights is not None
+            return {"outputs": self.hardware.outputs(self.loaded(build, weights), self.data.images)}
+
+        return self.folder.cached(f"{digest}-outputs", compute)["outputs"].to(self.hardware.device)
+
+    def remembered(self) -> Weights | None:
+        """Return the state of the site's last round that counted, if it has one."""
+        order = self.order
+        if order.state_round is None:
+            return None
+        state = self.folder.state(order.phase, order.state_round)
+        if state is None:
+            self.notes.append(f"its state of round {order.state_round} is gone; it starts afresh")
+        return state
+
+    def remember(self, state: Weights) -> None:
+        order = self.order
+        self.folder.keep_state(order.phase, order.round, state, fallback=order.state_round)
+
+    def train(
+        self,
+        module: nn.Module,
+        batch_loss: Callable[[Tensor], Tensor],
+        after_step: Callable[[], None] | None = None,
+    ) -> float:
+        return train_locally(
+            module,
+            batch_loss,
+            images=len(self.data),
+            settings=self.phase(PhaseSettings),
+            round_number=self.order.round,
+            generator=self.generator("batches"),
+            after_step=after_step,
+        )
+
+    def report(self, modules: Mapping[str, nn.Module], **statistics: float) -> Report:
+        return Report(
+            images=len(self.data),
+            models={name: pack(module) for name, module in modules.items()},
+            statistics={name: np.asarray(value, np.float64) for name, value in statistics.items()},
+            notes=self.notes,
+        )

@@ -1,0 +1,2 @@
+# The sites' weights averaged by their numbers of images
+type: mean

@@ -1,0 +1,5 @@
+# CIFAR-10: 50,000 colour photographs in 10 classes
+type: cifar10
+path: null
+train_images: null
+test_images: null

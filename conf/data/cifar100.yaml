@@ -1,0 +1,5 @@
+# CIFAR-100: 50,000 colour photographs in 100 classes
+type: cifar100
+path: null
+train_images: null
+test_images: null

@@ -1,0 +1,4 @@
+# 6,000 training and 2,000 test images of Fashion-MNIST; bundled, works offline
+type: sample
+train_images: null
+test_images: null

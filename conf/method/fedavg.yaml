@@ -1,0 +1,25 @@
+# @package _global_
+# Plain federated averaging with cross-entropy; no defence against wrong labels
+method: fedavg
+phases: [train]
+
+train:
+  type: supervised
+  rounds: 100
+  local_epochs: 5
+  max_batches: null
+  batch_size: 128
+  optimizer: sgd
+  lr: 0.01
+  schedule: constant
+  momentum: 0.9
+  weight_decay: 5.0e-4
+
+# The rounds of quick and cpu take as long as FedLTF's three stages.
+by_preset:
+  smoke:
+    train: {rounds: 2, local_epochs: 1, batch_size: 64, max_batches: 8}
+  quick:
+    train: {rounds: 52, local_epochs: 1, batch_size: 64}
+  cpu:
+    train: {rounds: 40, local_epochs: 1, batch_size: 64}

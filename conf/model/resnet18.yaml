@@ -1,0 +1,2 @@
+# ResNet-18, the paper's network
+type: resnet18

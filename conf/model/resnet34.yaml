@@ -1,0 +1,2 @@
+# ResNet-34
+type: resnet34

@@ -1,0 +1,2 @@
+# ResNet-50
+type: resnet50

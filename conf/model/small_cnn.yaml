@@ -1,0 +1,2 @@
+# Four convolutions; trains in minutes on a CPU
+type: small_cnn

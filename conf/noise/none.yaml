@@ -1,0 +1,2 @@
+# Labels stay as they are
+type: none

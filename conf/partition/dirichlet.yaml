@@ -1,0 +1,3 @@
+# Sites differ in their mix of classes; more so as partition.alpha falls
+type: dirichlet
+alpha: 0.5

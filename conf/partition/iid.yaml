@@ -1,0 +1,2 @@
+# Every site gets an equal random share
+type: iid

@@ -1,0 +1,3 @@
+from fedltf.cli import app
+
+app(prog_name="fedltf")

@@ -1,0 +1,107 @@
+"""The command line. Commands import what they need, so that --help is instant."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedltf_core import __version__
+from fedltf_core.errors import FedLTFError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedltf {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Train one image classifier across sites whose labels are often wrong."""
+
+
+@app.command()
+def run(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OVERRIDE]...", help="key=value, such as method=fedavg noise.rate=0.4"
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print the resolved settings and phases; train nothing."),
+    ] = False,
+) -> None:
+    """Train. With no overrides: FedLTF on the bundled sample, half its labels wrong."""
+    with _exit_codes():
+        if dry_run:
+            from fedltf.dry_run import describe_run
+
+            print(describe_run(overrides or []))
+        else:
+            from fedltf import api
+
+            api.run(*(overrides or []))
+
+
+@app.command("list")
+def list_choices() -> None:
+    """Show every choice of every group."""
+    from fedltf_core.settings.catalogue import GROUPS, choices
+
+    for group in GROUPS:
+        for choice, description in choices(group).items():
+            print(f"{f'{group}={choice}':22}{description}")
+        print()
+    print("`fedltf run --dry-run` shows the other settings and their values.")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A model file or a run folder.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="CSV", help="Write the table here instead of printing it."),
+    ] = None,
+) -> None:
+    """Label images with a trained model. Columns: path, label, confidence."""
+    with _exit_codes():
+        from fedltf.predict import predict_files
+
+        predict_files(model, paths, out)
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except FedLTFError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(error.exit_code) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)

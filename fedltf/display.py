@@ -1,0 +1,53 @@
+"""Render a run's events: a progress bar on a terminal, plain lines anywhere else."""
+
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from fedltf_core.events import Event, clock, print_plain
+
+
+class Display:
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._animated = sys.stdout.isatty() and not self._console.is_dumb_terminal and not quiet
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[left]}  {task.fields[latest]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._animated,
+        )
+        self._task = self._bar.add_task("", total=1, left="", latest="")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._animated:
+            self._bar.stop()
+
+    def show(self, event: Event) -> None:
+        if event.kind == "warning":
+            print(event.plain(), file=sys.stderr, flush=True)
+        elif self._animated and event.kind in ("tick", "round"):
+            self._move_bar(event)
+        elif self._animated:
+            self._bar.stop()
+            self._console.print(event.plain(), soft_wrap=True)
+        elif not self._quiet:
+            print_plain(event)
+
+    def _move_bar(self, event: Event) -> None:
+        self._bar.start()
+        doing, *measures = event.text.split("  ")
+        left = "" if event.seconds_left is None else f"{clock(event.seconds_left)} left"
+        self._bar.update(self._task, description=doing, completed=event.done, left=left)
+        if measures:
+            self._bar.update(self._task, latest=measures[-1])

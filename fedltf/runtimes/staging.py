@@ -1,0 +1,42 @@
+"""Lay the installed packages out as a Flower app, since a wheel holds no pyproject.toml."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedltf_core import __version__
+from fedltf_core.fingerprint import CODE_ROOT
+
+BUNDLED = ("server_app", "client_app", "fedltf_core", "conf")
+
+_PYPROJECT = """\
+[project]
+name = "fedltf"
+version = "{version}"
+description = "FedLTF"
+license = "MIT"
+
+[tool.flwr.app]
+publisher = "fedltf"
+
+[tool.flwr.app.components]
+serverapp = "server_app.app:app"
+clientapp = "client_app.app:app"
+
+[tool.flwr.app.config]
+{config}
+"""
+
+
+def stage_app(folder: Path, run_config: Mapping[str, str]) -> Path:
+    """Write the app with the run config as its defaults, which spares it any shell quoting."""
+    for package in BUNDLED:
+        shutil.copytree(
+            CODE_ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    # A JSON string is also a TOML string.
+    lines = [f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in run_config.items()]
+    pyproject = _PYPROJECT.format(version=__version__, config="\n".join(lines))
+    (folder / "pyproject.toml").write_text(pyproject, encoding="utf-8")
+    return folder

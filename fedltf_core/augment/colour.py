@@ -1,0 +1,68 @@
+"""Colour jitter with a factor and an order per image; torchvision's share them in a batch."""
+
+import torch
+from torch import Tensor
+
+
+def random_jitter(
+    pixels: Tensor, *, probability: float, strength: float, hue: float, generator: torch.Generator
+) -> Tensor:
+    """Change brightness and contrast, and in RGB images saturation and hue, in random order."""
+    count = len(pixels)
+    changes = [(brightness, 1.0, strength), (contrast, 1.0, strength)]
+    if pixels.shape[1] == 3:
+        changes += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
+    chosen = torch.rand(count, generator=generator) < probability
+    turns = torch.rand(count, len(changes), generator=generator).argsort(dim=1)
+    draws = (2 * torch.rand(count, len(changes), generator=generator) - 1).to(pixels.device)
+    pixels = pixels.clone()
+    for turn in range(len(changes)):
+        for column, (change, neutral, reach) in enumerate(changes):
+            rows = (chosen & (turns[:, column] == turn)).nonzero()[:, 0].to(pixels.device)
+            if len(rows):
+                amount = neutral + reach * draws[rows, column].view(-1, 1, 1, 1)
+                pixels[rows] = change(pixels[rows], amount)
+    return pixels
+
+
+def random_greyscale(pixels: Tensor, *, probability: float, generator: torch.Generator) -> Tensor:
+    if pixels.shape[1] != 3:
+        return pixels
+    chosen = torch.rand(len(pixels), 1, 1, 1, generator=generator) < probability
+    return torch.where(chosen.to(pixels.device), _luminance(pixels), pixels)
+
+
+def brightness(pixels: Tensor, factor: Tensor) -> Tensor:
+    return (pixels * factor).clamp_(0, 1)
+
+
+def contrast(pixels: Tensor, factor: Tensor) -> Tensor:
+    mean = _luminance(pixels).mean(dim=(1, 2, 3), keepdim=True)
+    return torch.lerp(mean, pixels, factor).clamp_(0, 1)
+
+
+def saturation(pixels: Tensor, factor: Tensor) -> Tensor:
+    return torch.lerp(_luminance(pixels), pixels, factor).clamp_(0, 1)
+
+
+def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
+    """Rotate the HSV hue by a fraction of the colour wheel."""
+    red, green, blue = pixels.split(1, dim=1)
+    value = pixels.amax(dim=1, keepdim=True)
+    chroma = value - pixels.amin(dim=1, keepdim=True)
+    divisor = chroma.clamp_min(1e-8)
+    sixths = torch.where(
+        value == red,
+        (green - blue) / divisor,
+        torch.where(value == green, 2 + (blue - red) / divisor, 4 + (red - green) / divisor),
+    )
+    sixths = sixths + 6 * turn
+    position = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
+    return value - chroma * torch.minimum(position, 4 - position).clamp_(0, 1)
+
+
+def _luminance(pixels: Tensor) -> Tensor:
+    if pixels.shape[1] != 3:
+        return pixels.mean(dim=1, keepdim=True)
+    red, green, blue = pixels.split(1, dim=1)
+    return 0.2989 * red + 0.587 * green + 0.114 * blue

@@ -1,0 +1,36 @@
+"""The errors that a person is meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FedLTFError(Exception):
+    """Base of every error whose message names the cause and the remedy."""
+
+    exit_code = 1
+
+
+class SettingsError(FedLTFError):
+    """The settings cannot be run as given."""
+
+    exit_code = 2
+
+
+class DataError(FedLTFError):
+    """A data set, an image or a model file is missing or cannot be read."""
+
+    exit_code = 2
+
+
+class RunError(FedLTFError):
+    """A run started and could not finish."""
+
+
+def suggestion(wrong: str, choices: Iterable[str], *, list_all: bool = True) -> str:
+    """Offer the choice nearest to a mistyped name, then the choices themselves."""
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(wrong.lower(), known, n=1, cutoff=0.5)
+    sentences = [f"Did you mean {nearest[0]}?"] if nearest else []
+    if list_all:
+        sentences.append(f"The choices are {', '.join(known)}.")
+    return " ".join(sentences)

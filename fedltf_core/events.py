@@ -1,0 +1,77 @@
+"""Progress, as one-line events: only a run's log reaches whoever submitted it."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+_MARK = "fedltf-event "
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that a person may want to see.
+
+    A `tick` moves a progress bar and a `round` also deserves a line; both carry `done`, the
+    finished share of the whole run. A `failure` carries the exit code that it calls for.
+    """
+
+    kind: Literal["note", "warning", "tick", "round", "failure"]
+    text: str
+    done: float = 0.0
+    seconds_left: float | None = None
+    exit_code: int = 0
+
+    def plain(self) -> str:
+        prefix = {"warning": "Warning: ", "failure": "The run failed: "}.get(self.kind, "")
+        known = self.kind == "round" and self.seconds_left is not None
+        return prefix + self.text + (f"  {clock(self.seconds_left or 0)} left" if known else "")
+
+    def encoded(self) -> str:
+        return _MARK + json.dumps(asdict(self))
+
+
+Listener = Callable[[Event], None]
+
+
+def decode_event(line: str) -> Event | None:
+    """Return the event in a line of a log, if it holds one."""
+    _, mark, payload = line.partition(_MARK)
+    try:
+        # Other output can share the line, since threads write to one log.
+        return Event(**json.JSONDecoder().raw_decode(payload)[0]) if mark else None
+    except (ValueError, TypeError):
+        return None
+
+
+def print_plain(event: Event) -> None:
+    if event.kind != "tick":
+        print(event.plain(), flush=True)
+
+
+def print_encoded(event: Event) -> None:
+    print(event.encoded() + "\n", end="", flush=True)
+
+
+_listener: ContextVar[Listener] = ContextVar("listener", default=print_plain)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def emit(event: Event) -> None:
+    _listener.get()(event)
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hour, minute = divmod(minutes, 60)
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"

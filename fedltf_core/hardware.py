@@ -1,0 +1,99 @@
+"""Where and at what precision a network runs, and the layout that is fastest there."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fedltf_core.errors import SettingsError
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_CPU_BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
+_PIXELS_PER_BATCH = 128 * 32 * 32
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+
+    def place(self, module: ModuleT) -> ModuleT:
+        return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """Move a batch of uint8 images to the device and scale it to [0, 1]."""
+        return images.to(self.device).float().div_(255)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+    def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        """Run a module at this precision. The result is fp32, so that losses are too."""
+        if inputs.ndim == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        with self.autocast():
+            outputs: Tensor = module(inputs)
+        return outputs.float()
+
+    @torch.no_grad()
+    def outputs(self, module: nn.Module, images: Tensor) -> Tensor:
+        """Return, on the CPU, what a frozen module gives for plain uint8 images."""
+        module.eval()
+        batches = images.split(inference_batch_size(images.shape[-1]))
+        return torch.cat([self.forward(module, self.pixels(batch)).cpu() for batch in batches])
+
+    def __str__(self) -> str:
+        threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
+        return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{threads}"
+
+
+def inference_batch_size(image_size: int) -> int:
+    return max(16, min(256, _PIXELS_PER_BATCH // image_size**2))
+
+
+def choose_hardware(device: str, precision: str) -> Hardware:
+    """Resolve the `device` and `precision` settings on this machine."""
+    present = _present_devices()
+    name = present[0] if device == "auto" else device
+    if name not in present:
+        raise SettingsError(
+            f"device={device} is not there: PyTorch finds only {', '.join(present)}. "
+            "Use device=auto, or install the PyTorch build and the driver for that device."
+        )
+    chosen = torch.device(name)
+    return Hardware(chosen, has_bf16(chosen) if precision == "auto" else precision == "bf16")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Say whether the device has bf16 instructions. Emulated, bf16 is slower than fp32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN's own test also says yes to AVX-512 processors that only emulate it.
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(name) for name in _CPU_BF16_INSTRUCTIONS)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, for the rest of this process.
+
+    By default it returns each activation to the kernel and faults it in again on the next step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, 2**31 - 1)
+
+
+def _present_devices() -> list[str]:
+    """List the devices, fastest first."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    cuda = ["cuda", *gpus] if torch.cuda.is_available() else []
+    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]

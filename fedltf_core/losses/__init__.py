@@ -1,0 +1,1 @@
+"""One loss per file. Each returns a value per image, so that callers can weight images."""

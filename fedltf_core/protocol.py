@@ -1,0 +1,137 @@
+"""What the server and the sites say to each other, and how it sits in Flower's records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import NDArray
+from pydantic import BaseModel, JsonValue
+
+from fedltf_core.models import ModelSpec
+from fedltf_core.settings.schema import Settings
+from fedltf_core.weights import Weights
+
+Models = dict[str, Weights]
+Statistics = dict[str, NDArray[Any]]
+
+HELLO = "query.hello"
+
+
+class Order(BaseModel):
+    """One task for one site.
+
+    Attributes:
+        round: Counts from 1 within the phase.
+        state_round: The site's last round that counted, whose state it must go on from.
+        options: What the strategy has to say to this site alone.
+    """
+
+    task: str
+    site: str
+    settings: Settings
+    model: ModelSpec
+    phase: str = ""
+    round: int = 0
+    state_round: int | None = None
+    options: dict[str, JsonValue] = {}
+
+
+@dataclass
+class Report:
+    """A site's answer: only weights, counts and aggregates."""
+
+    images: int
+    models: Models = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def models_record(models: Mapping[str, Weights]) -> ArrayRecord:
+    return ArrayRecord(
+        {
+            f"{name}/{dtype}": Array(array)
+            for name, weights in models.items()
+            for dtype, array in weights.items()
+        }
+    )
+
+
+def read_models(record: ArrayRecord) -> Models:
+    models: Models = {}
+    for key, array in record.items():
+        name, _, dtype = key.rpartition("/")
+        models.setdefault(name, {})[dtype] = array.numpy()
+    return models
+
+
+def hello_content(fingerprint: str) -> RecordDict:
+    """Sent both ways. It must keep this form, so that any two versions can tell they differ."""
+    return RecordDict({"hello": ConfigRecord({"code": fingerprint})})
+
+
+def read_hello(content: RecordDict) -> str:
+    return str(content.config_records["hello"]["code"])
+
+
+def order_content(order: Order, models: ArrayRecord | None = None) -> RecordDict:
+    header = ConfigRecord({"json": order.model_dump_json()})
+    return RecordDict({"order": header, "models": models or ArrayRecord()})
+
+
+def read_order(content: RecordDict) -> tuple[Order, Models]:
+    order = Order.model_validate_json(str(content.config_records["order"]["json"]))
+    return order, read_models(content.array_records["models"])
+
+
+def with_frozen(
+    content: RecordDict, digests: Mapping[str, str], weights: Mapping[str, Weights]
+) -> RecordDict:
+    """Name an order's frozen inputs by digest, and attach the weights of those given."""
+    frozen = {"frozen_digests": ConfigRecord(dict(digests)), "frozen": models_record(weights)}
+    return RecordDict({**content, **frozen})  # type: ignore[arg-type]
+
+
+def read_frozen(content: RecordDict) -> tuple[dict[str, str], Models]:
+    digests = content.config_records.get("frozen_digests", ConfigRecord())
+    attached = content.array_records.get("frozen", ArrayRecord())
+    return {name: str(value) for name, value in digests.items()}, read_models(attached)
+
+
+def lacking_content(names: list[str]) -> RecordDict:
+    """A site's answer when it does not hold a frozen input that the order names."""
+    return RecordDict({"lacking": ConfigRecord(dict.fromkeys(names, True))})
+
+
+def read_lacking(content: RecordDict) -> list[str]:
+    return list(content.config_records.get("lacking", ConfigRecord()))
+
+
+def report_content(report: Report) -> RecordDict:
+    statistics = {name: Array(np.asarray(value)) for name, value in report.statistics.items()}
+    return RecordDict(
+        {
+            "report": ConfigRecord({"images": report.images, "notes": report.notes}),
+            "models": models_record(report.models),
+            "statistics": ArrayRecord(statistics),
+        }
+    )
+
+
+def read_report(content: RecordDict) -> Report:
+    """Decode a report. Whether it can be trusted is for the server's checks to say."""
+    header = content.config_records["report"]
+    images, notes = header["images"], header["notes"]
+    if not isinstance(images, int) or not isinstance(notes, list):
+        raise TypeError("the report's header has the wrong types")
+    return Report(
+        images=images,
+        models=read_models(content.array_records["models"]),
+        statistics={name: a.numpy() for name, a in content.array_records["statistics"].items()},
+        notes=[str(note) for note in notes],
+    )
+
+
+def array_bytes(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.array_records.values())

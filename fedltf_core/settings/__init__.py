@@ -1,0 +1,1 @@
+"""From overrides to checked settings. Hydra is used here and nowhere else."""

@@ -1,0 +1,48 @@
+"""Refuse an override that the other settings leave without effect."""
+
+from collections.abc import Iterable
+
+from fedltf_core.errors import SettingsError
+from fedltf_core.settings.schema import FinetuneSettings, PhaseSettings, PretrainSettings, Settings
+
+_GREY_DATA = ("sample", "mnist", "fashion_mnist")
+
+
+def refuse_idle_overrides(keys: Iterable[str], settings: Settings) -> None:
+    for key in keys:
+        if missing := _missing_for(key, settings):
+            raise SettingsError(
+                f"{key} cannot affect this run: it needs {missing}. Add that, or drop it."
+            )
+
+
+def _missing_for(key: str, settings: Settings) -> str | None:
+    block, _, name = key.partition(".")
+    if block in settings.phases:
+        return _missing_in_phase(block, name, settings.phases[block], settings)
+    if key == "ssl" and not any(
+        isinstance(phase, PretrainSettings) and phase.rounds for phase in settings.phases.values()
+    ):
+        return "a method with a pretrain phase, such as method=fedltf, and pretrain.rounds above 0"
+    if key == "noise.blocks" and settings.data.type != "cifar100":
+        return "data=cifar100"
+    if key in ("partition.alpha", "federation.fraction") and settings.partition.sites == 1:
+        return "partition.sites above 1"
+    return None
+
+
+def _missing_in_phase(
+    block: str, name: str, phase: PhaseSettings, settings: Settings
+) -> str | None:
+    if phase.rounds == 0 and name != "rounds":
+        return f"{block}.rounds above 0"
+    if name == "momentum" and phase.optimizer != "sgd":
+        return f"{block}.optimizer=sgd"
+    if isinstance(phase, FinetuneSettings) and name == "temperature" and phase.beta == 0:
+        return f"{block}.beta above 0"
+    if isinstance(phase, PretrainSettings):
+        if name in ("augment.hue", "augment.greyscale") and settings.data.type in _GREY_DATA:
+            return "colour images, such as data=cifar10"
+        if name in ("augment.hue", "augment.jitter_strength") and phase.augment.jitter == 0:
+            return f"{block}.augment.jitter above 0"
+    return None

@@ -1,0 +1,71 @@
+"""The one local training loop. A task supplies only its loss."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from fedltf_core.settings.schema import PhaseSettings
+
+
+def train_locally(
+    module: nn.Module,
+    batch_loss: Callable[[Tensor], Tensor],
+    *,
+    images: int,
+    settings: PhaseSettings,
+    round_number: int,
+    generator: torch.Generator,
+    after_step: Callable[[], None] | None = None,
+) -> float:
+    """Train one round with a new optimiser, and return the mean loss.
+
+    Args:
+        module: Trained in place.
+        batch_loss: Takes the row numbers of a batch and returns one loss per row.
+        images: How many rows there are.
+        settings: The phase's epochs, batch size and optimiser.
+        round_number: Counts from 1; places the round on the learning-rate schedule.
+        generator: Decides the order of the rows.
+        after_step: Called after every optimiser step.
+    """
+    module.train()
+    optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
+    batches = shuffled_batches(images, settings.batch_size, settings.local_epochs, generator)
+    sums, seen = [], 0
+    for rows in islice(batches, settings.max_batches):
+        losses = batch_loss(rows)
+        losses.mean().backward()  # type: ignore[no-untyped-call]
+        optimiser.step()
+        optimiser.zero_grad()
+        if after_step:
+            after_step()
+        # Kept on the device: reading a number back would make every step wait for it.
+        sums.append(losses.detach().sum())
+        seen += len(rows)
+    return torch.stack(sums).sum().item() / seen
+
+
+def shuffled_batches(
+    images: int, batch_size: int, epochs: int, generator: torch.Generator
+) -> Iterator[Tensor]:
+    """Yield batches of row numbers, never a batch of one, on which BatchNorm fails.
+
+    A last lone row is dropped for that epoch. A site's only image is paired with itself.
+    """
+    for _ in range(epochs):
+        order = torch.randperm(images, generator=generator)
+        if images == 1:
+            order = order.repeat(2)
+        yield from (rows for rows in order.split(batch_size) if len(rows) > 1)
+
+
+def _optimiser(module: nn.Module, settings: PhaseSettings, lr: float) -> torch.optim.Optimizer:
+    parameters = list(module.parameters())
+    fused = parameters[0].device.type in ("cpu", "cuda")
+    if settings.optimizer == "adam":
+        return torch.optim.Adam(parameters, lr, weight_decay=settings.weight_decay, fused=fused)
+    return torch.optim.SGD(
+        parameters, lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused
+    )

@@ -1,0 +1,1 @@
+"""What runs at the coordinator. Internal: the public interface is the `fedltf` package."""

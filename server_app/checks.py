@@ -1,0 +1,64 @@
+"""The server trusts no reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedltf_core.protocol import Report, read_report
+
+Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
+
+
+class RefusedReply(Exception):  # noqa: N818
+    """Says why a reply cannot count."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a reply must hold. Models are keyed `name/dtype`, as they travel."""
+
+    images: int
+    models: Mapping[str, Form] = field(default_factory=dict)
+    statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def checked_report(reply: Message, expected: Expected) -> Report:
+    if reply.has_error():
+        lines = (reply.error.reason or "").strip().splitlines()
+        raise RefusedReply(lines[-1] if lines else f"Flower error {reply.error.code}")
+    try:
+        report = read_report(reply.content)
+    except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
+        raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
+    if report.images != expected.images:
+        raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
+    arrays = {
+        f"{name}/{dtype}": array
+        for name, weights in report.models.items()
+        for dtype, array in weights.items()
+    }
+    _check(arrays, expected.models)
+    _check(
+        report.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
+    )
+    return report
+
+
+def _check(arrays: Mapping[str, NDArray[Any]], forms: Mapping[str, Form]) -> None:
+    if arrays.keys() != forms.keys():
+        raise RefusedReply(f"the reply holds {sorted(arrays)}, not {sorted(forms)}")
+    for name, array in arrays.items():
+        if (array.shape, str(array.dtype)) != forms[name]:
+            shape, dtype = forms[name]
+            raise RefusedReply(
+                f"{name} is {array.dtype} of shape {array.shape}, not {dtype} of shape {shape}"
+            )
+        if not np.isfinite(array).all():
+            raise RefusedReply(
+                f"{name.partition('/')[0]} has non-finite values, so training diverged; "
+                "lower this phase's lr"
+            )

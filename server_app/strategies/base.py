@@ -1,0 +1,219 @@
+"""The Flower Strategy that every phase derives from, stating only how it differs."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from logging import INFO
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from pydantic import JsonValue
+from torch import nn
+
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.protocol import (
+    Models,
+    Order,
+    Report,
+    Statistics,
+    models_record,
+    order_content,
+    read_models,
+)
+from fedltf_core.seeds import numpy_generator
+from fedltf_core.settings.schema import Settings
+from fedltf_core.weights import pack, unpack
+from server_app.aggregators import AGGREGATORS, WeightedMean
+from server_app.checks import Expected, Form, RefusedReply, checked_report
+from server_app.roster import Site
+
+
+@dataclass(frozen=True)
+class Federation:
+    """What all phases share. Each takes `network` as the one before left it."""
+
+    settings: Settings
+    model: ModelSpec
+    network: Network
+    sites: list[Site]
+
+
+@dataclass(frozen=True)
+class Round:
+    """One exchange with the sites.
+
+    Attributes:
+        number: Counts from 1.
+        models: The modules that are sent, and that take the aggregate of the replies.
+        statistics: The name and shape of every other array that a reply must hold.
+        work: The cost, in supervised epochs; it only serves the estimate of time left.
+        trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.
+    """
+
+    number: int
+    task: str
+    models: Mapping[str, nn.Module]
+    statistics: Mapping[str, tuple[int, ...]]
+    work: float
+    trains: bool = True
+
+
+@dataclass
+class Outcome:
+    """How the latest round went. `left_out` gives the reason for each site that it names."""
+
+    counted: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class PhaseStrategy(Strategy):
+    """Samples sites by seed, checks their replies, and combines them as they come.
+
+    `aggregate_train` needs one reply per message, in the order of the messages, as the phase
+    runner gives them. A reply's own word on who sent it is never used.
+    """
+
+    classifies = True  # Whether the network's predictions mean anything during this phase.
+
+    def __init__(self, name: str, federation: Federation) -> None:
+        self.name = name
+        self.federation = federation
+        self.settings = federation.settings.phases[name]
+        self.outcome = Outcome()
+        self._last_counted: dict[str, int] = {}
+        self._asked: list[Site] = []
+        self._sent: dict[str, Form] = {}
+
+    @abstractmethod
+    def plan_rounds(self) -> list[Round]:
+        """List the phase's rounds."""
+
+    def frozen(self) -> dict[str, nn.Module]:
+        """Name the modules that the task needs as they are when the phase starts."""
+        return {}
+
+    def choose_sites(self, step: Round) -> list[Site]:
+        sites, settings = self.federation.sites, self.federation.settings
+        count = max(1, round(settings.federation.fraction * len(sites)))
+        order = numpy_generator(settings.seed, "sampling", self.name, step.number).permutation(
+            len(sites)
+        )
+        return [sites[index] for index in sorted(order[:count])]
+
+    def options(self, step: Round, site: Site) -> dict[str, JsonValue]:
+        """Say something to one site alone."""
+        return {}
+
+    def combine(
+        self, step: Round, reports: Iterable[tuple[Site, Report]]
+    ) -> tuple[Models, Statistics]:
+        """Combine checked reports, weighting each site by its images."""
+        aggregator = AGGREGATORS[self.federation.settings.aggregator.type]
+        models = {name: aggregator() for name in step.models}
+        statistics = WeightedMean()
+        for site, report in reports:
+            for name, weights in report.models.items():
+                models[name].add(weights, site.images)
+            statistics.add(report.statistics, site.images)
+        return {name: model.result() for name, model in models.items()}, statistics.result()
+
+    def review(self, step: Round, metrics: Mapping[str, float]) -> list[str]:
+        """Return what a person should be warned of after a round."""
+        return []
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        return self.plan_rounds()
+
+    def training_rounds(
+        self,
+        task: str,
+        models: Mapping[str, nn.Module],
+        *,
+        epoch_cost: float = 1.0,
+        metrics: Iterable[str] = ("loss",),
+    ) -> list[Round]:
+        """Make the phase's `rounds` rounds of one task."""
+        statistics = dict.fromkeys(metrics, ())
+        work = epoch_cost * self.settings.local_epochs
+        return [Round(n + 1, task, models, statistics, work) for n in range(self.settings.rounds)]
+
+    def arrays(self, server_round: int) -> ArrayRecord:
+        modules = self.rounds[server_round - 1].models
+        return models_record({name: pack(module) for name, module in modules.items()})
+
+    def adopt(self, server_round: int, arrays: ArrayRecord) -> None:
+        for name, weights in read_models(arrays).items():
+            unpack(weights, self.rounds[server_round - 1].models[name])
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        step = self.rounds[server_round - 1]
+        self._asked = self.choose_sites(step)
+        self._sent = {name: (tuple(array.shape), array.dtype) for name, array in arrays.items()}
+        return [
+            Message(
+                order_content(self._order(step, site), arrays),
+                site.node_id,
+                "train",
+                group_id=f"{self.name}-{server_round}",
+            )
+            for site in self._asked
+        ]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        step = self.rounds[server_round - 1]
+        self.outcome = outcome = Outcome()
+        models, statistics = self.combine(step, self._accepted(step, replies))
+        if not outcome.counted:
+            return None, None
+        outcome.metrics = {
+            name: float(value) for name, value in statistics.items() if value.ndim == 0
+        }
+        outcome.warnings += self.review(step, outcome.metrics)
+        return models_record(models), MetricRecord(dict(outcome.metrics))
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Ask nothing of the sites: the runner scores the global model."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def summary(self) -> None:
+        log(INFO, "%s: %s", self.name, self.settings)
+
+    def _order(self, step: Round, site: Site) -> Order:
+        return Order(
+            task=step.task,
+            site=site.name,
+            settings=self.federation.settings,
+            model=self.federation.model,
+            phase=self.name,
+            round=step.number,
+            state_round=self._last_counted.get(site.name),
+            options=self.options(step, site),
+        )
+
+    def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
+        for site, reply in zip(self._asked, replies, strict=True):
+            try:
+                report = checked_report(reply, Expected(site.images, self._sent, step.statistics))
+            except RefusedReply as refusal:
+                self.outcome.left_out[site.name] = str(refusal)
+                continue
+            self.outcome.counted.append(site.name)
+            self.outcome.warnings += [f"{site.name}: {note}." for note in report.notes]
+            if step.trains:
+                self._last_counted[site.name] = step.number
+            yield site, report

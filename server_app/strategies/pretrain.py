@@ -1,0 +1,51 @@
+"""Stage 1: the online network travels, and each site keeps its own target."""
+
+from collections.abc import Mapping
+
+from fedltf_core.models.byol import OnlineNetwork
+from fedltf_core.seeds import seeded_initialisation
+from fedltf_core.settings.schema import PretrainSettings
+from server_app.strategies.base import PhaseStrategy, Round
+
+_COLLAPSED_BELOW = 0.1
+_BYOL_EPOCH_COST = 2.9  # Two views, each through the online network and the target.
+
+
+class PretrainStrategy(PhaseStrategy):
+    settings: PretrainSettings
+    classifies = False
+    _collapsed = False
+
+    def plan_rounds(self) -> list[Round]:
+        network, run = self.federation.network, self.federation.settings
+        with seeded_initialisation(run.seed, "heads", self.name):
+            online = OnlineNetwork(network, self.settings)
+        online.to(network.head.weight.device)
+        training = self.training_rounds(
+            run.ssl.type,
+            {"online": online},
+            epoch_cost=_BYOL_EPOCH_COST,
+            metrics=("loss", "spread"),
+        )
+        # Also after zero rounds, so that a random encoder is a fair control.
+        calibration = Round(
+            len(training) + 1,
+            "calibrate",
+            {"encoder": network.backbone},
+            {},
+            work=0.1,
+            trains=False,
+        )
+        return [*training, calibration]
+
+    def review(self, step: Round, metrics: Mapping[str, float]) -> list[str]:
+        if not step.trains:
+            return []
+        was_collapsed, self._collapsed = self._collapsed, metrics["spread"] < _COLLAPSED_BELOW
+        if was_collapsed or not self._collapsed:
+            return []
+        return [
+            f"Stage 1 collapsed in round {step.number}: all images get nearly the same features "
+            f"(spread {metrics['spread']:.3f}). Lower {self.name}.lr or {self.name}.weight_decay, "
+            f"or raise {self.name}.target_momentum."
+        ]
