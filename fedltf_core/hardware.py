@@ -73,7 +73,7 @@ def has_bf16(device: torch.device) -> bool:
     """Say whether the device has bf16 instructions. Emulated, bf16 is slower than fp32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # oneDNN's own test also says yes to AVX-512 processors that only emulate it.
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(capabilities.get(name) for name in _CPU_BF16_INSTRUCTIONS)

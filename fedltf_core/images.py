@@ -54,8 +54,8 @@ def decode(source: ImageSource, *, channels: int, image_size: int) -> NDArray[np
     """Return an upright image stretched to a square, shape (channels, side, side)."""
     if isinstance(source, str | os.PathLike):
         try:
-            with Image.open(source, formats=_FORMATS) as image:
-                return decode(image, channels=channels, image_size=image_size)
+            with Image.open(source, formats=_FORMATS) as opened:
+                return decode(opened, channels=channels, image_size=image_size)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise DataError(
                 f"{source} cannot be read as an image ({error}). "

@@ -89,8 +89,9 @@ def with_frozen(
     content: RecordDict, digests: Mapping[str, str], weights: Mapping[str, Weights]
 ) -> RecordDict:
     """Name an order's frozen inputs by digest, and attach the weights of those given."""
-    frozen = {"frozen_digests": ConfigRecord(dict(digests)), "frozen": models_record(weights)}
-    return RecordDict({**content, **frozen})  # type: ignore[arg-type]
+    return RecordDict(
+        {**content, "frozen_digests": ConfigRecord(dict(digests)), "frozen": models_record(weights)}
+    )
 
 
 def read_frozen(content: RecordDict) -> tuple[dict[str, str], Models]:

@@ -36,7 +36,7 @@ def train_locally(
     sums, seen = [], 0
     for rows in islice(batches, settings.max_batches):
         losses = batch_loss(rows)
-        losses.mean().backward()  # type: ignore[no-untyped-call]
+        losses.mean().backward()
         optimiser.step()
         optimiser.zero_grad()
         if after_step:

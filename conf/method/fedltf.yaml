@@ -68,19 +68,20 @@ by_preset:
       target_momentum: 0.9
       augment: {min_crop_area: 0.7, jitter_strength: 0.6}
     probe: &short_probe
-      batch_size: 128
-      lr: 1.0e-3
+      batch_size: 64
+      optimizer: sgd
+      lr: 0.01
       schedule: cosine
     finetune: &short_finetune
-      rounds: 16
-      local_epochs: 1
-      batch_size: 64
-      lr: 3.0e-4
+      rounds: 8
+      local_epochs: 2
+      batch_size: 32
+      schedule: cosine
   smoke:
     pretrain: {<<: *short_pretrain, rounds: 2, max_batches: 2}
     probe: {<<: *short_probe, rounds: 2}
     finetune: {<<: *short_finetune, rounds: 2, max_batches: 2}
   cpu:
-    pretrain: {<<: *short_pretrain, rounds: 6, batch_size: 64}
-    probe: {<<: *short_probe}
-    finetune: {<<: *short_finetune}
+    pretrain: {<<: *short_pretrain, rounds: 8, batch_size: 64}
+    probe: {<<: *short_probe, batch_size: 128, lr: 0.03}
+    finetune: {<<: *short_finetune, rounds: 12, local_epochs: 1, batch_size: 64}

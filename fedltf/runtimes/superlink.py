@@ -75,6 +75,8 @@ def private_superlink(scratch: Path) -> Iterator[SuperLink]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, keeps Ray on loopback.
         "no_proxy": "127.0.0.1,localhost",
     }
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        environment.pop(name, None)  # Else every worker takes that many, not its own share.
     command = [program("flower-superlink"), "--insecure", "--simulation"]
     command += [
         "--disable-runtime-dependency-installation",

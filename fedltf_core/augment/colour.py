@@ -1,5 +1,7 @@
 """Colour jitter with a factor and an order per image; torchvision's share them in a batch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ def random_jitter(
 ) -> Tensor:
     """Change brightness and contrast, and in RGB images saturation and hue, in random order."""
     count = len(pixels)
+    changes: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]]
     changes = [(brightness, 1.0, strength), (contrast, 1.0, strength)]
     if pixels.shape[1] == 3:
         changes += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
@@ -47,7 +50,7 @@ def saturation(pixels: Tensor, factor: Tensor) -> Tensor:
 
 def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
     """Rotate the HSV hue by a fraction of the colour wheel."""
-    red, green, blue = pixels.split(1, dim=1)
+    red, green, blue = pixels.chunk(3, dim=1)
     value = pixels.amax(dim=1, keepdim=True)
     chroma = value - pixels.amin(dim=1, keepdim=True)
     divisor = chroma.clamp_min(1e-8)
@@ -64,5 +67,5 @@ def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
 def _luminance(pixels: Tensor) -> Tensor:
     if pixels.shape[1] != 3:
         return pixels.mean(dim=1, keepdim=True)
-    red, green, blue = pixels.split(1, dim=1)
+    red, green, blue = pixels.chunk(3, dim=1)
     return 0.2989 * red + 0.587 * green + 0.114 * blue

@@ -1,0 +1,67 @@
+"""What the benchmarks share: a timed run of the command line, and a record of the machine."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedltf_core.hardware import has_bf16
+
+HAS_BF16 = has_bf16(torch.device("cpu"))
+TIME_ALLOWANCE = 1 if HAS_BF16 else 2
+
+
+@dataclass(frozen=True)
+class Measured:
+    summary: dict[str, Any]
+    seconds: float
+    peak_gb: float
+    last_round_seconds: float
+
+    def phase(self, name: str) -> dict[str, Any]:
+        phases: list[dict[str, Any]] = self.summary["phases"]
+        return next(phase for phase in phases if phase["name"] == name)
+
+
+def timed_run(folder: Path, *overrides: str) -> Measured:
+    """Run `fedltf run` on the CPU as a process of its own, start-up included."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "fedltf", "run", "device=cpu", *overrides]
+    started = time.monotonic()
+    with folder.with_name(f"{folder.name}.log").open("w") as log:
+        process = subprocess.Popen([*command, f"output_dir={folder}"], stdout=log)
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.monotonic() - started
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed.")
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    summary = json.loads((folder / "summary.json").read_bytes())
+    last_round = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])
+    result = Measured(summary, seconds, peak_bytes / 1e9, last_round["seconds"])
+    phases = "; ".join(
+        f"{p['name']} {p['test_accuracy']} after {p['rounds']} rounds "
+        f"(best {p['best_test_accuracy']} in round {p['best_round']})"
+        for p in result.summary["phases"]
+        if p["test_accuracy"] is not None
+    )
+    print(f"{folder.name}: {seconds:.0f} s, {result.peak_gb:.2f} GB; {phases}", flush=True)
+    return result
+
+
+def machine() -> str:
+    processor = torch.cpu.get_capabilities().get("cpu_name", "unknown processor")
+    precision = "with" if HAS_BF16 else "without"
+    return f"{processor} {precision} bf16, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def verdict(targets: dict[str, bool]) -> int:
+    """Print whether each target is met, and return the exit code."""
+    for target, met in targets.items():
+        print(f"{'met   ' if met else 'MISSED'} {target}")
+    return 0 if all(targets.values()) else 1

@@ -1,0 +1,38 @@
+import signal
+
+import pytest
+from hypothesis import settings
+from support import TINY
+
+import fedltf
+from fedltf.runtimes import NO_TELEMETRY
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# A shell's background job ignores SIGINT, and so would the runs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """No test reads the user's cache, reaches the network, or needs a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in NO_TELEMETRY.items():
+            patch.setenv(name, value)
+        patch.setenv("FEDLTF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Run a tiny FedLTF in this process, each time into a new folder."""
+    folders = (tmp_path / f"run-{number}" for number in range(100))
+    return lambda *overrides: fedltf.run(*TINY, f"output_dir={next(folders)}", *overrides)
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """One completed run, for tests that only read it."""
+    return fedltf.run(*TINY, f"output_dir={tmp_path_factory.mktemp('finished')}")

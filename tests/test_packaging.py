@@ -1,0 +1,64 @@
+import io
+import re
+import sys
+import sysconfig
+import tomllib
+import zipfile
+
+import pytest
+from flwr.cli.build import build_fab_from_disk
+from support import ROOT, TINY, command, summary_of
+
+import fedltf
+from fedltf.runtimes.staging import BUNDLED
+
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+
+def test_flowers_bundle_holds_the_whole_app_and_nothing_else():
+    bundled = set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(ROOT))).namelist())
+
+    files = (file for package in BUNDLED for file in (ROOT / package).rglob("*") if file.is_file())
+    ours = {file.relative_to(ROOT).as_posix() for file in files if "__pycache__" not in file.parts}
+    assert bundled - {"pyproject.toml", ".info/CONTENT", "LICENSE"} == ours
+
+
+def test_flwr_run_is_told_to_install_no_dependency():
+    project = PYPROJECT["project"]
+    extras = [each for extra in project["optional-dependencies"].values() for each in extra]
+    names = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"] + extras}
+    assert set(PYPROJECT["tool"]["uv"]["exclude-dependencies"]) == names
+
+
+def test_there_is_one_version():
+    assert fedltf.__version__ == PYPROJECT["project"]["version"]
+
+
+@pytest.mark.slow
+def test_the_installed_wheel_runs_outside_the_checkout(tmp_path):
+    def succeeds(*arguments, cwd=tmp_path):
+        result = command(*arguments, cwd=cwd)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    succeeds(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    succeeds(sys.executable, "-m", "venv", "--without-pip", "venv")
+    python = tmp_path / "venv/bin/python"
+    wheel = next(tmp_path.glob("*.whl"))
+    succeeds(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
+    )
+    # Lends the dependencies, but not the editable install: a .pth file does not chain.
+    packages = next((tmp_path / "venv/lib").glob("*/site-packages"))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "conf.py").write_text("raise SystemExit('the user has a conf.py')")
+
+    script = (
+        f"import fedltf; print(fedltf.__file__); fedltf.run(*{TINY}, 'output_dir=api', quiet=True)"
+    )
+    assert succeeds(python, "-c", script).strip() == str(packages / "fedltf/__init__.py")
+    succeeds(tmp_path / "venv/bin/fedltf", "run", *TINY, "output_dir=cli")
+    assert (
+        summary_of(tmp_path / "cli")["test_accuracy"]
+        == summary_of(tmp_path / "api")["test_accuracy"]
+    )

@@ -1,0 +1,169 @@
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, settings_for
+
+from client_app.tasks import TASKS
+from fedltf_core.data.noise import NOISE_RULES
+from fedltf_core.data.partition import PARTITIONS
+from fedltf_core.data.public import PUBLIC_DATA
+from fedltf_core.errors import SettingsError
+from fedltf_core.models import BACKBONES
+from fedltf_core.settings.catalogue import GROUPS, choices
+from fedltf_core.settings.defaults import leaves
+from fedltf_core.settings.resolve import split_overrides
+from fedltf_core.settings.schema import Settings
+from server_app.aggregators import AGGREGATORS
+
+EVERY_CHOICE = [f"{group}={choice}" for group in GROUPS for choice in choices(group)]
+KEYS = sorted(leaves(settings_for().as_written()))
+
+
+@pytest.mark.parametrize("choice", EVERY_CHOICE)
+def test_every_choice_resolves_is_described_and_survives_the_wire(choice):
+    group, _, name = choice.partition("=")
+    settings = settings_for(choice)
+
+    chosen = getattr(settings, group)
+    assert getattr(chosen, "type", chosen) == name
+    assert choices(group)[name]
+    assert Settings.model_validate_json(settings.model_dump_json()) == settings
+
+
+def test_conf_and_the_tables_offer_the_same_names():
+    assert choices("model").keys() == BACKBONES.keys()
+    assert choices("noise").keys() == NOISE_RULES.keys()
+    assert choices("partition").keys() == PARTITIONS.keys()
+    assert choices("aggregator").keys() == AGGREGATORS.keys()
+    assert choices("data").keys() == {"sample", *PUBLIC_DATA}
+    assert choices("ssl").keys() <= TASKS.keys()
+
+
+def test_the_default_is_fedltf_on_the_sample_with_half_the_labels_wrong():
+    settings = settings_for()
+    assert list(settings.phases) == ["pretrain", "probe", "finetune"]
+    assert (settings.preset, settings.data.type, settings.partition.sites) == (
+        "quick",
+        "sample",
+        10,
+    )
+    assert (settings.noise.type, settings.noise.rate) == ("symmetric", 0.5)
+    assert settings.output_dir.parent == Path("/somewhere/runs")
+
+
+def test_the_paper_preset_is_the_papers():
+    settings = settings_for("preset=paper")
+    rows = [
+        (p.rounds, p.local_epochs, p.batch_size, p.optimizer, p.lr, p.schedule, p.weight_decay)
+        for p in [
+            *settings.phases.values(),
+            settings_for("preset=paper", "method=fedavg").phases["train"],
+        ]
+    ]
+    assert rows == [
+        (100, 5, 128, "sgd", 0.03, "cosine", 5e-4),
+        (20, 5, 512, "adam", 0.1, "constant", 0),
+        (50, 5, 512, "adam", 1e-3, "constant", 0),
+        (100, 5, 128, "sgd", 0.01, "constant", 5e-4),
+    ]
+    assert (settings.model.type, settings.partition.sites) == ("resnet18", 20)
+    pretrain = settings.phases["pretrain"]
+    assert [pretrain.lr_in_round(1), pretrain.lr_in_round(51)] == pytest.approx([0.03, 0.015])
+
+
+@pytest.mark.parametrize("preset", choices("preset"))
+def test_a_derived_method_gets_the_presets_values(preset):
+    whole = settings_for(f"preset={preset}").phases
+    derived = settings_for(f"preset={preset}", "method=fedltf_stage2").phases
+    assert derived == {name: whole[name] for name in ("pretrain", "probe")}
+
+
+def test_what_the_user_names_wins_over_the_preset_in_any_order():
+    named = [
+        "data=mnist",
+        "model=lenet5",
+        "partition=dirichlet",
+        "partition.sites=3",
+        "probe.rounds=7",
+    ]
+    for overrides in ([*named, "preset=paper"], ["preset=paper", *named]):
+        settings = settings_for(*overrides)
+        assert (settings.data.type, settings.model.type) == ("mnist", "lenet5")
+        assert (settings.partition.sites, settings.phases["probe"].rounds) == (3, 7)
+
+
+@pytest.mark.parametrize("name", ["./é", "1e3", "a=b", "my run", "${seed}", "[x],y", "it's"])
+def test_a_path_is_taken_as_typed(name):
+    assert settings_for(f"output_dir={name}").output_dir == Path("/somewhere") / name
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("noise.rat=0.4", "Did you mean noise.rate?"),
+        ("metod=fedavg", "Did you mean method?"),
+        ("method=FedAVG", "Did you mean fedavg?"),
+        ("model=resnet", "The choices are lenet5, resnet18"),
+        ("probe.optimizer=adamw", "Did you mean adam?"),
+        ("runtime=rey", "Did you mean ray?"),
+        ("device=gpu", "The choices are auto, cpu, cuda"),
+        ("noise.rate=1.5", "noise.rate=1.5 is not allowed. It should be less than or equal to 1"),
+        ("noise.rate=null", "cannot be null"),
+        ("probe.lr=nan", "probe.lr=nan is not allowed"),
+        ("probe.rounds=-1", "probe.rounds=-1 is not allowed"),
+        ("probe.rounds=1.5", "valid integer"),
+        ("pretrain.batch_size=1", "greater than or equal to 2"),
+        ("pretrain.augment.flip=2", "pretrain.augment.flip=2 is not allowed"),
+        ("federation.fraction=0", "greater than 0"),
+        ("seed", "key=value"),
+        ("probe=3", "probe.rounds"),
+        ("noise.type=none", "Write noise=NAME"),
+        ("partition.alpha=0.1", "needs partition=dirichlet"),
+        ("noise=none noise.rate=0.2", "needs noise=asymmetric or noise=symmetric"),
+        ("data.path=x", "data=mnist"),
+        ("train.lr=0.1", "needs method=fedavg"),
+        ("method=fedavg pretrain.rounds=3", "needs method=fedltf"),
+        ("method=fedltf_stage2 finetune.lr=0.1", "needs method=fedltf"),
+        ("method=fedavg ssl=byol", "a pretrain phase"),
+        ("pretrain.rounds=0 pretrain.lr=0.1", "needs pretrain.rounds above 0"),
+        ("finetune.momentum=0.5", "needs finetune.optimizer=sgd"),
+        ("pretrain.augment.hue=0.1", "colour images"),
+        ("noise=asymmetric noise.blocks=true", "needs data=cifar100"),
+        ("finetune.beta=0 finetune.temperature=4", "needs finetune.beta above 0"),
+    ],
+)
+def test_a_bad_override_is_refused_with_its_remedy(overrides, message):
+    with pytest.raises(SettingsError) as refusal:
+        settings_for(*overrides.split())
+    assert message in str(refusal.value)
+
+
+@given(st.from_regex(r"[a-z][a-z_.]*", fullmatch=True), st.text(min_size=1))
+def test_an_override_splits_at_its_first_equals_sign(key, value):
+    assert split_overrides([f"{key}=first", f"{key}={value}"]) == {key: value}
+
+
+@given(st.sampled_from([*KEYS, *GROUPS]), st.text() | st.floats().map(str) | st.integers().map(str))
+def test_any_value_resolves_or_is_refused_by_its_key(key, value):
+    try:
+        outcome = settings_for(f"{key}={value}")
+    except SettingsError as refusal:
+        outcome = str(refusal)
+    assert isinstance(outcome, Settings) or key in outcome
+
+
+def test_it_can_be_called_from_a_hydra_application(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("answer: 42")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert settings_for().method == "fedltf"
+        assert compose("theirs").answer == 42
+
+
+def test_the_docs_name_every_setting():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    extras = ("data=cifar100", "noise=asymmetric", "partition=dirichlet")
+    names = {key.rpartition(".")[2] for key in leaves(settings_for(*extras).as_written())}
+    assert [name for name in names - {"type", "phases"} if f"{name}`" not in page] == []
