@@ -1,27 +1,21 @@
 """Accuracy, time and memory of the quick and cpu presets, beside FedAvg given the same time."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
-from measure import TIME_ALLOWANCE, Measured, machine, timed_run, verdict
-
-_TIMING_ROUNDS = 2
+from measure import TIME_ALLOWANCE, machine, timed_run, verdict
 
 
-def fedavg_for_as_long(as_run: Measured, out: Path, *overrides: str) -> None:
-    fedavg = ("method=fedavg", *overrides)
-    short = timed_run(out / "fedavg-timing", *fedavg, f"train.rounds={_TIMING_ROUNDS}")
-    last_round = short.last_round_seconds
-    rounds = _TIMING_ROUNDS + math.ceil((as_run.seconds - short.seconds) / last_round)
-    timed_run(out / "fedavg", *fedavg, f"train.rounds={rounds}")
+def fedavg_for(seconds: float, out: Path, *overrides: str) -> None:
+    """Its learning rate is constant, so stopping it is the same as asking for fewer rounds."""
+    timed_run(out / "fedavg", "method=fedavg", "train.rounds=9999", *overrides, stop_after=seconds)
 
 
 def quick(out: Path, seed: str) -> dict[str, bool]:
     whole = timed_run(out / "fedltf", seed)
     control = timed_run(out / "no-pretraining", seed, "pretrain.rounds=0")
-    fedavg_for_as_long(whole, out, seed)
+    fedavg_for(whole.seconds, out, seed)
     accuracy = whole.summary["test_accuracy"]
     return {
         f"at most {3 * TIME_ALLOWANCE} minutes": whole.seconds <= 180 * TIME_ALLOWANCE,
@@ -35,7 +29,7 @@ def quick(out: Path, seed: str) -> dict[str, bool]:
 def cpu(out: Path, seed: str, data: Path) -> dict[str, bool]:
     setting = ("preset=cpu", "data=fashion_mnist", f"data.path={data}", "noise.rate=0.7", seed)
     whole = timed_run(out / "fedltf", *setting)
-    fedavg_for_as_long(whole, out, *setting)
+    fedavg_for(whole.seconds, out, *setting)
     return {
         f"at most {20 * TIME_ALLOWANCE} minutes": whole.seconds <= 1200 * TIME_ALLOWANCE,
         "at least 85%": whole.summary["test_accuracy"] >= 85,

@@ -22,28 +22,31 @@ class Measured:
     summary: dict[str, Any]
     seconds: float
     peak_gb: float
-    last_round_seconds: float
 
     def phase(self, name: str) -> dict[str, Any]:
         phases: list[dict[str, Any]] = self.summary["phases"]
         return next(phase for phase in phases if phase["name"] == name)
 
 
-def timed_run(folder: Path, *overrides: str) -> Measured:
-    """Run `fedltf run` on the CPU as a process of its own, start-up included."""
+def timed_run(folder: Path, *overrides: str, stop_after: float | None = None) -> Measured:
+    """Run `fedltf run` on the CPU as a process of its own, start-up included.
+
+    With `stop_after`, the run is interrupted after that many seconds.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "fedltf", "run", "device=cpu", *overrides]
     started = time.monotonic()
     with folder.with_name(f"{folder.name}.log").open("w") as log:
         process = subprocess.Popen([*command, f"output_dir={folder}"], stdout=log)
+        if stop_after:
+            time.sleep(stop_after)
+            process.terminate()
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - started
-    if status:
+    if os.waitstatus_to_exitcode(status) != (130 if stop_after else 0):
         raise SystemExit(f"{' '.join(command)} failed.")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    summary = json.loads((folder / "summary.json").read_bytes())
-    last_round = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])
-    result = Measured(summary, seconds, peak_bytes / 1e9, last_round["seconds"])
+    result = Measured(json.loads((folder / "summary.json").read_bytes()), seconds, peak_bytes / 1e9)
     phases = "; ".join(
         f"{p['name']} {p['test_accuracy']} after {p['rounds']} rounds "
         f"(best {p['best_test_accuracy']} in round {p['best_round']})"
@@ -57,7 +60,8 @@ def timed_run(folder: Path, *overrides: str) -> Measured:
 def machine() -> str:
     processor = torch.cpu.get_capabilities().get("cpu_name", "unknown processor")
     precision = "with" if HAS_BF16 else "without"
-    return f"{processor} {precision} bf16, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    threads = torch.get_num_threads()
+    return f"{processor} {precision} bf16, {threads} threads, torch {torch.__version__}"
 
 
 def verdict(targets: dict[str, bool]) -> int:

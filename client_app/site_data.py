@@ -25,7 +25,7 @@ class SiteData:
 def site_data(order: Order, folder: SiteFolder) -> SiteData:
     def take_share() -> Tensors:
         dataset = load_dataset(order.settings.data)
-        share = deal(dataset, order.settings)[order.site]
+        share = deal(dataset, order.settings, only=order.site)[order.site]
         return {
             "images": torch.from_numpy(dataset.train.images[share.rows]),
             "labels": torch.from_numpy(share.given_labels),

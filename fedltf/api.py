@@ -1,13 +1,16 @@
 """Start a run from Python."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedltf.display import Display
 from fedltf.runtimes import NO_TELEMETRY, run_in
 from fedltf_core.events import listening
-from fedltf_core.settings.resolve import resolve_settings
+from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.schema import Settings
 
 
 class RunResult(NamedTuple):
@@ -29,12 +32,41 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
         DataError: The data is missing or damaged. Nothing was trained.
         RunError: The run started and failed.
     """
-    settings = resolve_settings(overrides, base_dir=Path.cwd())
     os.environ.update(NO_TELEMETRY)  # Flower reads these when it is imported.
-    from server_app.run_folder import RunFolder
-
-    with Display(quiet=quiet) as display, listening(display.show):
+    with (
+        _with_own_folder(overrides) as settings,
+        Display(quiet=quiet) as display,
+        listening(display.show),
+    ):
         run_in(settings, [*overrides, f"output_dir={settings.output_dir}"])
+    from server_app.run_folder import RunFolder  # Late, so that a typo is refused at once.
+
     summary = RunFolder(settings.output_dir).read_summary()
     assert summary is not None
     return RunResult(summary, settings.output_dir)
+
+
+@contextmanager
+def _with_own_folder(overrides: Sequence[str]) -> Iterator[Settings]:
+    """Resolve the settings, and hold a default folder against runs started in the same second."""
+    named = split_overrides(overrides).get("output_dir", "null") != "null"
+    made: list[Path] = []
+    while True:
+        settings = resolve_settings(overrides, base_dir=Path.cwd())
+        folder = settings.output_dir
+        if named:
+            break
+        parents = [] if os.path.lexists(folder.parent) else [folder.parent]
+        try:
+            folder.mkdir(parents=True)
+            made = [folder, *parents]
+        except OSError:
+            if os.path.lexists(folder):
+                continue
+        break  # If it cannot be made at all, the run says so.
+    try:
+        yield settings
+    finally:
+        for each in made:
+            with suppress(OSError):
+                each.rmdir()  # Goes only if the run was refused and left it empty.

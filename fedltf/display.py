@@ -21,6 +21,7 @@ class Display:
             TextColumn("{task.fields[left]}  {task.fields[latest]}", markup=False),
             console=self._console,
             transient=True,
+            redirect_stderr=sys.stderr.isatty(),
             refresh_per_second=2,
             disable=not self._animated,
         )

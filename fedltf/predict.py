@@ -15,7 +15,7 @@ def predict_files(model: Path, paths: Sequence[Path], out: Path | None) -> None:
     if out and out.suffix.lower() in {*IMAGE_SUFFIXES, ".safetensors"}:
         raise DataError(f"--out {out} names an image or a model. Name a .csv file.")
     classifier = load_model(model, device="auto")
-    files = list(image_files(paths))
+    files = image_files(paths)
     rows = [
         [as_path(str(file)), as_text(classifier.classes[row.argmax()]), f"{row.max():.4f}"]
         for file, row in zip(files, classifier.predict_proba(files), strict=True)

@@ -1,7 +1,8 @@
 """The errors that a person is meant to read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class FedLTFError(Exception):
@@ -34,3 +35,15 @@ def suggestion(wrong: str, choices: Iterable[str], *, list_all: bool = True) -> 
     if list_all:
         sentences.append(f"The choices are {', '.join(known)}.")
     return " ".join(sentences)
+
+
+@contextmanager
+def readable_paths() -> Iterator[None]:
+    """Turn the system's refusal of a path, such as a missing permission, into a DataError."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"{error.filename} cannot be read ({error.strerror}). "
+            "Check the path and its permissions."
+        ) from error

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, readable_paths
 
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
 
@@ -17,24 +17,29 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".ti
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")
 
 
-def image_files(paths: Iterable[Path]) -> Iterator[Path]:
-    """Yield each file as it is, and each folder's images at any depth, in sorted order."""
+@readable_paths()
+def image_files(paths: Iterable[Path]) -> list[Path]:
+    """List each file as it is, and each folder's images at any depth, in sorted order."""
+    files = []
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist. Give image files, or folders of them.")
-        if not path.is_dir():
-            yield path
-        elif found := sorted(_images_under(path)):
-            yield from found
-        else:
+        found = sorted(_images_under(path)) if path.is_dir() else [path]
+        if not found:
             raise DataError(
                 f"{path} holds no {', '.join(_FORMATS)} image. Give a folder that does."
             )
+        files += found
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _images_under(root: Path) -> Iterator[Path]:
     visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=_raise, followlinks=True):
         visited.add(os.path.realpath(folder))
         subfolders[:] = [
             name

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.files import read_tensors, write_tensors
 from fedltf_core.models import ModelSpec, Network, blank_network
 
@@ -20,6 +20,7 @@ def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
     write_tensors(path, network.state_dict(), metadata)
 
 
+@readable_paths()
 def read_model(path: Path) -> tuple[Network, ModelSpec]:
     """Read a model file, or the model of a run folder."""
     if path.is_dir():

@@ -1,7 +1,7 @@
 """The one local training loop. A task supplies only its loss."""
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -32,33 +32,33 @@ def train_locally(
     """
     module.train()
     optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
-    batches = shuffled_batches(images, settings.batch_size, settings.local_epochs, generator)
+    epochs = (
+        islice(shuffled_batches(images, settings.batch_size, generator), settings.max_batches)
+        for _ in range(settings.local_epochs)
+    )
     sums, seen = [], 0
-    for rows in islice(batches, settings.max_batches):
+    for rows in chain.from_iterable(epochs):
         losses = batch_loss(rows)
         losses.mean().backward()
         optimiser.step()
         optimiser.zero_grad()
         if after_step:
             after_step()
-        # Kept on the device: reading a number back would make every step wait for it.
+        # Read back once per round, not once per step.
         sums.append(losses.detach().sum())
         seen += len(rows)
     return torch.stack(sums).sum().item() / seen
 
 
-def shuffled_batches(
-    images: int, batch_size: int, epochs: int, generator: torch.Generator
-) -> Iterator[Tensor]:
-    """Yield batches of row numbers, never a batch of one, on which BatchNorm fails.
+def shuffled_batches(images: int, batch_size: int, generator: torch.Generator) -> list[Tensor]:
+    """Return one epoch's batches of row numbers. A last lone row is dropped."""
+    return [rows for rows in shuffled_rows(images, generator).split(batch_size) if len(rows) > 1]
 
-    A last lone row is dropped for that epoch. A site's only image is paired with itself.
-    """
-    for _ in range(epochs):
-        order = torch.randperm(images, generator=generator)
-        if images == 1:
-            order = order.repeat(2)
-        yield from (rows for rows in order.split(batch_size) if len(rows) > 1)
+
+def shuffled_rows(images: int, generator: torch.Generator) -> Tensor:
+    """Shuffle the row numbers. BatchNorm needs two, so a lone image is paired with itself."""
+    order = torch.randperm(images, generator=generator)
+    return order.repeat(2) if images == 1 else order
 
 
 def _optimiser(module: nn.Module, settings: PhaseSettings, lr: float) -> torch.optim.Optimizer:

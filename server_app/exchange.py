@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from fedltf_core.protocol import array_bytes, read_lacking, with_frozen
 from fedltf_core.weights import Weights, digest
 
+SPOOL_PREFIX = ".spool-"
 _POLL_SECONDS = 0.05
 
 
@@ -49,7 +50,7 @@ class Exchange:
     def replies(self, messages: Iterable[Message]) -> Iterator[Message]:
         """Yield exactly one reply for each message."""
         requests = [_Request(message, self._push(message)) for message in messages]
-        with tempfile.TemporaryDirectory(prefix=".spool-", dir=self._spool_parent) as spool:
+        with tempfile.TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self._spool_parent) as spool:
             for turn, request in enumerate(requests):
                 while (reply := self._take(request)) is None:
                     self._spool_early(requests[turn + 1 :], Path(spool))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fedltf_core.files import FORMAT_VERSION, write_json, write_text
 from fedltf_core.model_file import MODEL_FILE, save_model
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
+from server_app.exchange import SPOOL_PREFIX
 from server_app.summary import Summary
 
 _CONFIG, _METRICS, _SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
@@ -48,10 +50,12 @@ class RunFolder:
         return json.loads(file.read_bytes()) if file.exists() else None
 
     def mark_ended(self, status: str, error: str | None = None) -> None:
-        """Correct the status of a run whose process could not."""
+        """Correct the status of a run whose process could not, and clear up after it."""
         summary = self.read_summary()
         if summary and summary["status"] == "running":
             write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
+            for spool in self.path.glob(f"{SPOOL_PREFIX}*"):
+                shutil.rmtree(spool, ignore_errors=True)
 
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
         save_model(self.path / "checkpoints" / f"{phase}.safetensors", network, spec)

@@ -100,22 +100,22 @@ class Runner:
             round_began = time.monotonic()
             outcome = self._run_round(strategy, position, exchange, progress)
             if step.trains:
+                accuracy = self._scorer.accuracy(network) if strategy.classifies else None
                 phase.rounds += 1
-                if strategy.classifies:
-                    phase.add_accuracy(self._scorer.accuracy(network))
-                    self._summary.test_accuracy = phase.test_accuracy
+                if accuracy is not None:
+                    phase.add_accuracy(accuracy)
+                self._summary.test_accuracy = accuracy
                 self._record(phase, outcome, time.monotonic() - round_began)
                 progress.announce(_round_line(strategy, step, outcome, phase.test_accuracy))
             phase.bytes_up, phase.bytes_down = exchange.bytes_up, exchange.bytes_down
             phase.seconds = round(time.monotonic() - began, 2)
             self._save_summary()
 
-        self._summary.test_accuracy = self._scorer.accuracy(network)
         if not strategy.classifies:
             phase.neighbour_accuracy = self._scorer.neighbour_accuracy(network)
-            self._summary.test_accuracy = None
         elif phase.test_accuracy is None:
-            phase.add_accuracy(self._summary.test_accuracy)
+            phase.add_accuracy(self._scorer.accuracy(network))
+        self._summary.test_accuracy = phase.test_accuracy
         self._folder.save_phase(strategy.name, network, self._plan.model)
         phase.seconds = round(time.monotonic() - began, 2)
 
@@ -148,23 +148,33 @@ class Runner:
 
     def _ask_every_site(self, federation: Federation, task: str) -> None:
         """Have all sites do a task outside any phase. One that cannot is named."""
-        messages = []
-        for site in federation.sites:
-            order = Order(
-                task=task, site=site.name, settings=federation.settings, model=federation.model
+        common = Order(
+            task=task,
+            site="",
+            settings=federation.settings,
+            model=federation.model,
+            options={"server_device": self._plan.hardware.device.type},
+        )
+        messages = [
+            Message(
+                order_content(common.model_copy(update={"site": site.name})), site.node_id, "query"
             )
-            messages.append(Message(order_content(order), site.node_id, "query"))
+            for site in federation.sites
+        ]
         replies = Exchange(self._grid, self._folder.path).replies(messages)
-        failures = {}
+        failures, notes = {}, {}
         for site, reply in zip(federation.sites, replies, strict=True):
             try:
-                checked_report(reply, Expected(site.images))
+                if said := checked_report(reply, Expected(site.images)).notes:
+                    notes[site.name] = "; ".join(said)
             except RefusedReply as refusal:
                 failures[site.name] = str(refusal)
         if len(failures) == len(federation.sites):
             raise RunError(f"Every site failed to {task}. {_by_cause(failures)}")
         if failures:
             self._warn(f"Failed to {task}: {_by_cause(failures)}")
+        if notes:
+            self._warn(_by_cause(notes))
 
     def _record(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:
         self._folder.add_round(

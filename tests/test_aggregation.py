@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from support import metrics_of, weights_of
 
+from client_app.tasks import TASKS
+from fedltf_core.data import shares
 from server_app.aggregators import WeightedMean
 
 
@@ -49,3 +52,20 @@ def test_a_reply_is_not_kept():
     mean.add({"w": reply}, 1)
     del reply
     assert alive() is None
+
+
+def test_a_run_weights_each_site_by_its_images(train, monkeypatch):
+    def constant(job):
+        value = {1: 1.0, 3: 5.0}[len(job.data)]
+        report = job.report({}, loss=value)
+        report.models = {
+            "network": {k: np.full_like(v, value) for k, v in job.models["network"].items()}
+        }
+        return report
+
+    monkeypatch.setattr(shares, "partition", lambda *_: np.split(np.arange(4), [1]))
+    monkeypatch.setitem(TASKS, "supervised", constant)
+    folder = train("method=fedavg").folder
+
+    assert weights_of(folder)["head.bias"].tolist() == [4] * 10
+    assert metrics_of(folder)[0]["loss"] == 4

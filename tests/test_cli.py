@@ -9,6 +9,7 @@ import pytest
 from support import BIN, TINY, command, summary_of
 from typer.testing import CliRunner
 
+from fedltf import api
 from fedltf.cli import app
 from fedltf_core.settings.catalogue import GROUPS, choices
 
@@ -70,6 +71,7 @@ def test_a_run_shows_the_plan_plain_progress_and_where_the_files_are(cli, tmp_pa
         ("device=cuda", "is not there"),
         ("runtime=ray device=cuda", "is not there"),
         ("data=mnist data.path=nowhere", "train-images-idx3-ubyte.gz"),
+        (f"data=mnist data.path={'x' * 300}", "too long"),
         ("data.train_images=7000", "more than the 6000"),
         (f"output_dir={os.devnull}/run", "cannot be written"),
     ],
@@ -81,6 +83,23 @@ def test_bad_input_exits_2_with_one_message_and_no_folder(cli, tmp_path, overrid
     assert len(result.stderr.splitlines()) == 1
     assert message in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_runs_that_start_in_the_same_second_get_their_own_folders(cli, tmp_path, monkeypatch):
+    honest, rivals = api.resolve_settings, []
+
+    def overtaken_once(*arguments, **keywords):
+        settings = honest(*arguments, **keywords)
+        if not rivals:
+            rivals.append(settings.output_dir)
+            settings.output_dir.mkdir(parents=True)
+        return settings
+
+    monkeypatch.setattr(api, "resolve_settings", overtaken_once)
+
+    assert cli("run", *TINY, "method=fedavg").exit_code == 0
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+    assert not list(rivals[0].iterdir())
 
 
 def test_a_folder_that_holds_a_run_is_refused_and_untouched(cli, finished):

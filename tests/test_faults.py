@@ -113,7 +113,7 @@ def test_sites_of_one_three_and_one_more_than_a_batch_give_no_nan(train, monkeyp
 
 @pytest.mark.parametrize(("images", "sizes"), [(1, [2]), (3, [3]), (9, [8]), (10, [8, 2])])
 def test_no_batch_has_one_image(images, sizes):
-    assert [len(rows) for rows in shuffled_batches(images, 8, 2, torch.Generator())] == sizes * 2
+    assert [len(rows) for rows in shuffled_batches(images, 8, torch.Generator())] == sizes
 
 
 def after_every(monkeypatch, tasks, action):
@@ -182,3 +182,17 @@ def test_frozen_outputs_are_computed_once_per_site(train, monkeypatch):
 def test_a_frozen_model_must_match_its_digest(tmp_path):
     with pytest.raises(ValueError, match="digest"):
         SiteFolder(tmp_path).keep_frozen("0" * 32, {"float32": np.zeros(2, np.float32)})
+
+
+def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):
+    honest = TASKS["prepare"]
+
+    def under_a_server_with_a_gpu(job):
+        assert job.order.options == {"server_device": "cpu"}
+        job.order.options["server_device"] = "cuda"
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, "prepare", under_a_server_with_a_gpu)
+    (warning,) = train("method=fedavg").summary["warnings"]
+
+    assert "site-03: training runs on cpu" in warning

@@ -136,6 +136,8 @@ def test_bad_models_and_images_exit_2_with_the_remedy(finished, tmp_path):
 
     for arguments, message in [
         ((tmp_path / "absent", good), "does not exist"),
+        (("x" * 300, good), "too long"),
+        ((finished.folder, "x" * 300), "too long"),
         ((tmp_path / "empty", good), "holds no model.safetensors"),
         ((tmp_path / "cut.safetensors", good), "is damaged"),
         ((tmp_path / "foreign.safetensors", good), "not written by FedLTF"),

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import metrics_of, same_weights, summary_of, weights_of
+from PIL import Image
+from support import BIN, command, metrics_of, same_weights, summary_of, weights_of
 
 import fedltf
 from client_app import site_data
@@ -89,7 +90,7 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
     job = ["method=fedavg", "train.local_epochs=8"] if method == "fedavg" else []
     honest = train(*job)
 
-    def with_other_truth(dataset, settings):
+    def with_other_truth(dataset, settings, only=None):
         return {
             name: dataclasses.replace(share, true_labels=(share.true_labels + 1) % 10)
             for name, share in deal(load_dataset(settings.data), settings).items()
@@ -158,6 +159,8 @@ def test_a_site_first_sampled_in_mid_phase_is_sent_what_it_lacks(train):
         "partition=dirichlet",
         "finetune.optimizer=sgd",
         "model=lenet5",
+        "pretrain.local_epochs=2",
+        "pretrain.target_momentum=1",
     ],
 )
 def test_an_option_trains_and_changes_the_result(train, override):
@@ -183,7 +186,7 @@ def test_one_step_of_each_phase_at_the_papers_settings(tmp_path):
     one_step = [
         f"{p}.{key}=1"
         for p in ("pretrain", "probe", "finetune")
-        for key in ("rounds", "max_batches")
+        for key in ("rounds", "local_epochs", "max_batches")
     ]
     data = ("data=sample", "data.train_images=128", "data.test_images=20", "partition.sites=1")
 
@@ -191,6 +194,9 @@ def test_one_step_of_each_phase_at_the_papers_settings(tmp_path):
 
     assert [line["phase"] for line in metrics_of(tmp_path)] == ["pretrain", "probe", "finetune"]
     assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
+    Image.new("L", (28, 28)).save(tmp_path / "black.png")
+    labelled = command(BIN / "fedltf", "predict", ".", "black.png", cwd=tmp_path)
+    assert labelled.stdout.startswith("path,label,confidence\nblack.png,"), labelled.stderr
     assert result.summary["phases"][0]["bytes_up"] > 4 * 38_000_000  # ResNet-18 and both heads.
 
 

@@ -155,4 +155,5 @@ def test_ray_listens_on_loopback_only_and_an_interrupt_stops_it_all(tmp_path):
     assert run.returncode == 130
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert summary_of(tmp_path)["status"] == "interrupted"
+    assert not list(tmp_path.glob(".spool*"))
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []

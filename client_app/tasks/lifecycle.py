@@ -11,6 +11,11 @@ def prepare(job: Job) -> Report:
     counts = job.data.labels.bincount(minlength=len(classes)).tolist()
     holdings = {"images": len(job.data), "per_class": dict(zip(classes, counts, strict=True))}
     write_json(job.folder.root / "site.json", {"name": job.order.site, **holdings})
+    if job.hardware.device.type != job.order.options["server_device"]:
+        job.notes.append(
+            f"training runs on {job.hardware.device.type}, not on the server's device. Under "
+            "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
+        )
     return job.report({})
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from fedltf.runtimes import NO_TELEMETRY
+from fedltf_core.data.locate import cache_folder
 from fedltf_core.errors import RunError
 
 _START_SECONDS = 90
@@ -68,6 +69,7 @@ def private_superlink(scratch: Path) -> Iterator[SuperLink]:
     environment = {
         **os.environ,
         **NO_TELEMETRY,
+        "FEDLTF_CACHE": str(cache_folder()),
         "FLWR_HOME": str(home),
         "PATH": _search_path(),
         "PYTHONUNBUFFERED": "1",

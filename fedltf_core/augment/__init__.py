@@ -1,7 +1,7 @@
 """Random views of a whole batch at once, with independent parameters for every image.
 
 Parameters are drawn on the CPU and pixels are moved on the device, so that a seed gives the
-same views everywhere and no step waits for the device.
+same views everywhere.
 """
 
 import torch

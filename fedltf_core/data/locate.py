@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from platformdirs import user_cache_path
 
 from fedltf_core.data.public import PublicData
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
 from fedltf_core.files import replacing
 
@@ -21,13 +21,14 @@ _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("FEDLTF_CACHE") or user_cache_path("fedltf")).expanduser()
+    return Path(os.environ.get("FEDLTF_CACHE") or user_cache_path("fedltf")).expanduser().absolute()
 
 
 def needs_download(data: PublicData, path: Path | None) -> bool:
     return path is None and _installed(data) is None
 
 
+@readable_paths()
 def checked_files(data: PublicData, path: Path | None) -> dict[str, bytes]:
     """Return each file's content, from `path`, else the cache or the system, else a download."""
     if path is None:

@@ -23,7 +23,7 @@ class Share:
         return float((self.given_labels != self.true_labels).mean())
 
 
-def deal(dataset: Dataset, settings: Settings) -> dict[str, Share]:
+def deal(dataset: Dataset, settings: Settings, only: str | None = None) -> dict[str, Share]:
     """Partition by true label, then corrupt each site's labels. Returns shares by site name."""
     labels = dataset.train.labels
     parts = partition(labels, settings.partition, numpy_generator(settings.seed, "partition"))
@@ -36,6 +36,8 @@ def deal(dataset: Dataset, settings: Settings) -> dict[str, Share]:
     shares = {}
     for index, rows in enumerate(parts):
         name = f"site-{index:0{digits}}"
+        if only not in (None, name):
+            continue
         generator = numpy_generator(settings.seed, "noise", name)
         given = corrupt(labels[rows], settings.noise, space, generator)
         shares[name] = Share(rows, given, labels[rows])

@@ -1,4 +1,4 @@
-"""Refuse an override that the other settings leave without effect."""
+"""Refuse settings that are each in range but make no sense together."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,20 @@ from fedltf_core.errors import SettingsError
 from fedltf_core.settings.schema import FinetuneSettings, PhaseSettings, PretrainSettings, Settings
 
 _GREY_DATA = ("sample", "mnist", "fashion_mnist")
+
+
+def refuse_conflicts(settings: Settings) -> None:
+    if settings.runtime == "ray" and ":" in settings.device:
+        raise SettingsError(
+            f"device={settings.device} cannot be used on Ray, which numbers its workers' GPUs "
+            "itself. Use device=cuda, and choose the GPU with CUDA_VISIBLE_DEVICES."
+        )
+    for name, phase in settings.phases.items():
+        if isinstance(phase, FinetuneSettings) and phase.alpha == phase.beta == 0:
+            raise SettingsError(
+                f"{name}.alpha=0 and {name}.beta=0 leave no loss. "
+                f"Raise one, or skip the phase with {name}.rounds=0."
+            )
 
 
 def refuse_idle_overrides(keys: Iterable[str], settings: Settings) -> None:
@@ -36,6 +50,8 @@ def _missing_in_phase(
 ) -> str | None:
     if phase.rounds == 0 and name != "rounds":
         return f"{block}.rounds above 0"
+    if name == "schedule" and phase.rounds == 1:
+        return f"{block}.rounds above 1"
     if name == "momentum" and phase.optimizer != "sgd":
         return f"{block}.optimizer=sgd"
     if isinstance(phase, FinetuneSettings) and name == "temperature" and phase.beta == 0:

@@ -1,5 +1,6 @@
 """Turn a user's overrides into checked settings, or into one message that says what is wrong."""
 
+import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from itertools import count
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import Tree, defaults_for, leaves
-from fedltf_core.settings.relevance import refuse_idle_overrides
+from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
 from fedltf_core.settings.schema import Settings
 
 PATH_KEYS = ("output_dir", "data.path")
@@ -41,6 +42,7 @@ def resolve_settings(overrides: Iterable[str], *, base_dir: Path) -> Settings:
         tree["output_dir"] = _unused_run_folder(base_dir / "runs", tree["method"])
 
     settings = _validated(tree, given)
+    refuse_conflicts(settings)
     refuse_idle_overrides(given, settings)
     return settings
 
@@ -105,7 +107,7 @@ def _why_unknown(key: str, chosen: Mapping[str, str], settable: Tree) -> str:
 def _unused_run_folder(parent: Path, method: str) -> Path:
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{method}"
     candidates = (parent / (name if n == 1 else f"{name}-{n}") for n in count(1))
-    return next(folder for folder in candidates if not folder.exists())
+    return next(folder for folder in candidates if not os.path.lexists(folder))
 
 
 def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
@@ -120,7 +122,7 @@ def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
         key = ".".join(location)
         text = given.get(key, str(problem["input"]))
         if key == "device":
-            remedy = suggestion(text, ["auto", "cpu", "cuda", "cuda:1", "mps"])
+            remedy = "The choices are auto, cpu, cuda, cuda:N and mps; auto takes a GPU if it can."
         elif problem["type"] == "literal_error":
             remedy = suggestion(text, problem["ctx"]["expected"].split("'")[1::2])
         else:

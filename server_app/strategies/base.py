@@ -67,8 +67,12 @@ class Outcome:
 
     counted: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.statistics.items() if value.ndim == 0}
 
 
 class PhaseStrategy(Strategy):
@@ -122,8 +126,8 @@ class PhaseStrategy(Strategy):
             statistics.add(report.statistics, site.images)
         return {name: model.result() for name, model in models.items()}, statistics.result()
 
-    def review(self, step: Round, metrics: Mapping[str, float]) -> list[str]:
-        """Return what a person should be warned of after a round."""
+    def review(self, step: Round, statistics: Statistics) -> list[str]:
+        """Take in a round's combined statistics, and return what a person should be warned of."""
         return []
 
     @cached_property
@@ -172,13 +176,10 @@ class PhaseStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         step = self.rounds[server_round - 1]
         self.outcome = outcome = Outcome()
-        models, statistics = self.combine(step, self._accepted(step, replies))
+        models, outcome.statistics = self.combine(step, self._accepted(step, replies))
         if not outcome.counted:
             return None, None
-        outcome.metrics = {
-            name: float(value) for name, value in statistics.items() if value.ndim == 0
-        }
-        outcome.warnings += self.review(step, outcome.metrics)
+        outcome.warnings += self.review(step, outcome.statistics)
         return models_record(models), MetricRecord(dict(outcome.metrics))
 
     def configure_evaluate(

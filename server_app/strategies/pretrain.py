@@ -1,8 +1,7 @@
 """Stage 1: the online network travels, and each site keeps its own target."""
 
-from collections.abc import Mapping
-
 from fedltf_core.models.byol import OnlineNetwork
+from fedltf_core.protocol import Statistics
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.schema import PretrainSettings
 from server_app.strategies.base import PhaseStrategy, Round
@@ -38,14 +37,15 @@ class PretrainStrategy(PhaseStrategy):
         )
         return [*training, calibration]
 
-    def review(self, step: Round, metrics: Mapping[str, float]) -> list[str]:
+    def review(self, step: Round, statistics: Statistics) -> list[str]:
         if not step.trains:
             return []
-        was_collapsed, self._collapsed = self._collapsed, metrics["spread"] < _COLLAPSED_BELOW
+        spread = float(statistics["spread"])
+        was_collapsed, self._collapsed = self._collapsed, spread < _COLLAPSED_BELOW
         if was_collapsed or not self._collapsed:
             return []
         return [
             f"Stage 1 collapsed in round {step.number}: all images get nearly the same features "
-            f"(spread {metrics['spread']:.3f}). Lower {self.name}.lr or {self.name}.weight_decay, "
+            f"(spread {spread:.3f}). Lower {self.name}.lr or {self.name}.weight_decay, "
             f"or raise {self.name}.target_momentum."
         ]
