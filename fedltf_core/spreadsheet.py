@@ -20,5 +20,10 @@ def as_path(path: str) -> str:
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *rows])
-    return text.getvalue()
+    plain = csv.writer(text, lineterminator="\n")
+    quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for row in [header, *rows]:
+        # With this line ending, the csv module would leave a carriage return unquoted.
+        (quoted if any("\r" in cell for cell in row) else plain).writerow(row)
+    # A file name need not be valid UTF-8.
+    return text.getvalue().encode(errors="backslashreplace").decode()

@@ -32,6 +32,11 @@ def run_method(grid: Grid, settings: Settings) -> None:
     started = time.monotonic()
     try:
         Runner(grid, preflight(settings), started).run()
+    except OSError as error:
+        raise RunError(
+            f"The run could not read or write ({error}). Check the space and the permissions "
+            f"of {settings.output_dir}, or name another output_dir."
+        ) from error
     finally:
         load_dataset.cache_clear()
 

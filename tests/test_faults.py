@@ -196,3 +196,14 @@ def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):
     (warning,) = train("method=fedavg").summary["warnings"]
 
     assert "site-03: training runs on cpu" in warning
+
+
+def test_a_model_that_cannot_be_saved_fails_the_run_and_keeps_the_last_phase(tmp_path, monkeypatch):
+    blocked = tmp_path / "model.safetensors"
+    after_every(monkeypatch, ["supervised"], lambda _: blocked.mkdir(exist_ok=True))
+
+    with pytest.raises(fedltf.RunError, match="Check the space and the permissions"):
+        fedltf.run(*TINY, "method=fedavg", f"output_dir={tmp_path}")
+
+    assert summary_of(tmp_path)["status"] == "failed"
+    assert (tmp_path / "checkpoints/train.safetensors").is_file()

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
@@ -118,10 +118,11 @@ def test_the_command_labels_files_and_folders_and_ignores_clutter(finished, tmp_
     assert (tmp_path / "new/labels.csv").read_text() == printed.stdout
 
 
+@example("x\r=1+1")
 @given(st.text(st.characters(exclude_characters="\0", codec="utf-8")))
 def test_a_cell_stays_text(cell):
-    (_, (read, _)) = csv.reader(io.StringIO(csv_text(["a", "b"], [[as_text(f"={cell}"), cell]])))
-    assert read == f"'={cell}"
+    text = csv_text(["a", "b"], [[as_text(f"={cell}"), cell]])
+    assert list(csv.reader(io.StringIO(text, newline=""))) == [["a", "b"], [f"'={cell}", cell]]
 
 
 def test_bad_models_and_images_exit_2_with_the_remedy(finished, tmp_path):

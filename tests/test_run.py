@@ -87,7 +87,7 @@ def test_the_same_seed_gives_the_same_weights_and_leaves_global_randomness_alone
 
 @pytest.mark.parametrize("method", ["fedltf", "fedavg"])
 def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, method):
-    job = ["method=fedavg", "train.local_epochs=8"] if method == "fedavg" else []
+    job = ["method=fedavg", "train.local_epochs=25"] if method == "fedavg" else []
     honest = train(*job)
 
     def with_other_truth(dataset, settings, only=None):

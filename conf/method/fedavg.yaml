@@ -18,8 +18,8 @@ train:
 # The rounds of quick and cpu take as long as FedLTF's three stages.
 by_preset:
   smoke:
-    train: {rounds: 2, local_epochs: 1, batch_size: 64, max_batches: 8}
+    train: {rounds: 2, local_epochs: 1, batch_size: 64}
   quick:
     train: {rounds: 52, local_epochs: 1, batch_size: 64}
   cpu:
-    train: {rounds: 40, local_epochs: 1, batch_size: 64}
+    train: {rounds: 37, local_epochs: 1, batch_size: 64}
