@@ -15,11 +15,11 @@ train:
   momentum: 0.9
   weight_decay: 5.0e-4
 
-# The rounds of quick and cpu take as long as FedLTF's three stages.
+# The rounds of quick and cpu take about as long as FedLTF's three stages.
 by_preset:
   smoke:
     train: {rounds: 2, local_epochs: 1, batch_size: 64}
   quick:
-    train: {rounds: 52, local_epochs: 1, batch_size: 64}
+    train: {rounds: 59, local_epochs: 1, batch_size: 64}
   cpu:
     train: {rounds: 37, local_epochs: 1, batch_size: 64}

@@ -1,5 +1,5 @@
 # @package _global_
-# A full data set at 20 sites; about 20 minutes on 2 cores
+# A full data set at 20 sites; under half an hour on 2 cores
 defaults:
   - override /data: fashion_mnist
 

@@ -1,5 +1,5 @@
 # @package _global_
-# The bundled sample at 10 sites; about 3 minutes on 2 cores
+# The bundled sample at 10 sites; a few minutes on 2 cores
 preset: quick
 partition:
   sites: 10
