@@ -50,23 +50,24 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
 def _with_own_folder(overrides: Sequence[str]) -> Iterator[Settings]:
     """Resolve the settings, and hold a default folder against runs started in the same second."""
     named = split_overrides(overrides).get("output_dir", "null") != "null"
-    made: list[Path] = []
-    while True:
+    made: list[Path] | None = None
+    while made is None:
         settings = resolve_settings(overrides, base_dir=Path.cwd())
-        folder = settings.output_dir
-        if named:
-            break
-        parents = [] if os.path.lexists(folder.parent) else [folder.parent]
-        try:
-            folder.mkdir(parents=True)
-            made = [folder, *parents]
-        except OSError:
-            if os.path.lexists(folder):
-                continue
-        break  # If it cannot be made at all, the run says so.
+        made = [] if named else _reserve(settings.output_dir)
     try:
         yield settings
     finally:
         for each in made:
             with suppress(OSError):
                 each.rmdir()  # Goes only if the run was refused and left it empty.
+
+
+def _reserve(folder: Path) -> list[Path] | None:
+    """Make the folder, and return the folders made. None means that another run was first."""
+    new_parent = [] if os.path.lexists(folder.parent) else [folder.parent]
+    try:
+        folder.mkdir(parents=True)
+    except OSError:
+        # If it cannot be made at all, the run itself says so.
+        return None if os.path.lexists(folder) else []
+    return [folder, *new_parent]

@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from fedltf.runtimes.superlink import free_port
 from fedltf_core.settings.resolve import resolve_settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -47,5 +47,4 @@ def command(*arguments, cwd, **environment):
 
 
 def closed_port_url():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"http://127.0.0.1:{server.getsockname()[1]}/"
+    return f"http://127.0.0.1:{free_port()}/"
