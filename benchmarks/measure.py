@@ -1,7 +1,9 @@
 """What the benchmarks share: a timed run of the command line, and a record of the machine."""
 
+import csv
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -22,6 +24,7 @@ class Measured:
     summary: dict[str, Any]
     seconds: float
     peak_gb: float
+    heap_gb: float
 
     def phase(self, name: str) -> dict[str, Any]:
         phases: list[dict[str, Any]] = self.summary["phases"]
@@ -38,23 +41,47 @@ def timed_run(folder: Path, *overrides: str, stop_after: float | None = None) ->
     started = time.monotonic()
     with folder.with_name(f"{folder.name}.log").open("w") as log:
         process = subprocess.Popen([*command, f"output_dir={folder}"], stdout=log)
-        if stop_after:
-            time.sleep(stop_after)
-            process.terminate()
-        _, status, usage = os.wait4(process.pid, 0)
+        heap, to_stop = 0, stop_after
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            heap = max(heap, heap_bytes(process.pid))
+            if to_stop and time.monotonic() - started > to_stop:
+                process.terminate()
+                to_stop = None
+            time.sleep(0.1)
+        _, status, usage = ended
     seconds = time.monotonic() - started
     if os.waitstatus_to_exitcode(status) != (130 if stop_after else 0):
         raise SystemExit(f"{' '.join(command)} failed.")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = Measured(json.loads((folder / "summary.json").read_bytes()), seconds, peak_bytes / 1e9)
+    result = Measured(
+        json.loads((folder / "summary.json").read_bytes()), seconds, peak_bytes / 1e9, heap / 1e9
+    )
+    memory = f"{result.peak_gb:.2f} GB ({result.heap_gb:.2f} heap)"
     phases = "; ".join(
         f"{p['name']} {p['test_accuracy']} after {p['rounds']} rounds "
         f"(best {p['best_test_accuracy']} in round {p['best_round']})"
         for p in result.summary["phases"]
         if p["test_accuracy"] is not None
     )
-    print(f"{folder.name}: {seconds:.0f} s, {result.peak_gb:.2f} GB; {phases}", flush=True)
+    print(
+        f"{folder.name}: {seconds:.0f} s, {memory}; {phases}",
+        flush=True,
+    )
     return result
+
+
+def heap_bytes(pid: int) -> int:
+    """Return a process's resident memory that no file backs. It is 0 except on Linux."""
+    try:
+        found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except OSError:
+        return 0
+    return 1024 * int(found[1]) if found else 0
+
+
+def suspects_in(folder: Path) -> list[dict[str, str]]:
+    files = sorted(folder.glob("sites/*/suspects.csv"))
+    return [row for file in files for row in csv.DictReader(file.read_text("utf-8").splitlines())]
 
 
 def machine() -> str:

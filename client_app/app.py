@@ -8,11 +8,12 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.job import Job
-from client_app.site_folder import SiteFolder
+from client_app.site_folder import SiteFolder, folder_name
 from client_app.tasks import TASKS
 from fedltf_core import protocol
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import keep_freed_memory
+from fedltf_core.seeds import seeded_initialisation
 
 _CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
 _FILE_NAME = re.compile(r"""'[^']*[/\\][^']*'|"[^"]*[/\\][^"]*"|\S*[/\\]\S*""")
@@ -29,7 +30,7 @@ def hello(message: Message, context: Context) -> Message:
 @app.train()
 def work(message: Message, context: Context) -> Message:
     order, models = protocol.read_order(message.content)
-    folder = SiteFolder(order.settings.output_dir / "sites" / order.site)
+    folder = SiteFolder(order.settings.output_dir / "sites" / folder_name(order.site))
     try:
         return Message(_answer(order, models, message.content, folder), reply_to=message)
     except Exception as error:
@@ -48,7 +49,9 @@ def _answer(
     if lacking := [name for name, weights in frozen.items() if weights is None]:
         return protocol.lacking_content(lacking)
     keep_freed_memory()
-    return protocol.report_content(TASKS[order.task](Job(order, models, digests, folder)))
+    # Dropout and the like draw from the global generator.
+    with seeded_initialisation(order.settings.seed, "layers", order.site, order.phase, order.round):
+        return protocol.report_content(TASKS[order.task](Job(order, models, digests, folder)))
 
 
 def describe_without_paths(error: Exception) -> str:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from client_app.site_data import SiteData, site_data
@@ -45,8 +46,13 @@ class Job:
         order = self.order
         return torch_generator(order.settings.seed, purpose, order.site, order.phase, order.round)
 
+    @property
+    def images(self) -> int:
+        """How many of the site's first rows this task trains on."""
+        return self.data.labelled if self.order.labelled_only else self.data.trainable
+
     def pixels(self, rows: Tensor) -> Tensor:
-        return self.hardware.pixels(self.data.images[rows])
+        return self.hardware.pixels(self.data.images(rows))
 
     def labels(self, rows: Tensor) -> Tensor:
         return self.data.labels[rows].to(self.hardware.device)
@@ -54,22 +60,41 @@ class Job:
     def network(self) -> Network:
         return Network(self.order.model)
 
+    def backbone(self) -> nn.Module:
+        return self.network().backbone
+
+    def head(self, features: int) -> nn.Linear:
+        """Return the last layer that came with the order."""
+        classes = len(self.order.model.classes)
+        return self.loaded(lambda: nn.Linear(features, classes), self.models["head"])
+
     def loaded(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
         """Build a module on the device, holding the given weights."""
         module = self.hardware.place(blank(build))
         unpack(weights, module)
         return module
 
-    def frozen_outputs(self, name: str, build: Callable[[], nn.Module]) -> Tensor:
-        """Return a frozen input's output for every plain image. It is computed only once."""
-        digest = self._frozen_digests[name]
+    def frozen(self, name: str, build: Callable[[], ModuleT]) -> ModuleT:
+        weights = self.folder.frozen(self._frozen_digests[name])
+        assert weights is not None
+        return self.loaded(build, weights)
 
-        def compute() -> Tensors:
-            weights = self.folder.frozen(digest)
-            assert weights is not None
-            return {"outputs": self.hardware.outputs(self.loaded(build, weights), self.data.images)}
+    def frozen_outputs(
+        self, name: str, build: Callable[[], nn.Module], only: Tensor | None = None
+    ) -> Tensor:
+        """Return a frozen input's output for every plain image. It is computed only once.
 
-        return self.folder.cached(f"{digest}-outputs", compute)["outputs"].to(self.hardware.device)
+        With `only`, return those rows; unless all are known by then, no others are computed.
+        """
+        key, hardware = f"{self._frozen_digests[name]}-outputs", self.hardware
+
+        def compute(rows: Tensor) -> Tensors:
+            return {"outputs": hardware.outputs(self.frozen(name, build), self.data.some(rows))}
+
+        if only is not None and not self.folder.has_cached(key):
+            return compute(only)["outputs"].to(hardware.device)
+        outputs = self.folder.cached(key, lambda: compute(torch.arange(len(self.data))))["outputs"]
+        return (outputs if only is None else outputs[only]).to(hardware.device)
 
     def remembered(self) -> Weights | None:
         """Return the state of the site's last round that counted, if it has one."""
@@ -94,16 +119,16 @@ class Job:
         return train_locally(
             module,
             batch_loss,
-            images=len(self.data),
+            images=self.images,
             settings=self.phase(PhaseSettings),
             round_number=self.order.round,
             generator=self.generator("batches"),
             after_step=after_step,
         )
 
-    def report(self, modules: Mapping[str, nn.Module], **statistics: float) -> Report:
+    def report(self, modules: Mapping[str, nn.Module], **statistics: ArrayLike) -> Report:
         return Report(
-            images=len(self.data),
+            images=self.images,
             models={name: pack(module) for name, module in modules.items()},
             statistics={name: np.asarray(value, np.float64) for name, value in statistics.items()},
             notes=self.notes,

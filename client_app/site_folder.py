@@ -1,5 +1,7 @@
 """A site's memory. Flower may start a new process for every message, so it is all on disk."""
 
+import hashlib
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,12 +15,16 @@ from fedltf_core.weights import Weights, digest
 
 Tensors = dict[str, Tensor]
 
+_UNSAFE = re.compile(r'[\x00-\x1f%/\\:*?"<>|]|^\.|\.$')
+_LONGEST_NAME = 200
+
 
 class SiteFolder:
     """Holds `cache/`, which can always be rebuilt, and `state/`, which cannot."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.manifest = root / "state" / "manifest.json"
 
     def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
         """Return the tensors kept under a key that names all they derive from."""
@@ -27,6 +33,9 @@ class SiteFolder:
             write_tensors(file, compute())
             tensors, _ = read_tensors(file)
         return tensors
+
+    def has_cached(self, key: str) -> bool:
+        return self._cache_file(key).exists()
 
     def keep_frozen(self, named_digest: str, weights: Weights) -> None:
         if digest(weights) != named_digest:
@@ -64,6 +73,14 @@ class SiteFolder:
 
     def _state_file(self, phase: str, round_number: int) -> Path:
         return self.root / "state" / phase / f"{round_number}.safetensors"
+
+
+def folder_name(site: str) -> str:
+    """Escape what a folder's name cannot hold, since a table may call a site `../x` or `A/B`."""
+    escaped = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", site)
+    if len(escaped.encode()) <= _LONGEST_NAME:
+        return escaped
+    return f"{escaped[: _LONGEST_NAME // 5]}-{hashlib.sha256(site.encode()).hexdigest()[:12]}"
 
 
 def _read(file: Path) -> Tensors | None:

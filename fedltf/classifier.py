@@ -31,6 +31,7 @@ class Classifier:
         self.module: torch.nn.Module = self._hardware.place(network)
         self.classes = list(spec.classes)
         self.channels, self.image_size = spec.channels, spec.image_size
+        self._preprocessing = spec.preprocessing
 
     def predict(self, paths_or_images: ImageSource | Iterable[ImageSource]) -> list[str]:
         """Return the most likely class name of each image file, PIL image or array."""
@@ -47,11 +48,8 @@ class Classifier:
         sources = iter(self._as_many(paths_or_images))
         rows = [np.empty((0, len(self.classes)), np.float32)]
         while batch := list(islice(sources, inference_batch_size(self.image_size))):
-            images = [
-                decode(source, channels=self.channels, image_size=self.image_size)
-                for source in batch
-            ]
-            logits = self._hardware.outputs(self.module, torch.from_numpy(np.stack(images)))
+            images = np.stack([decode(source, self._preprocessing) for source in batch])
+            logits = self._hardware.outputs(self.module, images)
             rows.append(logits.softmax(dim=1).numpy())
         return np.concatenate(rows)
 

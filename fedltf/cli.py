@@ -11,6 +11,7 @@ import typer
 
 from fedltf_core import __version__
 from fedltf_core.errors import FedLTFError
+from fedltf_core.events import printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,14 +38,16 @@ def main(
     """Train one image classifier across sites whose labels are often wrong."""
 
 
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OVERRIDE]...", help="key=value, such as data=folder data.path=images"),
+]
+Model = Annotated[Path, typer.Argument(help="A model file or a run folder.")]
+
+
 @app.command()
 def run(
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[OVERRIDE]...", help="key=value, such as method=fedavg noise.rate=0.4"
-        ),
-    ] = None,
+    overrides: Overrides = None,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Print the resolved settings and phases; train nothing."),
@@ -76,7 +79,7 @@ def list_choices() -> None:
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(help="A model file or a run folder.")],
+    model: Model,
     paths: Annotated[
         list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")
     ],
@@ -92,13 +95,53 @@ def predict(
         predict_files(model, paths, out)
 
 
+@app.command()
+def check(
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Count the data's images by site and class, and list its problems. Trains nothing."""
+    with _exit_codes():
+        from fedltf.check import check_data
+
+        check_data(overrides or [], as_json=as_json)
+
+
+@app.command()
+def audit(
+    model: Model,
+    out: Annotated[
+        Path, typer.Option(metavar="CSV", help="The list; a page is written beside it.")
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Rank the data's suspect labels with a trained model, worst first."""
+    with _exit_codes():
+        from fedltf.audit import audit_labels
+
+        audit_labels(model, overrides or [], out)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
+    form: Annotated[str, typer.Option("--format", metavar="onnx", help="The format.")] = "onnx",
+) -> None:
+    """Write a model as ONNX, with its normalisation and class names inside."""
+    with _exit_codes():
+        from fedltf.export import export_model
+
+        export_model(model, form, out)
+
+
 @contextmanager
 def _exit_codes() -> Iterator[None]:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except FedLTFError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(error.exit_code) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -45,6 +45,13 @@ class Display:
         elif not self._quiet:
             print_plain(event)
 
+    def show_progress(self, event: Event) -> None:
+        """Show an event of a command whose result is its standard output."""
+        if event.kind == "tick":
+            self.show(event)
+        else:
+            print(event.plain(), file=sys.stderr, flush=True)
+
     def _move_bar(self, event: Event) -> None:
         self._bar.start()
         doing, *measures = event.text.split("  ")

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedltf_core.events import printable
 from fedltf_core.settings.resolve import resolve_settings
 
 
 def describe_run(overrides: Sequence[str]) -> str:
-    """Make the checks that a run makes, short of a download, and write nothing."""
+    """Make a run's checks, short of downloading a data set, and leave no run folder."""
     settings = resolve_settings(overrides, base_dir=Path.cwd())
-    from fedltf_core.data.sources import must_download
+    from fedltf_core.data.sources import load_dataset, must_download
     from server_app.narration import phases_text, plan_text
     from server_app.preflight import check_machine, preflight
     from server_app.run_folder import settings_yaml
@@ -18,5 +19,10 @@ def describe_run(overrides: Sequence[str]) -> str:
         check_machine(settings)
         plan = f"{phases_text(settings)}\n\nThe run would download {settings.data.type} first.\n"
     else:
-        plan = plan_text(preflight(settings))
-    return f"{settings_yaml(settings)}\n{plan}\nDry run: nothing was trained or written."
+        try:
+            ready = preflight(settings)
+        finally:
+            load_dataset.cache_clear()
+        settings = ready.settings
+        plan = plan_text(ready) + "".join(f"Warning: {text}\n" for text in ready.warnings)
+    return printable(f"{settings_yaml(settings)}\n{plan}\nDry run: nothing was trained.")

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedltf.classifier import load_model
-from fedltf_core.errors import DataError
-from fedltf_core.files import write_text
-from fedltf_core.images import IMAGE_SUFFIXES, image_files
+from fedltf.output import refuse_precious, write_out
+from fedltf_core.image_files import image_files
 from fedltf_core.spreadsheet import as_path, as_text, csv_text
 
 
 def predict_files(model: Path, paths: Sequence[Path], out: Path | None) -> None:
-    if out and out.suffix.lower() in {*IMAGE_SUFFIXES, ".safetensors"}:
-        raise DataError(f"--out {out} names an image or a model. Name a .csv file.")
+    if out:
+        refuse_precious(out, ".csv")
     classifier = load_model(model, device="auto")
     files = image_files(paths)
     rows = [
@@ -24,13 +23,5 @@ def predict_files(model: Path, paths: Sequence[Path], out: Path | None) -> None:
     if out is None:
         sys.stdout.write(text)
         return
-    try:
-        if out.exists() and not out.is_file():  # A pipe or a device must not be renamed over.
-            out.write_text(text, encoding="utf-8")
-        else:
-            write_text(out.resolve(), text)
-    except OSError as error:
-        raise DataError(
-            f"--out {out} cannot be written ({error.strerror}). Name another file."
-        ) from error
+    write_out(out, text)
     print(f"Wrote {len(rows)} predictions to {out}", file=sys.stderr)

@@ -1,13 +1,15 @@
 """Progress, as one-line events: only a run's log reaches whoever submitted it."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 _MARK = "fedltf-event "
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,11 @@ class Event:
     def plain(self) -> str:
         prefix = {"warning": "Warning: ", "failure": "The run failed: "}.get(self.kind, "")
         known = self.kind == "round" and self.seconds_left is not None
-        return prefix + self.text + (f"  {clock(self.seconds_left or 0)} left" if known else "")
+        return (
+            prefix
+            + printable(self.text)
+            + (f"  {clock(self.seconds_left or 0)} left" if known else "")
+        )
 
     def encoded(self) -> str:
         return _MARK + json.dumps(asdict(self))
@@ -75,3 +81,18 @@ def clock(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hour, minute = divmod(minutes, 60)
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Align a table: the first column to the left, the others to the right."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for first, *rest in cells
+    )
+
+
+def printable(text: str) -> str:
+    """Spell out what in a user's names would steer a terminal, or cannot be encoded."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -6,8 +6,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -37,6 +38,21 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     versioned = {"format_version": FORMAT_VERSION, **content}
     write_text(path, json.dumps(versioned, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+class Stored(BaseModel):
+    """A JSON file of ours. File names in it need not be valid text."""
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump())
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Return None if the file is missing or damaged."""
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
 
 
 def write_tensors(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedltf_core.errors import SettingsError
+from fedltf_core.images import Pixels
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -41,11 +42,16 @@ class Hardware:
         return outputs.float()
 
     @torch.no_grad()
-    def outputs(self, module: nn.Module, images: Tensor) -> Tensor:
+    def outputs(self, module: nn.Module, images: Pixels) -> Tensor:
         """Return, on the CPU, what a frozen module gives for plain uint8 images."""
         module.eval()
-        batches = images.split(inference_batch_size(images.shape[-1]))
-        return torch.cat([self.forward(module, self.pixels(batch)).cpu() for batch in batches])
+        count, results = images.shape[0], torch.empty(0)
+        for rows in torch.arange(count).split(inference_batch_size(images.shape[-1])):
+            batch = self.forward(module, self.pixels(torch.from_numpy(images[rows.numpy()])))
+            if not len(results):
+                results = torch.empty(count, batch.shape[1])
+            results[rows] = batch.cpu()
+        return results
 
     def __str__(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""

@@ -3,19 +3,27 @@
 import json
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.files import read_tensors, write_tensors
 from fedltf_core.models import ModelSpec, Network, blank_network
 
 MODEL_FILE = "model.safetensors"
 
+_SPEC = TypeAdapter(ModelSpec)
+_PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop")
+_OTHERS = ("classes", "pretrained", "label_free_backbone")
+
 
 def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
-    preprocessing = {"channels": spec.channels, "image_size": spec.image_size}
+    # A default is left out, so that a model without it stays readable by earlier releases.
+    described = _SPEC.dump_python(spec, mode="json", exclude_defaults=True)
+    preprocessing = {key: described.pop(key) for key in _PREPROCESSING if key in described}
     metadata = {
-        "architecture": spec.architecture,
-        "classes": json.dumps(spec.classes),
+        "architecture": described.pop("architecture"),
         "preprocessing": json.dumps(preprocessing),
+        **{key: json.dumps(value) for key, value in described.items()},
     }
     write_tensors(path, network.state_dict(), metadata)
 
@@ -34,10 +42,12 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
         raise DataError(f"{path} does not exist. Give a run folder or its {MODEL_FILE}.")
     tensors, metadata = read_tensors(path)
     try:
-        spec = ModelSpec(
-            architecture=metadata["architecture"],
-            classes=tuple(json.loads(metadata["classes"])),
-            **json.loads(metadata["preprocessing"]),
+        spec = _SPEC.validate_python(
+            {
+                "architecture": metadata["architecture"],
+                **{key: json.loads(metadata[key]) for key in _OTHERS if key in metadata},
+                **json.loads(metadata["preprocessing"]),
+            }
         )
         network = blank_network(spec)
         network.load_state_dict(tensors)

@@ -25,6 +25,7 @@ class Order(BaseModel):
     Attributes:
         round: Counts from 1 within the phase.
         state_round: The site's last round that counted, whose state it must go on from.
+        labelled_only: The task trains on, and counts, only the images that have a label.
         options: What the strategy has to say to this site alone.
     """
 
@@ -35,6 +36,7 @@ class Order(BaseModel):
     phase: str = ""
     round: int = 0
     state_round: int | None = None
+    labelled_only: bool = False
     options: dict[str, JsonValue] = {}
 
 

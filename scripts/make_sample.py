@@ -36,7 +36,7 @@ def entries(prefix: str, split: Split, per_class: int) -> dict[str, dict[str, st
     firsts = [np.flatnonzero(split.labels == label)[:per_class] for label in range(10)]
     rows = np.sort(np.concatenate(firsts))
     return {
-        f"{prefix}-images-idx3-ubyte": entry(split.images[rows, 0]),
+        f"{prefix}-images-idx3-ubyte": entry(split.images[rows][:, 0]),
         f"{prefix}-labels-idx1-ubyte": entry(split.labels[rows].astype(np.uint8)),
     }
 

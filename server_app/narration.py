@@ -1,9 +1,8 @@
 """The plan and the closing table, as plain text that any runtime's log can carry."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from fedltf_core.events import clock
+from fedltf_core.events import clock, table
 from fedltf_core.model_file import MODEL_FILE
 from fedltf_core.settings.schema import Settings
 from server_app.preflight import Plan
@@ -15,18 +14,33 @@ _MOST_SITES_LISTED = 24
 def plan_text(plan: Plan) -> str:
     settings, model = plan.settings, plan.model
     images = sum(site.images for site in plan.sites)
-    wrong = sum(site.images * (site.noise_rate or 0) for site in plan.sites) / images
+    network = model.pretrained.name if model.pretrained else model.architecture
+    scored_on = (
+        f"and {len(plan.test):,} test images"
+        if len(plan.test)
+        else (f"images, of which {sum(site.held_out for site in plan.sites):,} are held out")
+    )
     heading = (
-        f"Method   {settings.method} on {model.architecture}, preset {settings.preset}, "
+        f"Method   {settings.method} on {network}, preset {settings.preset}, "
         f"seed {settings.seed}\n"
-        f"Data     {settings.data.type}: {images:,} training and {len(plan.test.labels):,} test "
-        f"images, {len(model.classes)} classes, {model.image_size} px\n"
-        f"Sites    {len(plan.sites)}, {settings.partition.type}; noise {settings.noise.type}, "
-        f"{wrong:.1%} of labels wrong\n"
+        f"Data     {settings.data.type}: {images:,} training {scored_on}, "
+        f"{len(model.classes)} classes, {model.image_size} px\n"
+        f"Sites    {len(plan.sites)}, {plan.partition}; {_noise_text(plan)}\n"
         f"Runs on  {plan.hardware} ({settings.runtime})\n"
         f"Folder   {settings.output_dir}"
     )
-    return "\n\n".join([heading, _sites_text(plan), phases_text(settings)]) + "\n"
+    parts = [heading, "\n".join(plan.notes), _sites_text(plan), phases_text(settings)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _noise_text(plan: Plan) -> str:
+    kind = plan.settings.noise.type
+    added = "no noise added" if kind == "none" else f"noise {kind}"
+    known = [(site.images, site.noise_rate) for site in plan.sites if site.noise_rate is not None]
+    if not known:
+        return added
+    wrong = sum(images * rate for images, rate in known) / sum(images for images, _ in known)
+    return f"{added}, {wrong:.1%} of labels wrong"
 
 
 def phases_text(settings: Settings) -> str:
@@ -38,38 +52,62 @@ def phases_text(settings: Settings) -> str:
 
 
 def closing_text(summary: Summary, folder: Path) -> str:
-    rows = [
-        [phase.name, phase.rounds, _accuracy(phase), _best(phase), clock(phase.seconds)]
-        for phase in summary.phases
-    ]
-    lines = ["", table(["Phase", "Rounds", "Test accuracy", "Best round", "Time"], rows)]
+    if summary.test_accuracy is None:
+        header = ["Phase", "Rounds", "Holdout agreement", "Time"]
+        rows = [
+            [p.name, p.rounds, _percent(p.holdout_agreement), clock(p.seconds)]
+            for p in summary.phases
+        ]
+    else:
+        header = ["Phase", "Rounds", "Test accuracy", "Best round", "Time"]
+        rows = [
+            [p.name, p.rounds, _accuracy(p), _best(p), clock(p.seconds)] for p in summary.phases
+        ]
+    lines = ["", table(header, rows)]
     if any(phase.neighbour_accuracy is not None for phase in summary.phases):
         lines.append("* No classifier yet: a vote of each test image's nearest test images.")
     lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
     if len(summary.warnings) > 5:
         lines.append(f"{len(summary.warnings) - 5} more warnings are in summary.json.")
-    lines += [
-        "",
-        f"Test accuracy {summary.test_accuracy:.2f}% after {clock(summary.seconds)}.",
-        f"Model    {folder / MODEL_FILE}",
-        f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml",
-    ]
+    lines += ["", _result(summary), f"Model    {folder / MODEL_FILE}"]
+    if judged := [site for site in summary.sites if site.estimated_noise_rate is not None]:
+        wrong = sum(site.images * (site.estimated_noise_rate or 0) for site in judged)
+        lines.append(
+            f"Suspects {folder / 'sites' / '<site>' / 'suspects.html'} and .csv; about "
+            f"{wrong / sum(site.images for site in judged):.0%} of the labels look wrong"
+        )
+    lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")
     return "\n".join(lines)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Align a table: the first column to the left, the others to the right."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        for first, *rest in cells
+def _result(summary: Summary) -> str:
+    after = f"after {clock(summary.seconds)}"
+    if summary.test_accuracy is not None:
+        balanced = _percent(summary.balanced_accuracy)
+        return f"Test accuracy {summary.test_accuracy:.2f}% (balanced {balanced}) {after}."
+    if summary.holdout_agreement is None:
+        return f"Finished {after}. No image was held out, so there is no score; name a data.test."
+    return (
+        f"Holdout agreement {summary.holdout_agreement:.2f}% "
+        f"(balanced {_percent(summary.balanced_holdout_agreement)}) {after}.\n"
+        "That is agreement with labels that may be wrong. For an accuracy, name a data.test."
     )
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}%"
 
 
 def _sites_text(plan: Plan) -> str:
     listed = plan.sites[:_MOST_SITES_LISTED]
-    rows = [[site.name, f"{site.images:,}", f"{site.noise_rate:.1%}"] for site in listed]
+    rows = [
+        [
+            site.name,
+            f"{site.images:,}",
+            "unknown" if site.noise_rate is None else f"{site.noise_rate:.1%}",
+        ]
+        for site in listed
+    ]
     more = len(plan.sites) - len(listed)
     rest = f"\n... and {more} more, listed in summary.json" if more else ""
     return table(["Site", "Images", "Wrong labels"], rows) + rest

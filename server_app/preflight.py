@@ -1,26 +1,43 @@
 """Everything that can be refused before training starts."""
 
-from dataclasses import dataclass
+import os
+import shutil
+from dataclasses import dataclass, replace
 
-from fedltf_core.data.dataset import Split
-from fedltf_core.data.shares import deal
+from fedltf_core.capacity import total_memory, weight_bytes, with_batches_that_fit
+from fedltf_core.data.dataset import NO_LABEL, Problem, Split
+from fedltf_core.data.review import problems_text, review_data
+from fedltf_core.data.shares import Share
 from fedltf_core.data.sources import load_dataset
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
-from fedltf_core.models import ModelSpec
+from fedltf_core.images import Preprocessing
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.models.pretrained.fetch import fetch_pretrained
+from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.schema import Settings
 from server_app.run_folder import refuse_used_folder
 from server_app.summary import SiteSummary
 
+_CLOTHING1M_CROP = 224 / 256
+
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start. Only the scorer is given `test`."""
+    """A run that is ready to start. Only the scorer is given `test`.
+
+    `settings` differ from those asked for where a default did not suit the data or the machine.
+    """
 
     settings: Settings
     hardware: Hardware
     model: ModelSpec
+    network: Network
     sites: list[SiteSummary]
+    partition: str
     test: Split
+    problems: list[Problem]
+    notes: list[str]
     warnings: list[str]
 
 
@@ -32,16 +49,98 @@ def check_machine(settings: Settings) -> Hardware:
 def preflight(settings: Settings) -> Plan:
     hardware = check_machine(settings)
     dataset = load_dataset(settings.data)
-    _, channels, image_size, _ = dataset.train.images.shape
-    sites = [
-        SiteSummary(name=name, images=len(share.rows), noise_rate=share.noise_rate)
-        for name, share in deal(dataset, settings).items()
-    ]
-    model = ModelSpec(settings.model.type, channels, image_size, dataset.classes)
-    return Plan(settings, hardware, model, sites, dataset.test, _warnings(settings, hardware))
+    review = review_data(dataset, settings)
+    if review.refusal:
+        raise DataError(review.refusal)
+    sites = [_site_summary(name, share) for name, share in review.shares.items()]
+    model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    settings, notes = with_batches_that_fit(
+        review.settings,
+        network,
+        model,
+        memory=total_memory(hardware.device),
+        largest_site=max(site.images for site in sites),
+    )
+    _require_disk(settings, network, sites)
+    warnings = [*review.warnings, *_machine_warnings(settings, hardware)]
+    if review.problems:
+        warnings.append(
+            f"The data has problems: {problems_text(review.problems)}. "
+            "The run folder's problems.csv lists them all."
+        )
+    notes = [*dataset.findings.notes, *notes]
+    partition = settings.partition.type if dataset.train.sites is None else "as given"
+    return Plan(
+        settings,
+        hardware,
+        model,
+        network,
+        sites,
+        partition,
+        dataset.test,
+        review.problems,
+        notes,
+        warnings,
+    )
 
 
-def _warnings(settings: Settings, hardware: Hardware) -> list[str]:
+def first_model(
+    settings: Settings, classes: tuple[str, ...], form: Preprocessing
+) -> tuple[ModelSpec, Network]:
+    """Describe the run's network, and build it with the weights that it starts from."""
+    spec = ModelSpec(
+        settings.model.type,
+        form.channels,
+        form.image_size,
+        classes,
+        fit=form.fit,
+        white_level=form.white_level,
+        crop=round(_CLOTHING1M_CROP * form.image_size)
+        if settings.data.type == "clothing1m"
+        else None,
+        label_free_backbone=not any(
+            phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
+        ),
+    )
+    with seeded_initialisation(settings.seed, "network"):
+        if settings.model.name is None:
+            return spec, Network(spec)
+        described, weights = fetch_pretrained(
+            settings.model.name, spec.crop or settings.data.image_size
+        )
+        spec = replace(spec, pretrained=described)
+        network = Network(spec)
+    (network.backbone.get_submodule("1") if spec.crop else network.backbone).load_state_dict(
+        weights
+    )
+    return spec, network
+
+
+def _site_summary(name: str, share: Share) -> SiteSummary:
+    return SiteSummary(
+        name=name,
+        images=len(share.rows),
+        unlabelled=int(((share.given_labels == NO_LABEL) & ~share.held_out).sum()),
+        held_out=int(share.held_out.sum()),
+        noise_rate=share.noise_rate,
+    )
+
+
+def _require_disk(settings: Settings, network: Network, sites: list[SiteSummary]) -> None:
+    """Each simulated site keeps a few models and its images' features."""
+    models = len(settings.phases) + 1 + len(sites) * (len(settings.phases) + 2)
+    needed = models * weight_bytes(network) + 4 * network.features * sum(s.images for s in sites)
+    existing = next(
+        path for path in (settings.output_dir, *settings.output_dir.parents) if os.path.exists(path)
+    )
+    if existing.is_dir() and needed > (free := shutil.disk_usage(existing).free):
+        raise SettingsError(
+            f"The run needs about {needed / 1e9:.2f} GB in {existing}, which has "
+            f"{free / 1e9:.2f} GB free. Free some space, or name another output_dir."
+        )
+
+
+def _machine_warnings(settings: Settings, hardware: Hardware) -> list[str]:
     warnings = []
     if hardware.bf16 and not has_bf16(hardware.device):
         warnings.append("This device only emulates bf16. precision=auto would be faster.")

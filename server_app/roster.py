@@ -1,7 +1,7 @@
 """Who takes part: sites by name, and the Flower node that speaks for each."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -12,18 +12,22 @@ from fedltf_core.errors import RunError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.protocol import HELLO, hello_content, read_hello
 from server_app.exchange import Exchange
+from server_app.summary import SiteSummary
 
 _JOIN_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Site:
+    """`trainable` counts the images that are not held out, and `labelled` those with a label."""
+
     name: str
-    images: int
+    trainable: int
+    labelled: int
     node_id: int
 
 
-def gather_sites(grid: Grid, exchange: Exchange, images: Mapping[str, int]) -> list[Site]:
+def gather_sites(grid: Grid, exchange: Exchange, sites: Iterable[SiteSummary]) -> list[Site]:
     """Deal the simulated sites over whichever nodes there are, once each has said hello."""
     greeted: set[int] = set()
     deadline = time.monotonic() + _JOIN_SECONDS
@@ -39,7 +43,7 @@ def gather_sites(grid: Grid, exchange: Exchange, images: Mapping[str, int]) -> l
         else:
             time.sleep(0.1)
     nodes = cycle(sorted(greeted))
-    return [Site(name, count, next(nodes)) for name, count in images.items()]
+    return [Site(site.name, site.trainable, site.labelled, next(nodes)) for site in sites]
 
 
 def _greet(exchange: Exchange, node_ids: list[int]) -> None:

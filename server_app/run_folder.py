@@ -3,17 +3,19 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fedltf_core.errors import SettingsError
+from fedltf_core.data.dataset import Problem
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.files import FORMAT_VERSION, write_json, write_text
 from fedltf_core.model_file import MODEL_FILE, save_model
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
+from fedltf_core.spreadsheet import as_path, as_text, csv_text
 from server_app.exchange import SPOOL_PREFIX
 from server_app.summary import Summary
 
@@ -36,6 +38,22 @@ class RunFolder:
             raise SettingsError(
                 f"output_dir={self.path} cannot be written ({error.strerror}). Name another."
             ) from error
+
+    def read_settings(self) -> Settings:
+        file = self.path / _CONFIG
+        try:
+            written = yaml.safe_load(file.read_bytes())
+            if written.pop("format_version") > FORMAT_VERSION:
+                raise DataError(f"{file} is from a later FedLTF. Upgrade FedLTF.")
+            return Settings.from_written(written)
+        except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{file} is missing or damaged ({error!r:.200}). Name the folder of a run."
+            ) from error
+
+    def write_problems(self, problems: Sequence[Problem]) -> None:
+        rows = ([as_path(each.path), as_text(each.problem)] for each in problems)
+        write_text(self.path / "problems.csv", csv_text(["path", "problem"], rows))
 
     def add_round(self, metrics: Mapping[str, Any]) -> None:
         line = json.dumps({"format_version": FORMAT_VERSION, **metrics}, allow_nan=False)

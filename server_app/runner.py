@@ -1,24 +1,26 @@
 """The one round loop. It opens a method, runs its phases in order, and closes it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
+import numpy as np
 from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
 
+from fedltf_core.agreement import Agreement
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import FedLTFError, RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.models import Network
-from fedltf_core.protocol import Order, order_content
-from fedltf_core.seeds import seeded_initialisation
+from fedltf_core.names import some
+from fedltf_core.protocol import Report
 from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import pack
-from server_app.checks import Expected, RefusedReply, checked_report
 from server_app.exchange import Exchange, FrozenInputs
 from server_app.narration import closing_text, plan_text
 from server_app.preflight import Plan, preflight
 from server_app.progress import Progress
+from server_app.queries import Query, ask
 from server_app.roster import gather_sites
 from server_app.run_folder import RunFolder
 from server_app.scoring import Scorer
@@ -46,6 +48,7 @@ class Runner:
         self._grid, self._plan, self._started = grid, plan, started
         self._folder = RunFolder(plan.settings.output_dir)
         self._scorer = Scorer(plan.test, plan.hardware.device)
+        self._latest: Agreement | None = None
         self._summary = Summary(
             method=plan.settings.method,
             classes=list(plan.model.classes),
@@ -57,6 +60,8 @@ class Runner:
         self._folder.claim(self._plan.settings)
         try:
             self._save_summary()
+            if self._plan.problems:
+                self._folder.write_problems(self._plan.problems)
             emit(Event("note", plan_text(self._plan)))
             for warning in self._plan.warnings:
                 self._warn(warning)
@@ -75,12 +80,12 @@ class Runner:
 
     def _run_phases(self) -> None:
         plan, settings = self._plan, self._plan.settings
-        images = {site.name: site.images for site in plan.sites}
-        sites = gather_sites(self._grid, Exchange(self._grid, self._folder.path), images)
-        with seeded_initialisation(settings.seed, "network"):
-            network = plan.hardware.place(Network(plan.model))
+        sites = gather_sites(self._grid, Exchange(self._grid, self._folder.path), plan.sites)
+        network = plan.hardware.place(plan.network)
         federation = Federation(settings, plan.model, network, sites)
-        self._ask_every_site(federation, "prepare")
+        opening = Query("prepare", options={"server_device": plan.hardware.device.type})
+        if not self._ask(opening, federation):
+            raise RunError(self._summary.warnings.pop())
 
         strategies = [STRATEGIES[p.type](name, federation) for name, p in settings.phases.items()]
         progress = Progress(sum(step.work for phase in strategies for step in phase.rounds))
@@ -88,10 +93,25 @@ class Runner:
             self._run_phase(strategy, progress)
 
         self._folder.save_result(network, plan.model)
-        try:
-            self._ask_every_site(federation, "close")
-        except RunError as error:  # The model is saved, so the run still stands.
-            self._warn(str(error))
+        self._close(federation)
+
+    def _close(self, federation: Federation) -> None:
+        """The model is saved by now, so the run stands whatever the sites answer."""
+        if self._latest and (never := self._latest.never_predicted):
+            self._warn(
+                f"The model never predicts {some([federation.model.classes[n] for n in never])}. "
+                "Such a class needs more images, or longer training."
+            )
+        emit(Event("tick", "Listing suspect labels", 1.0))
+        trained_on = sum(site.labelled for site in federation.sites)
+        query = Query("suspects", True, {"noise_rate": ()}, {"trained_on": trained_on})
+        reports = self._ask(query, federation)
+        for site in self._summary.sites:
+            rate = (
+                float(reports[site.name].statistics["noise_rate"]) if site.name in reports else -1
+            )
+            site.estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
+        self._ask(Query("close"), federation)
 
     def _run_phase(self, strategy: PhaseStrategy, progress: Progress) -> None:
         began = time.monotonic()
@@ -105,11 +125,9 @@ class Runner:
             round_began = time.monotonic()
             outcome = self._run_round(strategy, position, exchange, progress)
             if step.trains:
-                accuracy = self._scorer.accuracy(network) if strategy.classifies else None
                 phase.rounds += 1
-                if accuracy is not None:
-                    phase.add_accuracy(accuracy)
-                self._summary.test_accuracy = accuracy
+                if strategy.classifies:
+                    self._score(network, phase)
                 self._record(phase, outcome, time.monotonic() - round_began)
                 progress.announce(_round_line(strategy, step, outcome, phase.test_accuracy))
             phase.bytes_up, phase.bytes_down = exchange.bytes_up, exchange.bytes_down
@@ -118,9 +136,10 @@ class Runner:
 
         if not strategy.classifies:
             phase.neighbour_accuracy = self._scorer.neighbour_accuracy(network)
-        elif phase.test_accuracy is None:
-            phase.add_accuracy(self._scorer.accuracy(network))
-        self._summary.test_accuracy = phase.test_accuracy
+        else:
+            if phase.test_accuracy is None:
+                self._score(network, phase)
+            self._score_holdout(strategy.federation, phase)
         self._folder.save_phase(strategy.name, network, self._plan.model)
         phase.seconds = round(time.monotonic() - began, 2)
 
@@ -151,35 +170,36 @@ class Runner:
             strategy.adopt(position, arrays)
         return outcome
 
-    def _ask_every_site(self, federation: Federation, task: str) -> None:
-        """Have all sites do a task outside any phase. One that cannot is named."""
-        common = Order(
-            task=task,
-            site="",
-            settings=federation.settings,
-            model=federation.model,
-            options={"server_device": self._plan.hardware.device.type},
-        )
-        messages = [
-            Message(
-                order_content(common.model_copy(update={"site": site.name})), site.node_id, "query"
-            )
-            for site in federation.sites
-        ]
-        replies = Exchange(self._grid, self._folder.path).replies(messages)
-        failures, notes = {}, {}
-        for site, reply in zip(federation.sites, replies, strict=True):
-            try:
-                if said := checked_report(reply, Expected(site.images)).notes:
-                    notes[site.name] = "; ".join(said)
-            except RefusedReply as refusal:
-                failures[site.name] = str(refusal)
-        if len(failures) == len(federation.sites):
-            raise RunError(f"Every site failed to {task}. {_by_cause(failures)}")
-        if failures:
-            self._warn(f"Failed to {task}: {_by_cause(failures)}")
-        if notes:
+    def _score(self, network: Network, phase: PhaseSummary) -> None:
+        if (agreement := self._scorer.agreement(network)) and agreement.percent is not None:
+            phase.add_accuracy(agreement.percent)
+            self._summary.test_accuracy = agreement.percent
+            self._summary.balanced_accuracy = agreement.balanced_percent
+            self._latest = agreement
+
+    def _score_holdout(self, federation: Federation, phase: PhaseSummary) -> None:
+        holding = {site.name: site for site in self._summary.sites if site.held_out}
+        query = Query("holdout", True, {"agreement": (3, len(federation.model.classes))})
+        if not holding or not (reports := self._ask(query, federation, only=holding)):
+            return
+        counts = {name: report.statistics["agreement"] for name, report in reports.items()}
+        for name, site in holding.items():
+            site.holdout_agreement = Agreement(counts[name]).percent if name in counts else None
+        self._latest = total = Agreement(np.sum(list(counts.values()), axis=0))
+        self._summary.holdout_agreement = phase.holdout_agreement = total.percent
+        self._summary.balanced_holdout_agreement = total.balanced_percent
+
+    def _ask(
+        self, query: Query, federation: Federation, only: Container[str] | None = None
+    ) -> dict[str, Report]:
+        """Return the reports by site. A site that gives none is named in a warning."""
+        sites = [site for site in federation.sites if only is None or site.name in only]
+        answers = ask(query, sites, federation, self._grid, self._folder.path)
+        if notes := {name: "; ".join(r.notes) for name, r in answers.reports.items() if r.notes}:
             self._warn(_by_cause(notes))
+        if answers.failures:
+            self._warn(f"The task {query.task} failed at {_by_cause(answers.failures)}")
+        return answers.reports
 
     def _record(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:
         self._folder.add_round(

@@ -8,10 +8,23 @@ from fedltf_core import __version__
 
 
 class SiteSummary(BaseModel):
+    """`images` includes those `held_out`, and the `unlabelled` ones among the rest."""
+
     name: str
     images: int
+    unlabelled: int = 0
+    held_out: int = 0
     noise_rate: float | None = None
     estimated_noise_rate: float | None = None
+    holdout_agreement: float | None = None
+
+    @property
+    def trainable(self) -> int:
+        return self.images - self.held_out
+
+    @property
+    def labelled(self) -> int:
+        return self.trainable - self.unlabelled
 
 
 class PhaseSummary(BaseModel):
@@ -20,6 +33,7 @@ class PhaseSummary(BaseModel):
     test_accuracy: float | None = None
     best_test_accuracy: float | None = None
     best_round: int | None = None
+    holdout_agreement: float | None = None
     neighbour_accuracy: float | None = None
     seconds: float = 0.0
     bytes_up: int = 0
@@ -36,6 +50,9 @@ class Summary(BaseModel):
     method: str
     classes: list[str]
     test_accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    holdout_agreement: float | None = None
+    balanced_holdout_agreement: float | None = None
     seconds: float = 0.0
     phases: list[PhaseSummary] = []
     sites: list[SiteSummary]

@@ -61,7 +61,7 @@ def test_the_wait_for_nodes_has_a_deadline(tmp_path, monkeypatch):
     monkeypatch.setattr(grid, "get_node_ids", list)
     monkeypatch.setattr(roster, "_JOIN_SECONDS", 0.2)
     with pytest.raises(RunError, match="No Flower node joined"):
-        roster.gather_sites(grid, Exchange(grid, tmp_path), {"site-00": 1})
+        roster.gather_sites(grid, Exchange(grid, tmp_path), [])
 
 
 @given(st.text(), st.floats(0, 1), st.text("INFO :[]{}"))

@@ -169,13 +169,13 @@ def test_frozen_outputs_are_computed_once_per_site(train, monkeypatch):
     honest, sizes = Hardware.outputs, []
 
     def counted(self, module, images):
-        sizes.append(len(images))
+        sizes.append(images.shape[0])
         return honest(self, module, images)
 
     monkeypatch.setattr(Hardware, "outputs", counted)
     train("probe.rounds=3", "finetune.rounds=3")
 
-    assert sizes.count(60) == 4 * 2  # Features and teacher logits, at four sites.
+    assert sizes.count(60) == 4 * 3  # Features, teacher logits and suspects, at four sites.
     assert sizes.count(100) == 1 + 3  # The test set: once while frozen, then every round.
 
 

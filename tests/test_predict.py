@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import fedltf
 from fedltf.cli import app
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.images import decode
+from fedltf_core.images import Preprocessing, decode
 from fedltf_core.spreadsheet import as_text, csv_text
 
 TEST = load_dataset(settings_for(*TINY).data).test
@@ -82,14 +82,14 @@ def test_an_array_that_is_no_image_is_refused(finished, array):
 )
 def test_an_image_reads_the_same_however_it_was_saved(tmp_path, name, image):
     image.save(tmp_path / name)
-    assert np.array_equal(decode(tmp_path / name, channels=1, image_size=28)[0], SHIRT)
+    assert np.array_equal(decode(tmp_path / name, Preprocessing(1, 28))[0], SHIRT)
 
 
 def test_a_turned_photograph_is_put_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(SHIRT)).save(tmp_path / "turned.png", exif=exif)
-    assert np.array_equal(decode(tmp_path / "turned.png", channels=1, image_size=28)[0], SHIRT)
+    assert np.array_equal(decode(tmp_path / "turned.png", Preprocessing(1, 28))[0], SHIRT)
 
 
 @given(
@@ -97,7 +97,7 @@ def test_a_turned_photograph_is_put_upright(tmp_path):
     st.sampled_from([1, 3]),
 )
 def test_any_size_decodes_to_the_models_shape(array, channels):
-    assert decode(Image.fromarray(array), channels=channels, image_size=8).shape == (channels, 8, 8)
+    assert decode(Image.fromarray(array), Preprocessing(channels, 8)).shape == (channels, 8, 8)
 
 
 def test_the_command_labels_files_and_folders_and_ignores_clutter(finished, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from support import BIN, command, metrics_of, same_weights, summary_of, weights_
 
 import fedltf
 from client_app import site_data
+from fedltf_core.data import review
 from fedltf_core.data.shares import deal
 from fedltf_core.data.sources import load_dataset
 from server_app import preflight
@@ -24,16 +25,17 @@ def test_the_run_folder_is_complete(finished):
     assert files == {
         *("config.yaml", "metrics.jsonl", "summary.json", "model.safetensors"),
         *(f"checkpoints/{phase}.safetensors" for phase in ("pretrain", "probe", "finetune")),
-        *(f"sites/site-0{index}/site.json" for index in range(4)),
+        *(
+            f"sites/site-0{index}/{name}"
+            for index in range(4)
+            for name in ("site.json", "suspects.csv", "suspects.html")
+        ),
     }
     assert summary == summary_of(folder)
     assert (summary["format_version"], summary["status"]) == (1, "completed")
-    assert summary["sites"][0] == {
-        "name": "site-00",
-        "images": 60,
-        "noise_rate": 0.5,
-        "estimated_noise_rate": None,
-    }
+    site = summary["sites"][0]
+    assert (site["name"], site["images"], site["noise_rate"]) == ("site-00", 60, 0.5)
+    assert 0 < site["estimated_noise_rate"] < 1
     config = yaml.safe_load((folder / "config.yaml").read_text())
     assert (config["format_version"], config["probe"]["rounds"]) == (1, 2)
 
@@ -104,8 +106,9 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
         )
         return dataclasses.replace(dataset, train=train_split, test=test)
 
-    for module in (site_data, preflight):
+    for module in (site_data, review):
         monkeypatch.setattr(module, "deal", with_other_truth)
+    for module in (site_data, preflight):
         monkeypatch.setattr(module, "load_dataset", with_other_labels)
     altered = train(*job)
 

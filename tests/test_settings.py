@@ -8,6 +8,7 @@ from support import ROOT, settings_for
 
 from client_app.tasks import TASKS
 from fedltf_core.data.noise import NOISE_RULES
+from fedltf_core.data.own.survey import LISTERS
 from fedltf_core.data.partition import PARTITIONS
 from fedltf_core.data.public import PUBLIC_DATA
 from fedltf_core.errors import SettingsError
@@ -15,17 +16,18 @@ from fedltf_core.models import BACKBONES
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import split_overrides
-from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.schema import LABEL_SETS, Settings
 from server_app.aggregators import AGGREGATORS
 
 EVERY_CHOICE = [f"{group}={choice}" for group in GROUPS for choice in choices(group)]
+NEEDS = {f"data={name}": [f"data.{'labels' if name == 'table' else 'path'}=x"] for name in LISTERS}
 KEYS = sorted(leaves(settings_for().as_written()))
 
 
 @pytest.mark.parametrize("choice", EVERY_CHOICE)
 def test_every_choice_resolves_is_described_and_survives_the_wire(choice):
     group, _, name = choice.partition("=")
-    settings = settings_for(choice)
+    settings = settings_for(choice, *NEEDS.get(choice, ()))
 
     chosen = getattr(settings, group)
     assert getattr(chosen, "type", chosen) == name
@@ -34,11 +36,11 @@ def test_every_choice_resolves_is_described_and_survives_the_wire(choice):
 
 
 def test_conf_and_the_tables_offer_the_same_names():
-    assert choices("model").keys() == BACKBONES.keys()
+    assert choices("model").keys() == {"pretrained", *BACKBONES}
     assert choices("noise").keys() == NOISE_RULES.keys()
     assert choices("partition").keys() == PARTITIONS.keys()
     assert choices("aggregator").keys() == AGGREGATORS.keys()
-    assert choices("data").keys() == {"sample", *PUBLIC_DATA}
+    assert choices("data").keys() == {"sample", *PUBLIC_DATA, *LISTERS, *LABEL_SETS}
     assert choices("ssl").keys() <= TASKS.keys()
 
 
@@ -167,6 +169,11 @@ def test_it_can_be_called_from_a_hydra_application(tmp_path):
 
 def test_the_docs_name_every_setting():
     page = (ROOT / "docs" / "settings.md").read_text()
-    extras = ("data=cifar100", "noise=asymmetric", "partition=dirichlet")
-    names = {key.rpartition(".")[2] for key in leaves(settings_for(*extras).as_written())}
+    runs = [
+        ("data=cifar10n", "noise=asymmetric", "partition=dirichlet", "model=pretrained"),
+        ("data=table", "data.labels=x"),
+    ]
+    names = {
+        key.rpartition(".")[2] for run in runs for key in leaves(settings_for(*run).as_written())
+    }
     assert [name for name in names - {"type", "phases"} if f"{name}`" not in page] == []

@@ -16,10 +16,10 @@ _ENOUGH_IMAGES = 512
 
 
 def calibrate(job: Job) -> Report:
-    encoder = job.loaded(lambda: job.network().backbone, job.models["encoder"])
+    encoder = job.loaded(job.backbone, job.models["encoder"])
     batch_size = inference_batch_size(job.order.model.image_size)
     enough = batch_size * (_ENOUGH_IMAGES // batch_size)
-    rows = shuffled_rows(len(job.data), job.generator("batches"))[:enough]
+    rows = shuffled_rows(job.images, job.generator("batches"))[:enough]
     # Every batch counts the same in the average, so none may be a small remainder.
     batches = rows.tensor_split(math.ceil(len(rows) / batch_size))
     with job.hardware.autocast():

@@ -1,14 +1,20 @@
 """The tasks that open and close every method."""
 
+import numpy as np
+import torch
+
 from client_app.job import Job
-from fedltf_core.files import write_json
+from fedltf_core.files import write_json, write_text
 from fedltf_core.protocol import Report
+from fedltf_core.suspects.evidence import ShiftedFeatures
+from fedltf_core.suspects.files import suspects_csv, suspects_of, suspects_page
+from fedltf_core.suspects.ranking import judge
 
 
 def prepare(job: Job) -> Report:
-    """Put the site's images in its folder, and note there what it holds."""
-    classes = job.order.model.classes
-    counts = job.data.labels.bincount(minlength=len(classes)).tolist()
+    """Make the site's images ready, and note in its folder what it holds."""
+    classes, labels = job.order.model.classes, job.data.labels
+    counts = labels[labels >= 0].bincount(minlength=len(classes)).tolist()
     holdings = {"images": len(job.data), "per_class": dict(zip(classes, counts, strict=True))}
     write_json(job.folder.root / "site.json", {"name": job.order.site, **holdings})
     if job.hardware.device.type != job.order.options["server_device"]:
@@ -17,6 +23,34 @@ def prepare(job: Job) -> Report:
             "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
         )
     return job.report({})
+
+
+def list_suspects(job: Job) -> Report:
+    """Write the site's suspects. Only their share goes to the server; -1 if it is unknown."""
+    data, spec, trained_on = job.data, job.order.model, job.order.options["trained_on"]
+    assert isinstance(trained_on, int)
+    if spec.label_free_backbone:
+        features = job.frozen_outputs("encoder", job.backbone)
+    else:
+        features = job.hardware.outputs(
+            ShiftedFeatures(job.frozen("encoder", job.backbone)), data.pixels
+        )
+    with torch.no_grad():
+        logits = job.head(features.shape[1])(features.to(job.hardware.device))
+    verdicts = judge(features.cpu(), logits.cpu(), data.labels, trained_on=trained_on)
+
+    suspects = suspects_of(
+        verdicts, data.paths, data.labels.tolist(), range(len(data)), spec.classes
+    )
+    write_text(job.folder.root / "suspects.csv", suspects_csv(suspects))
+    page = suspects_page(
+        suspects,
+        lambda row: data.pixels[np.array([row])][0],
+        owner=job.order.site,
+        table="suspects.csv",
+    )
+    write_text(job.folder.root / "suspects.html", page)
+    return job.report({}, noise_rate=-1 if verdicts.noise_rate is None else verdicts.noise_rate)
 
 
 def close(job: Job) -> Report:

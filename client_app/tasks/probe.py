@@ -1,5 +1,6 @@
 """Stage 2: train one linear layer on the frozen encoder's features."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -7,13 +8,32 @@ from client_app.job import Job
 from fedltf_core.protocol import Report
 
 
+def feature_moments(job: Job) -> Report:
+    features = job.frozen_outputs("encoder", job.backbone)[: job.images].cpu().double()
+    return job.report(
+        {}, mean=features.mean(dim=0).numpy(), square=features.square().sum(dim=1).mean().item()
+    )
+
+
 def probe(job: Job) -> Report:
-    features = job.frozen_outputs("encoder", lambda: job.network().backbone)
-    classes = len(job.order.model.classes)
-    head = job.loaded(lambda: nn.Linear(features.shape[1], classes), job.models["head"])
+    features = job.frozen_outputs("encoder", job.backbone)
+    head = job.head(features.shape[1])
+    if standardised := "centre" in job.order.options:
+        centre, scale = (features.new_tensor(job.order.options[key]) for key in ("centre", "scale"))
+        features = (features - centre) / scale
+        _read_other_inputs(head, centre, scale)
 
     def batch_loss(rows: Tensor) -> Tensor:
         return cross_entropy(head(features[rows]), job.labels(rows), reduction="none")
 
     loss = job.train(head, batch_loss)
+    if standardised:
+        _read_other_inputs(head, -centre / scale, 1 / scale)
     return job.report({"head": head}, loss=loss)
+
+
+@torch.no_grad()
+def _read_other_inputs(head: nn.Linear, centre: Tensor, scale: Tensor) -> None:
+    """Make the layer give for (x - centre) / scale what it gave for x."""
+    head.bias.add_(head.weight @ centre)
+    head.weight.mul_(scale)

@@ -1,5 +1,6 @@
 # CIFAR-10: 50,000 colour photographs in 10 classes
 type: cifar10
 path: null
+image_size: null
 train_images: null
 test_images: null

@@ -1,5 +1,6 @@
 # CIFAR-100: 50,000 colour photographs in 100 classes
 type: cifar100
 path: null
+image_size: null
 train_images: null
 test_images: null

@@ -1,5 +1,6 @@
 # MNIST: 60,000 handwritten digits
 type: mnist
 path: null
+image_size: null
 train_images: null
 test_images: null

@@ -23,3 +23,7 @@ by_preset:
     train: {rounds: 59, local_epochs: 1, batch_size: 64}
   cpu:
     train: {rounds: 37, local_epochs: 1, batch_size: 64}
+
+by_model:
+  pretrained:
+    train: {lr: 1.0e-3}

@@ -38,6 +38,7 @@ probe:
   schedule: constant
   momentum: 0.9
   weight_decay: 0.0
+  standardise: false
 
 finetune:
   type: finetune
@@ -85,3 +86,10 @@ by_preset:
     pretrain: {<<: *short_pretrain, rounds: 8, batch_size: 64}
     probe: {<<: *short_probe, batch_size: 128, lr: 0.03}
     finetune: {<<: *short_finetune, rounds: 12, local_epochs: 1, batch_size: 64}
+
+# Applied after by_preset. Rates made for random weights would wipe out pretrained ones.
+by_model:
+  pretrained:
+    pretrain: {optimizer: adam, lr: 3.0e-5, weight_decay: 0.0}
+    probe: {standardise: true, optimizer: sgd, lr: 0.01, weight_decay: 0.02, schedule: cosine, batch_size: 64}
+    finetune: {lr: 3.0e-5}

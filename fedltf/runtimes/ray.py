@@ -27,8 +27,12 @@ _BYTES_PER_WORKER = 2 << 30
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     if find_spec("ray") is None:
         raise SettingsError("runtime=ray needs Ray, which is not installed. Use runtime=inprocess.")
-    hardware = preflight(settings).hardware  # Refuses bad input before Ray's slow start.
-    load_dataset.cache_clear()
+    try:
+        plan = preflight(settings)  # Refuses bad input before Ray's slow start.
+    finally:
+        load_dataset.cache_clear()
+    settings, hardware = plan.settings, plan.hardware
+    del plan
     folder = RunFolder(settings.output_dir)
     try:
         with tempfile.TemporaryDirectory(prefix="fedltf-", ignore_cleanup_errors=True) as scratch:

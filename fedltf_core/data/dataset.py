@@ -1,25 +1,108 @@
-"""A public data set in memory."""
+"""A data set, ready to be dealt to sites."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedltf_core.images import Pixels, Preprocessing
+
 Images = NDArray[np.uint8]
 Labels = NDArray[np.int64]
 Rows = NDArray[np.int64]
+Texts = NDArray[np.object_]
+
+NO_LABEL = -1
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of an array, read only when they are asked for."""
+
+    source: Pixels
+    rows: Rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.source.shape[1:]
+
+    def __getitem__(self, rows: Rows, /) -> Images:
+        return np.asarray(self.source[self.rows[rows]])
 
 
 @dataclass(frozen=True)
 class Split:
-    """Images of shape (count, channels, side, side) and their true labels."""
+    """Images, and a value for each of them in every other array.
 
-    images: Images
+    Attributes:
+        labels: As the source gives them; NO_LABEL where it gives none.
+        true_labels: Where they are known apart from `labels`; NO_LABEL where they are not.
+        paths: What to call each image in a list of suspects.
+        files, digests: Where an image that was decoded came from, and that file's hash.
+        sites: The owner, if the source names it.
+        groups: Images with the same value stay on one side of every split.
+    """
+
+    images: Pixels
     labels: Labels
+    true_labels: Labels | None = None
+    paths: Texts | None = None
+    files: Texts | None = None
+    digests: Texts | None = None
+    sites: Texts | None = None
+    groups: Texts | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Rows) -> Self:
+        columns: dict[str, Any] = {
+            each.name: column[rows]
+            for each in fields(self)
+            if each.name != "images" and (column := getattr(self, each.name)) is not None
+        }
+        images = self.images
+        in_memory = isinstance(images, np.ndarray)
+        return replace(
+            self, images=images[rows] if in_memory else Selection(images, rows), **columns
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong with a path. An `unreadable` one is skipped, and counts to the limit."""
+
+    path: str
+    problem: str
+    unreadable: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What reading own data turned up. `files` is how many it tried."""
+
+    files: int = 0
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """`test` is empty when there is no test set."""
+
     classes: tuple[str, ...]
     train: Split
     test: Split
+    decoded_with: Preprocessing | None = None
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        _, channels, side, _ = self.train.images.shape
+        return self.decoded_with or Preprocessing(channels, side)
+
+
+def texts(values: list[str]) -> Texts:
+    return np.array(values, dtype=object)

@@ -23,26 +23,43 @@ def partition(
             f"{len(labels)} images cannot fill partition.sites={settings.sites} with "
             f"{MIN_IMAGES_PER_SITE} images each. {remedy} more data."
         )
-    return [np.sort(rows) for rows in PARTITIONS[settings.type](labels, settings, generator)]
+    parts = PARTITIONS[settings.type](labels, settings, generator, MIN_IMAGES_PER_SITE)
+    return [np.sort(rows) for rows in parts]
 
 
-def _iid(labels: Labels, settings: PartitionSettings, generator: np.random.Generator) -> list[Rows]:
+def partition_groups(
+    labels: Labels, groups: Rows, settings: PartitionSettings, generator: np.random.Generator
+) -> list[Rows]:
+    """Partition whole groups, each by its first image's label. Every site gets at least one."""
+    _, firsts = np.unique(groups, return_index=True)
+    if settings.sites > len(firsts):
+        raise SettingsError(
+            f"{len(firsts)} groups cannot fill partition.sites={settings.sites}, since a group "
+            f"stays at one site. Set partition.sites to {len(firsts)} or fewer."
+        )
+    parts = PARTITIONS[settings.type](labels[firsts], settings, generator, 1)
+    return [np.flatnonzero(np.isin(groups, part)) for part in parts]
+
+
+def _iid(
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
+) -> list[Rows]:
     return np.array_split(generator.permutation(len(labels)), settings.sites)
 
 
 def _dirichlet(
-    labels: Labels, settings: PartitionSettings, generator: np.random.Generator
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
 ) -> list[Rows]:
     assert settings.alpha is not None
     for _ in range(_DIRICHLET_DRAWS):
         owners = _draw_owners(labels, settings.sites, settings.alpha, generator)
         if owners is None:
             continue
-        if np.bincount(owners, minlength=settings.sites).min() >= MIN_IMAGES_PER_SITE:
+        if np.bincount(owners, minlength=settings.sites).min() >= fewest:
             return [np.flatnonzero(owners == site) for site in range(settings.sites)]
     raise SettingsError(
-        f"None of {_DIRICHLET_DRAWS} Dirichlet splits of {len(labels)} images gave all "
-        f"{settings.sites} sites {MIN_IMAGES_PER_SITE} images. Raise partition.alpha "
+        f"None of {_DIRICHLET_DRAWS} Dirichlet splits gave all {settings.sites} sites at least "
+        f"{fewest} of the {len(labels)} images or groups. Raise partition.alpha "
         f"(now {settings.alpha}) or lower partition.sites."
     )
 
@@ -65,7 +82,9 @@ def _draw_owners(
     return owners
 
 
-PARTITIONS: dict[str, Callable[[Labels, PartitionSettings, np.random.Generator], list[Rows]]] = {
+Partition = Callable[[Labels, PartitionSettings, np.random.Generator, int], list[Rows]]
+
+PARTITIONS: dict[str, Partition] = {
     "iid": _iid,
     "dirichlet": _dirichlet,
 }

@@ -1,45 +1,74 @@
 """Load the data set that the settings name."""
 
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from PIL import Image
 
-from fedltf_core.data.dataset import Dataset, Split
-from fedltf_core.data.locate import checked_files, needs_download
+from fedltf_core.data.cifar_n import label_file, with_human_labels
+from fedltf_core.data.dataset import Dataset, Images, Rows, Split, texts
+from fedltf_core.data.locate import cache_folder, checked_files, needs_download
+from fedltf_core.data.own.assemble import read_own_data
+from fedltf_core.data.own.cache import ImageCache
+from fedltf_core.data.own.survey import LISTERS
 from fedltf_core.data.public import PUBLIC_DATA
 from fedltf_core.data.sample import read_sample
-from fedltf_core.errors import SettingsError
-from fedltf_core.seeds import numpy_generator
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.data.subset import subset_rows
+from fedltf_core.images import Pixels, Preprocessing, decode
+from fedltf_core.settings.schema import LABEL_SETS, DataSettings
 
 
 @lru_cache(maxsize=1)  # Simulated sites that share a process share one reading.
 def load_dataset(settings: DataSettings) -> Dataset:
-    if settings.type == "sample":
-        whole = read_sample()
-    else:
-        data = PUBLIC_DATA[settings.type]
-        whole = data.read(checked_files(data, settings.path))
+    if settings.type in LISTERS:
+        return read_own_data(settings, ImageCache(cache_folder()))
+    whole = _read_public(settings)
+    native = whole.preprocessing
+    form = Preprocessing(
+        settings.channels or native.channels, settings.image_size or native.image_size
+    )
+
+    def prepared(split: Split, name: str, count: int | None) -> Split:
+        rows = subset_rows(len(split), count, f"{name}_images")
+        split = split if count is None else split.take(rows)
+        return replace(
+            split,
+            images=split.images if form == native else _Resized(split.images, form),
+            true_labels=split.labels if split.true_labels is None else split.true_labels,
+            paths=texts([f"{name}/{row:05}" for row in rows.tolist()]),
+        )
+
     return Dataset(
         whole.classes,
-        _subset(whole.train, settings.train_images, "train_images"),
-        _subset(whole.test, settings.test_images, "test_images"),
+        prepared(whole.train, "train", settings.train_images),
+        prepared(whole.test, "test", settings.test_images),
     )
 
 
 def must_download(settings: DataSettings) -> bool:
-    data = PUBLIC_DATA.get(settings.type)
+    data = PUBLIC_DATA.get(settings.images_of)
     return data is not None and needs_download(data, settings.path)
 
 
-def _subset(split: Split, count: int | None, key: str) -> Split:
-    """Take the same random images for every seed, so that runs stay comparable."""
-    if count is None:
-        return split
-    if count > len(split.labels):
-        raise SettingsError(
-            f"data.{key}={count} is more than the {len(split.labels)} that there are. "
-            "Lower it, or drop it to use them all."
-        )
-    rows = np.sort(numpy_generator(0, key).permutation(len(split.labels))[:count])
-    return Split(split.images[rows], split.labels[rows])
+def _read_public(settings: DataSettings) -> Dataset:
+    if settings.type == "sample":
+        return read_sample()
+    data = PUBLIC_DATA[settings.images_of]
+    labels = label_file(data, settings) if settings.type in LABEL_SETS else None
+    dataset = data.read(checked_files(data, settings.path))
+    return with_human_labels(dataset, labels, settings) if labels else dataset
+
+
+@dataclass(frozen=True)
+class _Resized:
+    source: Pixels
+    form: Preprocessing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[0], *self.form.shape
+
+    def __getitem__(self, rows: Rows, /) -> Images:
+        images = (Image.fromarray(each.transpose(1, 2, 0).squeeze()) for each in self.source[rows])
+        return np.stack([decode(image, self.form) for image in images])

@@ -8,7 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from fedltf_core.images import Fit, Preprocessing
+from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.lenet5 import lenet5
+from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
 from fedltf_core.models.resnet import resnet
 from fedltf_core.models.small_cnn import small_cnn
 
@@ -25,12 +28,26 @@ BACKBONES: dict[str, Callable[[int, int], tuple[nn.Module, int]]] = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that is needed to build a classifier and to prepare images for it."""
+    """All that is needed to build a classifier and to prepare images for it.
+
+    Attributes:
+        crop: The side of the square that the backbone cuts from each image, if it does.
+        label_free_backbone: No label of this data has shaped the backbone.
+    """
 
     architecture: str
     channels: int
     image_size: int
     classes: tuple[str, ...]
+    fit: Fit = "stretch"
+    white_level: int | None = None
+    crop: int | None = None
+    pretrained: PretrainedSpec | None = None
+    label_free_backbone: bool = False
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.channels, self.image_size, self.fit, self.white_level)
 
 
 class Network(nn.Module):
@@ -38,7 +55,17 @@ class Network(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.backbone, self.features = BACKBONES[spec.architecture](spec.channels, spec.image_size)
+        self.backbone: nn.Module
+        if spec.pretrained:
+            self.backbone, self.features = (
+                PretrainedBackbone(spec.pretrained),
+                spec.pretrained.features,
+            )
+        else:
+            build = BACKBONES[spec.architecture]
+            self.backbone, self.features = build(spec.channels, spec.crop or spec.image_size)
+        if spec.crop:
+            self.backbone = nn.Sequential(TrainingCrop(spec.crop), self.backbone)
         self.head = nn.Linear(self.features, len(spec.classes))
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -50,7 +77,12 @@ def blank(build: Callable[[], ModuleT]) -> ModuleT:
     """Build a module whose weights are about to be loaded, without drawing random ones."""
     with torch.device("meta"):
         module = build()
-    return module.to_empty(device="cpu")
+    for part in module.modules():
+        if any(
+            each.is_meta for each in (*part.parameters(recurse=False), *part.buffers(recurse=False))
+        ):
+            part.to_empty(device="cpu", recurse=False)
+    return module
 
 
 def blank_network(spec: ModelSpec) -> Network:

@@ -17,12 +17,13 @@ _HYDRA_LOCK = threading.Lock()
 
 
 def defaults_for(chosen: Mapping[str, str]) -> Tree:
-    """Compose conf/, apply the method's values for the preset, and keep only its phases."""
+    """Compose conf/, apply the method's values for the preset and model, and keep its phases."""
     with _own_hydra():
         config = compose("config", [f"{group}={choice}" for group, choice in chosen.items()])
         tree = cast(Tree, OmegaConf.to_container(config, resolve=True))
     for_preset = tree.pop("by_preset", {}).get(tree["preset"], {})
-    tree = cast(Tree, OmegaConf.to_container(OmegaConf.merge(tree, for_preset)))
+    for_model = tree.pop("by_model", {}).get(tree["model"]["type"], {})
+    tree = cast(Tree, OmegaConf.to_container(OmegaConf.merge(tree, for_preset, for_model)))
     # A derived method inherits the blocks of phases that it does not run.
     return {
         key: value

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable
 
-from fedltf_core.errors import SettingsError
-from fedltf_core.settings.schema import FinetuneSettings, PhaseSettings, PretrainSettings, Settings
+from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.settings.schema import (
+    LABEL_SETS,
+    FinetuneSettings,
+    PhaseSettings,
+    PretrainSettings,
+    Settings,
+)
 
 _GREY_DATA = ("sample", "mnist", "fashion_mnist")
+_OWN_DATA = ("folder", "sites", "table", "clothing1m")
 
 
 def refuse_conflicts(settings: Settings) -> None:
+    _refuse_data_conflicts(settings)
     if settings.runtime == "ray" and ":" in settings.device:
         raise SettingsError(
             f"device={settings.device} cannot be used on Ray, which numbers its workers' GPUs "
@@ -19,6 +27,31 @@ def refuse_conflicts(settings: Settings) -> None:
             raise SettingsError(
                 f"{name}.alpha=0 and {name}.beta=0 leave no loss. "
                 f"Raise one, or skip the phase with {name}.rounds=0."
+            )
+
+
+def _refuse_data_conflicts(settings: Settings) -> None:
+    data = settings.data
+    if data.type in LABEL_SETS and data.label_set not in LABEL_SETS[data.type]:
+        raise SettingsError(
+            f"{data.type} has no data.label_set={data.label_set}. "
+            + suggestion(data.label_set or "", LABEL_SETS[data.type])
+        )
+    if data.type not in _OWN_DATA:
+        return
+    key, example = ("labels", "labels.csv") if data.type == "table" else ("path", "images")
+    if getattr(data, key) is None:
+        raise SettingsError(f"data={data.type} needs data.{key}, as in data.{key}={example}.")
+    if settings.noise.type == "asymmetric":
+        raise SettingsError(
+            f"noise=asymmetric has no class map for data={data.type}. Use noise=symmetric."
+        )
+    read = [data.test, data.path if data.type in ("folder", "sites") else None]
+    for folder in filter(None, read):
+        if settings.output_dir.is_relative_to(folder):
+            raise SettingsError(
+                f"output_dir={settings.output_dir} lies among the images in {folder}, which are "
+                "never written to. Work from another folder, or name an output_dir outside it."
             )
 
 
@@ -38,8 +71,10 @@ def _missing_for(key: str, settings: Settings) -> str | None:
         isinstance(phase, PretrainSettings) and phase.rounds for phase in settings.phases.values()
     ):
         return "a method with a pretrain phase, such as method=fedltf, and pretrain.rounds above 0"
-    if key == "noise.blocks" and settings.data.type != "cifar100":
+    if key == "noise.blocks" and settings.data.images_of != "cifar100":
         return "data=cifar100"
+    if block == "partition" and settings.data.type == "sites":
+        return "data that is not yet at sites, such as data=folder"
     if key in ("partition.alpha", "federation.fraction") and settings.partition.sites == 1:
         return "partition.sites above 1"
     return None

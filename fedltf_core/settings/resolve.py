@@ -12,9 +12,9 @@ from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import Tree, defaults_for, leaves
 from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
-from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.schema import Settings, assign
 
-PATH_KEYS = ("output_dir", "data.path")
+PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test")
 
 
 def resolve_settings(overrides: Iterable[str], *, base_dir: Path) -> Settings:
@@ -37,9 +37,11 @@ def resolve_settings(overrides: Iterable[str], *, base_dir: Path) -> Settings:
             raise SettingsError(_why_unknown(key, chosen, settable))
         if text == "null" and settable[key] is not None and not key.endswith(".max_batches"):
             raise SettingsError(f"{key} cannot be null. Leave it out to get {settable[key]}.")
-        _assign(tree, key, _value(key, text, base_dir))
+        assign(tree, key, _value(key, text, base_dir))
     if tree["output_dir"] is None:
         tree["output_dir"] = _unused_run_folder(base_dir / "runs", tree["method"])
+    if tree["data"]["type"] == "table" and tree["data"]["labels"] and not tree["data"]["path"]:
+        tree["data"]["path"] = Path(tree["data"]["labels"]).parent
 
     settings = _validated(tree, given)
     refuse_conflicts(settings)
@@ -70,22 +72,19 @@ def _settable(tree: Tree) -> Tree:
     }
 
 
-def _value(key: str, text: str, base_dir: Path) -> str | Path | None:
+def _value(key: str, text: str, base_dir: Path) -> str | None:
     if text == "null":
         return None
-    if key not in PATH_KEYS:
+    if key not in PATH_KEYS and not (key == "model.name" and _names_a_folder(text, base_dir)):
         return text
     try:
-        return (base_dir / Path(text).expanduser()).resolve()
+        return str((base_dir / Path(text).expanduser()).resolve())
     except (RuntimeError, ValueError, OSError) as error:
         raise SettingsError(f"{key}={text} is not a usable path: {error}") from error
 
 
-def _assign(tree: Tree, key: str, value: object) -> None:
-    *blocks, name = key.split(".")
-    for block in blocks:
-        tree = tree[block]
-    tree[name] = value
+def _names_a_folder(text: str, base_dir: Path) -> bool:
+    return text.startswith((".", "~")) or os.path.isdir(base_dir / text)
 
 
 def _why_unknown(key: str, chosen: Mapping[str, str], settable: Tree) -> str:
@@ -111,9 +110,8 @@ def _unused_run_folder(parent: Path, method: str) -> Path:
 
 
 def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
-    tree["phases"] = {name: tree.pop(name) for name in tree["phases"]}
     try:
-        return Settings.model_validate(tree)
+        return Settings.from_written({**tree, "named": tuple(given)})
     except ValidationError as error:
         problem = error.errors()[0]
         location = [str(part) for part in problem["loc"]]
@@ -123,7 +121,9 @@ def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
         text = given.get(key, str(problem["input"]))
         if key == "device":
             remedy = "The choices are auto, cpu, cuda, cuda:N and mps; auto takes a GPU if it can."
-        elif problem["type"] == "literal_error":
+        elif problem["type"] == "value_error":
+            remedy = f"{problem['ctx']['error']}."
+        elif problem["type"] == "literal_error" and "'" in problem["ctx"]["expected"]:
             remedy = suggestion(text, problem["ctx"]["expected"].split("'")[1::2])
         else:
             remedy = problem["msg"].replace("Input", "It", 1).partition(", unable")[0] + "."

@@ -1,15 +1,35 @@
 """Every setting, with its type and range. The defaults are in conf/."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from fedltf_core.settings.lists import split_names
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
+
+
+SMALLEST_IMAGE = 8
+# Our names for CIFAR-N's label sets, and the keys in its files.
+LABEL_SETS = {
+    "cifar10n": {
+        "worst": "worse_label",
+        "aggregate": "aggre_label",
+        **{f"random{number}": f"random_label{number}" for number in (1, 2, 3)},
+        "clean": "clean_label",
+    },
+    "cifar100n": {"noisy": "noisy_label", "clean": "clean_label"},
+}
+
+
+def _as_number(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 class Block(BaseModel):
@@ -24,8 +44,26 @@ class Choice(Block):
 
 class DataSettings(Choice):
     path: Path | None = None
+    labels: Path | None = None
+    test: Path | None = None
+    label_set: str | None = None
+    classes: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
+    channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
+    white_level: Count | None = None
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     train_images: Count | None = None
     test_images: Count | None = None
+
+    @property
+    def images_of(self) -> str:
+        """Name the data set whose images these are: CIFAR-N only adds labels."""
+        return self.type.removesuffix("n") if self.type in LABEL_SETS else self.type
+
+
+class ModelSettings(Choice):
+    name: str | None = None
 
 
 class PartitionSettings(Choice):
@@ -54,6 +92,9 @@ class AugmentSettings(Block):
 class PhaseSettings(Choice):
     """What every phase has: its length, and how a site optimises."""
 
+    views: ClassVar[int] = 1  # Passes through the backbone, with gradients, for each image.
+    teaches_backbone_labels: ClassVar[bool] = True
+
     rounds: Annotated[int, Field(ge=0)]
     local_epochs: Count
     max_batches: Count | None
@@ -72,6 +113,9 @@ class PhaseSettings(Choice):
 
 
 class PretrainSettings(PhaseSettings):
+    views = 2
+    teaches_backbone_labels = False
+
     type: Literal["pretrain"]
     hidden_width: Count
     projection_width: Annotated[int, Field(ge=2)]
@@ -81,7 +125,11 @@ class PretrainSettings(PhaseSettings):
 
 
 class ProbeSettings(PhaseSettings):
+    views = 0
+    teaches_backbone_labels = False
+
     type: Literal["probe"]
+    standardise: bool = False
 
 
 class FinetuneSettings(PhaseSettings):
@@ -102,7 +150,10 @@ AnyPhase = Annotated[
 
 
 class Settings(Block):
-    """One run, resolved: paths are absolute, and `phases` is in running order."""
+    """One run, resolved: paths are absolute, and `phases` is in running order.
+
+    `named` has the keys that the user gave. The others may be changed to suit the data.
+    """
 
     preset: str
     method: str
@@ -114,14 +165,35 @@ class Settings(Block):
     data: DataSettings
     partition: PartitionSettings
     noise: NoiseSettings
-    model: Choice
+    model: ModelSettings
     ssl: Choice
     aggregator: Choice
     federation: FederationSettings
     phases: dict[str, AnyPhase]
+    named: tuple[str, ...] = ()
 
     def as_written(self) -> dict[str, Any]:
         """Return the settings keyed as overrides name them, each phase a top-level block."""
-        values = self.model_dump(mode="json", exclude_unset=True)
+        values = self.model_dump(mode="json", exclude_unset=True, exclude={"named"})
         phases = values.pop("phases")
         return {**values, "phases": list(phases), **phases}
+
+    @classmethod
+    def from_written(cls, written: Mapping[str, Any]) -> Self:
+        values = dict(written)
+        values["phases"] = {name: values.pop(name) for name in values["phases"]}
+        return cls.model_validate(values)
+
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """Return a copy with other values, keyed as overrides name them."""
+        written = {**self.as_written(), "named": self.named}
+        for key, value in values.items():
+            assign(written, key, value)
+        return self.from_written(written)
+
+
+def assign(tree: dict[str, Any], key: str, value: object) -> None:
+    *blocks, name = key.split(".")
+    for block in blocks:
+        tree = tree[block]
+    tree[name] = value

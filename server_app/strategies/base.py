@@ -83,12 +83,14 @@ class PhaseStrategy(Strategy):
     """
 
     classifies = True  # Whether the network's predictions mean anything during this phase.
+    needs_labels = True
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name = name
         self.federation = federation
         self.settings = federation.settings.phases[name]
         self.outcome = Outcome()
+        self.state: dict[str, JsonValue] = {}
         self._last_counted: dict[str, int] = {}
         self._asked: list[Site] = []
         self._sent: dict[str, Form] = {}
@@ -101,8 +103,12 @@ class PhaseStrategy(Strategy):
         """Name the modules that the task needs as they are when the phase starts."""
         return {}
 
+    def images_at(self, site: Site) -> int:
+        return site.labelled if self.needs_labels else site.trainable
+
     def choose_sites(self, step: Round) -> list[Site]:
-        sites, settings = self.federation.sites, self.federation.settings
+        settings = self.federation.settings
+        sites = [site for site in self.federation.sites if self.images_at(site)]
         count = max(1, round(settings.federation.fraction * len(sites)))
         order = numpy_generator(settings.seed, "sampling", self.name, step.number).permutation(
             len(sites)
@@ -120,10 +126,10 @@ class PhaseStrategy(Strategy):
         aggregator = AGGREGATORS[self.federation.settings.aggregator.type]
         models = {name: aggregator() for name in step.models}
         statistics = WeightedMean()
-        for site, report in reports:
+        for _, report in reports:
             for name, weights in report.models.items():
-                models[name].add(weights, site.images)
-            statistics.add(report.statistics, site.images)
+                models[name].add(weights, report.images)
+            statistics.add(report.statistics, report.images)
         return {name: model.result() for name, model in models.items()}, statistics.result()
 
     def review(self, step: Round, statistics: Statistics) -> list[str]:
@@ -203,13 +209,16 @@ class PhaseStrategy(Strategy):
             phase=self.name,
             round=step.number,
             state_round=self._last_counted.get(site.name),
+            labelled_only=self.needs_labels,
             options=self.options(step, site),
         )
 
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
         for site, reply in zip(self._asked, replies, strict=True):
             try:
-                report = checked_report(reply, Expected(site.images, self._sent, step.statistics))
+                report = checked_report(
+                    reply, Expected(self.images_at(site), self._sent, step.statistics)
+                )
             except RefusedReply as refusal:
                 self.outcome.left_out[site.name] = str(refusal)
                 continue

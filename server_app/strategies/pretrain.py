@@ -12,11 +12,13 @@ _BYOL_EPOCH_COST = 2.9  # Two views, each through the online network and the tar
 
 class PretrainStrategy(PhaseStrategy):
     settings: PretrainSettings
-    classifies = False
+    classifies = needs_labels = False
     _collapsed = False
 
     def plan_rounds(self) -> list[Round]:
         network, run = self.federation.network, self.federation.settings
+        if self.federation.model.pretrained and not self.settings.rounds:
+            return []  # Frozen as it came, statistics included.
         with seeded_initialisation(run.seed, "heads", self.name):
             online = OnlineNetwork(network, self.settings)
         online.to(network.head.weight.device)

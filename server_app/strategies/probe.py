@@ -1,15 +1,42 @@
 """Stage 2: the encoder is frozen, and only the linear layer travels."""
 
+import math
+
+from pydantic import JsonValue
 from torch import nn
 
+from fedltf_core.protocol import Statistics
+from fedltf_core.settings.schema import ProbeSettings
+from server_app.roster import Site
 from server_app.strategies.base import PhaseStrategy, Round
+
+_STANDARD_LENGTH = 10.0
+_INFERENCE_COST = 0.3
 
 
 class ProbeStrategy(PhaseStrategy):
+    settings: ProbeSettings
+
     def plan_rounds(self) -> list[Round]:
-        return self.training_rounds(
-            "probe", {"head": self.federation.network.head}, epoch_cost=0.02
-        )
+        network = self.federation.network
+        training = self.training_rounds("probe", {"head": network.head}, epoch_cost=0.02)
+        if not (training and self.settings.standardise):
+            return training
+        moments = {"mean": (network.features,), "square": ()}
+        return [Round(0, "moments", {}, moments, work=_INFERENCE_COST, trains=False), *training]
 
     def frozen(self) -> dict[str, nn.Module]:
         return {"encoder": self.federation.network.backbone}
+
+    def review(self, step: Round, statistics: Statistics) -> list[str]:
+        if not step.trains:
+            mean = statistics["mean"]
+            length = math.sqrt(max(float(statistics["square"] - mean @ mean), 1e-12))
+            self.state |= {"centre": mean.tolist(), "scale": length / _STANDARD_LENGTH}
+            # Its random weights were drawn for features of another scale.
+            for parameter in self.federation.network.head.parameters():
+                nn.init.zeros_(parameter)
+        return []
+
+    def options(self, step: Round, site: Site) -> dict[str, JsonValue]:
+        return self.state

@@ -1,0 +1,93 @@
+"""CIFAR-10N through data=table on a frozen pretrained backbone, with cleanlab beside it."""
+
+import argparse
+import csv
+import gzip
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from measure import TIME_ALLOWANCE, machine, suspects_in, verdict
+
+import fedltf
+from client_app.tasks import lifecycle
+from fedltf_core.suspects.ranking import judge
+
+BACKBONE = ("model=pretrained", "model.name=timm/resnet50.a1_in1k", "data.image_size=96")
+FROZEN = ("pretrain.rounds=0", "finetune.rounds=0")
+
+
+def keep_probabilities() -> dict[str, tuple[Any, int]]:
+    """Note each image's probabilities and label as its site is judged, to spare a second pass."""
+    kept: dict[str, tuple[Any, int]] = {}
+    latest: list[torch.Tensor] = []
+    honest = lifecycle.suspects_of  # type: ignore[attr-defined]
+
+    def noting_judge(features: Any, logits: torch.Tensor, labels: Any, **options: Any) -> Any:
+        latest[:] = [logits.softmax(dim=1)]
+        return judge(features, logits, labels, **options)
+
+    def noting_paths(verdicts: Any, paths: Any, labels: Any, *rest: Any) -> Any:
+        kept.update(zip(paths, zip(latest[0].numpy(), labels, strict=True), strict=True))
+        return honest(verdicts, paths, labels, *rest)
+
+    vars(lifecycle).update(judge=noting_judge, suspects_of=noting_paths)
+    return kept
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=Path, required=True, help="holds train/ and test/")
+    parser.add_argument("--labels", type=Path, required=True, help="path,label,true_label; gzip")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    arguments = parser.parse_args()
+    os.environ["FEDLTF_CACHE"] = str(arguments.out / "cache")  # So that decoding is timed too.
+    kept = keep_probabilities()
+    summary, folder = fedltf.run(
+        *("data=table", f"data.path={arguments.images}", f"data.labels={arguments.labels}"),
+        *(f"data.test={arguments.images / 'test'}", "partition.sites=20", *BACKBONE, *FROZEN),
+        *("device=cpu", f"output_dir={arguments.out / 'run'}"),
+    )
+    seconds = time.time() - psutil.Process().create_time()
+
+    from cleanlab.filter import find_label_issues
+    from cleanlab.rank import get_label_quality_scores
+
+    with gzip.open(arguments.labels, "rt") as file:
+        is_wrong = {row["path"]: row["label"] != row["true_label"] for row in csv.DictReader(file)}
+    rows = suspects_in(folder)
+    wrong = np.array([is_wrong[row["path"]] for row in rows])
+    probabilities, labels = (np.array([kept[row["path"]][n] for row in rows]) for n in (0, 1))
+
+    def precision(scores: Any) -> float:
+        return float(100 * wrong[np.argsort(scores)[-wrong.sum() :]].mean())
+
+    ours = precision([float(row["score"]) for row in rows])
+    print(f"\n{machine()}\n{summary['test_accuracy']}% in {seconds:.0f} s")
+    print(f"Wrong among the {wrong.sum()} highest scores: {ours:.1f}%")
+    for method in ("self_confidence", "normalized_margin"):
+        theirs = precision(-get_label_quality_scores(labels, probabilities, method=method))
+        print(f"  cleanlab, {method}: {theirs:.1f}%")
+    for name, flagged in {
+        "FedLTF": np.array([row["flagged"] == "true" for row in rows]),
+        "cleanlab": find_label_issues(labels, probabilities, n_jobs=1),
+    }.items():
+        print(f"{name} flags {flagged.mean():.1%}, of which {wrong[flagged].mean():.1%} are wrong")
+    estimates = [site["estimated_noise_rate"] for site in summary["sites"]]
+    print(f"Estimates from {min(estimates)} to {max(estimates)}; truly {wrong.mean():.3f}")
+    return verdict(
+        {
+            "at least 73%": summary["test_accuracy"] >= 73,
+            f"at most {20 * TIME_ALLOWANCE} minutes": seconds <= 1200 * TIME_ALLOWANCE,
+            "at least 80% of the highest scores are wrong": ours >= 80,
+        }
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,17 @@
+"""Score the global model on the images that the site held out."""
+
+import torch
+
+from client_app.job import Job
+from fedltf_core.agreement import Agreement
+from fedltf_core.protocol import Report
+
+
+@torch.no_grad()
+def score_holdout(job: Job) -> Report:
+    data, classes = job.data, len(job.order.model.classes)
+    rows = torch.arange(data.trainable, len(data))
+    rows = rows[data.labels[rows] >= 0]
+    features = job.frozen_outputs("encoder", job.backbone, only=rows)
+    predicted = job.head(features.shape[1])(features).argmax(dim=1).cpu()
+    return job.report({}, agreement=Agreement.between(predicted, data.labels[rows], classes).counts)

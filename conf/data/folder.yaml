@@ -1,0 +1,17 @@
+# @package _global_
+# Your images as <class>/<image>, or train/ and test/ of that form; dealt to sites
+defaults:
+  - override /noise: none
+
+data:
+  type: folder
+  path: null
+  test: null
+  fit: stretch
+  image_size: null
+  channels: null
+  white_level: null
+  classes: null
+  holdout: 0.1
+  train_images: null
+  test_images: null

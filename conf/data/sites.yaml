@@ -1,0 +1,17 @@
+# @package _global_
+# Your images as <site>/<class>/<image>
+defaults:
+  - override /noise: none
+
+data:
+  type: sites
+  path: null
+  test: null
+  fit: stretch
+  image_size: null
+  channels: null
+  white_level: null
+  classes: null
+  holdout: 0.1
+  train_images: null
+  test_images: null

@@ -1,0 +1,18 @@
+# @package _global_
+# Your images, with their labels in the CSV, TSV or xlsx file data.labels
+defaults:
+  - override /noise: none
+
+data:
+  type: table
+  path: null
+  labels: null
+  test: null
+  fit: stretch
+  image_size: null
+  channels: null
+  white_level: null
+  classes: null
+  holdout: 0.1
+  train_images: null
+  test_images: null

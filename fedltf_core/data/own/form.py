@@ -1,0 +1,45 @@
+"""Choose one preprocessing for all sites from what their images are like."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+from fedltf_core.images import Preprocessing, Traits
+from fedltf_core.settings.schema import SMALLEST_IMAGE, DataSettings
+
+LARGEST_DEFAULT_IMAGE = 224
+_USUAL_BITS = (8, 10, 12, 14, 16, 32)
+
+
+def typical(traits: Sequence[Traits]) -> Traits:
+    """Sum up many images: the median size, colour if any has it, and the deepest range."""
+    return Traits(
+        median_low([each.longer_side for each in traits] or [0]),
+        any(each.colour for each in traits),
+        _white_for(max((each.peak for each in traits), default=0)),
+    )
+
+
+def choose_preprocessing(settings: DataSettings, traits: Traits) -> Preprocessing:
+    size = max(SMALLEST_IMAGE, min(LARGEST_DEFAULT_IMAGE, traits.longer_side))
+    return Preprocessing(
+        channels=settings.channels or (3 if traits.colour else 1),
+        image_size=settings.image_size or size,
+        fit=settings.fit,
+        white_level=settings.white_level or traits.peak or None,
+    )
+
+
+def depth_warnings(by_site: Mapping[str, Traits], form: Preprocessing) -> list[str]:
+    """Warn of sites whose deep images will be much darker than the others', or clipped."""
+    return [
+        f"The images of {site or 'the data'} use {traits.peak.bit_length()} bits, but "
+        f"{form.white_level} is white for all, so they come out "
+        f"{'dark' if traits.peak < form.white_level else 'clipped'}. Save all images with one "
+        "depth, or set data.white_level."
+        for site, traits in by_site.items()
+        if traits.peak and form.white_level and not 1 / 4 <= traits.peak / form.white_level <= 4
+    ]
+
+
+def _white_for(peak: int) -> int:
+    return next(2**bits - 1 for bits in _USUAL_BITS if peak < 2**bits) if peak else 0

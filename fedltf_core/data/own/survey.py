@@ -1,0 +1,117 @@
+"""List a source and read its files' headers: all that is known before decoding."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fedltf_core.data.dataset import Problem
+from fedltf_core.data.own.cache import ImageCache, Inspected
+from fedltf_core.data.own.clothing1m import list_clothing1m
+from fedltf_core.data.own.folders import list_folder, list_sites, list_test_folder
+from fedltf_core.data.own.form import typical
+from fedltf_core.data.own.listing import Entry, Listing
+from fedltf_core.data.own.table import list_table
+from fedltf_core.data.subset import subset_rows
+from fedltf_core.errors import readable_paths
+from fedltf_core.images import Traits
+from fedltf_core.settings.schema import DataSettings
+
+LISTERS: dict[str, Callable[[DataSettings], Listing]] = {
+    "folder": list_folder,
+    "sites": list_sites,
+    "table": list_table,
+    "clothing1m": list_clothing1m,
+}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The images whose headers can be read, in order of path. `tried` counts the others too."""
+
+    train: list[Entry]
+    test: list[Entry]
+    inspected: dict[str, Inspected]
+    tried: int
+    problems: list[Problem]
+    notes: list[str]
+
+    def traits(self) -> Traits:
+        return typical([self.inspected[entry.file].traits for entry in self.train])
+
+    def traits_by_site(self) -> dict[str, Traits]:
+        by_site = defaultdict(list)
+        for entry in self.train:
+            by_site[entry.site].append(self.inspected[entry.file].traits)
+        return {site: typical(traits) for site, traits in by_site.items()}
+
+
+@readable_paths()
+def survey_data(settings: DataSettings, cache: ImageCache) -> Survey:
+    listing = LISTERS[settings.type](settings) if settings.path else Listing()
+    train, test = _train_and_test(listing, settings)
+    train = [train[row] for row in subset_rows(len(train), settings.train_images, "train_images")]
+    if test:
+        test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]
+    tried = len(train) + len(test) + sum(problem.unreadable for problem in listing.problems)
+    found = cache.inspect([entry.file for entry in (*train, *test)])
+    inspected = {file: seen for file, seen in found.items() if isinstance(seen, Inspected)}
+    listing.problems += [
+        Problem(entry.path, f"unreadable: {found[entry.file]}", unreadable=True)
+        for entry in (*train, *test)
+        if entry.file not in inspected
+    ]
+    train, test = ([e for e in part if e.file in inspected] for part in (train, test))
+    return Survey(train, test, inspected, tried, listing.problems, listing.notes)
+
+
+def _train_and_test(listing: Listing, settings: DataSettings) -> tuple[list[Entry], list[Entry]]:
+    splits = defaultdict(list)
+    for entry in listing.entries:
+        splits[entry.split].append(entry)
+    if settings.test:
+        named = list_test_folder(settings.test, settings.path)
+        listing.problems += named.problems
+        test, source = named.entries, "data.test"
+    else:
+        source = "test" if splits["test"] else "val"
+        test = splits[source]  # type: ignore[index]
+    tested = {entry.file for entry in test}
+    for split in ("val", "test"):
+        if unused := sum(entry.file not in tested for entry in splits[split]):
+            listing.notes.append(
+                f"The {unused:,} {split} images are not used: the test set is {source}."
+            )
+
+    train = _apart_from(splits["train"], [*splits["val"], *splits["test"]], tested, listing)
+    listing.problems += [
+        Problem(entry.path, "skipped: a test image needs a label")
+        for entry in test
+        if not (entry.label or entry.true_label)
+    ]
+    test = [replace(e, label=e.label or e.true_label) for e in test if e.label or e.true_label]
+    return sorted(train, key=_order), sorted(test, key=_order)
+
+
+def _apart_from(
+    train: list[Entry], held: list[Entry], tested: set[str], listing: Listing
+) -> list[Entry]:
+    """Leave out of training whatever is held out: the same file, or one of the same group."""
+    # Two sites may each have a patient 17.
+    owners = defaultdict(set)
+    for entry in held:
+        owners[entry.group].add(entry.site)
+    kept = []
+    for entry in train:
+        if entry.file in tested:
+            why = "duplicate: it is in the test set too; left out of training"
+        elif entry.group and owners.get(entry.group, set()) & {entry.site, ""}:
+            why = f"its group {entry.group!r} has val or test images too; left out of training"
+        else:
+            kept.append(entry)
+            continue
+        listing.problems.append(Problem(entry.path, why))
+    return kept
+
+
+def _order(entry: Entry) -> tuple[str, str]:
+    return entry.path, entry.site

@@ -1,0 +1,16 @@
+"""Libraries that only some features need."""
+
+from importlib import import_module
+from typing import Any
+
+from fedltf_core.errors import SettingsError
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f"In a clone of FedLTF, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Backbones that timm or transformers define, with weights trained elsewhere."""

@@ -1,0 +1,85 @@
+"""Build a pretrained backbone from its description alone, with no hub."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from fedltf_core.extras import import_extra
+
+
+@dataclass(frozen=True)
+class PretrainedSpec:
+    """All that is needed to build the network again.
+
+    Attributes:
+        config: The library's own description of the network, as JSON.
+        input_size: The side that the network is given, whatever the images' is.
+        first_token: Take the class token, because the checkpoint has no pooling layer.
+    """
+
+    name: str
+    library: Literal["timm", "transformers"]
+    config: str
+    input_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    features: int = 0
+    first_token: bool = False
+
+
+class PretrainedBackbone(nn.Module):
+    """Takes pixels in [0, 1], grey or colour and of any size, as every backbone here does."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: PretrainedSpec, network: nn.Module | None = None) -> None:
+        super().__init__()
+        self._spec = spec
+        # Never on the meta device: a library may compute buffers that it does not save.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            self.network = _untrained(spec) if network is None else network
+            for name, values in (("mean", spec.mean), ("std", spec.std)):
+                self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
+        any_size = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if any_size else {}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        spec = self._spec
+        if pixels.shape[-1] != spec.input_size:
+            pixels = interpolate(pixels, (spec.input_size, spec.input_size), mode="bilinear")
+        if len(spec.mean) == 1:
+            pixels = pixels.mean(dim=1, keepdim=True)
+        outputs = self.network((pixels - self.mean) / self.std, **self._options)
+        features: Tensor = outputs if spec.library == "timm" else self._pooled(outputs)
+        return features
+
+    def _pooled(self, outputs: Any) -> Any:
+        if self._spec.first_token:
+            return outputs.last_hidden_state[:, 0]
+        if (pooled := getattr(outputs, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        hidden = outputs.last_hidden_state
+        return hidden.mean(dim=(2, 3) if hidden.ndim == 4 else 1)
+
+
+def _untrained(spec: PretrainedSpec) -> nn.Module:
+    library, config = import_extra(spec.library, "pretrained"), json.loads(spec.config)
+    if spec.library == "timm":
+        build = library.model_entrypoint(config["architecture"])
+        network = build(pretrained=False, **config["arguments"])
+    else:
+        # Such keys could have the library fetch and run code, which a model file may not ask.
+        plain = {
+            key: value
+            for key, value in config.items()
+            if not key.startswith("_") and key != "auto_map" and "implementation" not in key
+        }
+        described = library.AutoConfig.for_model(**plain)
+        network = library.AutoModel.from_config(described, trust_remote_code=False)
+    return cast(nn.Module, network.float().train())

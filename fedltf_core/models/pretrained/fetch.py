@@ -1,0 +1,123 @@
+"""Get a pretrained backbone from the Hugging Face hub or a folder. Only the server does."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedltf_core.errors import DataError, FedLTFError, SettingsError
+from fedltf_core.extras import import_extra
+from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
+
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_LARGEST_DEFAULT_INPUT = 224
+
+
+def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
+    """Return a backbone's description and weights. Its own size is the default, up to 224."""
+    try:
+        source = _source(name)
+        config = _json_file(source, "config.json")
+        load = _from_timm if "architecture" in config else _from_transformers
+        spec, network = load(source, config, input_size)
+    except FedLTFError:
+        raise
+    except Exception as error:  # The libraries and the hub's client share no base class.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise DataError(
+            f"model.name={name} cannot be loaded ({cause:.300}). Give an image model's name on "
+            "the Hugging Face hub, such as timm/resnet18.a1_in1k, or, without a network, a "
+            "folder with its config.json and model.safetensors."
+        ) from error
+    backbone = PretrainedBackbone(spec, network).eval()
+    try:
+        with torch.no_grad():
+            features = backbone(torch.zeros(1, 3, spec.input_size, spec.input_size)).shape[1]
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise SettingsError(
+            f"model.name={name} cannot take images of {spec.input_size} px ({error!s:.200}). "
+            "Set data.image_size to the size that it was trained at, or name an image model."
+        ) from error
+    # A folder's path is no business of the sites, nor of whoever gets the model file.
+    shown = Path(source).name if Path(source).is_absolute() else source
+    return replace(spec, name=shown, features=features), backbone.state_dict()
+
+
+def _source(name: str) -> str:
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    if "/" in name or Path(name).is_absolute():
+        return name
+    timm = import_extra("timm", "pretrained")
+    known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    return str(known.hf_hub_id) if known and known.hf_hub_id else f"timm/{name}"
+
+
+def _json_file(source: str, name: str) -> dict[str, Any]:
+    if Path(source).is_absolute():
+        file = Path(source, name)
+    else:
+        file = Path(import_extra("huggingface_hub", "pretrained").hf_hub_download(source, name))
+    return dict(json.loads(file.read_bytes()))
+
+
+def _from_timm(
+    source: str, config: dict[str, Any], input_size: int | None
+) -> tuple[PretrainedSpec, nn.Module]:
+    timm = import_extra("timm", "pretrained")
+    trained_with = config.get("pretrained_cfg", config)
+    size = input_size or min(_LARGEST_DEFAULT_INPUT, trained_with.get("input_size", [224])[-1])
+    ours = {
+        "num_classes": 0,
+        **({"img_size": size} if trained_with.get("fixed_input_size") else {}),
+    }
+    prefix = "local-dir" if Path(source).is_absolute() else "hf-hub"
+    network = timm.create_model(f"{prefix}:{source}", pretrained=True, **ours)
+    described = {
+        "architecture": config["architecture"],
+        "arguments": {**(config.get("model_args") or {}), **ours},
+    }
+    mean, std = (tuple(network.pretrained_cfg[key]) for key in ("mean", "std"))
+    return PretrainedSpec(source, "timm", json.dumps(described), size, mean, std), network
+
+
+def _from_transformers(
+    source: str, config: dict[str, Any], input_size: int | None
+) -> tuple[PretrainedSpec, nn.Module]:
+    transformers = import_extra("transformers", "pretrained")
+    transformers.logging.set_verbosity_error()  # It would list the classifier's unused weights.
+    transformers.logging.disable_progress_bar()
+    whole = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    network, loading = transformers.AutoModel.from_pretrained(
+        source,
+        config=getattr(whole, "vision_config", whole),
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
+        use_kernels=False,
+    )
+    if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
+        raise ValueError(f"its weights lack {min(missing)}")
+    try:
+        processor = _json_file(source, "preprocessor_config.json")
+    except FileNotFoundError:
+        processor = {}
+    own_size = getattr(network.config, "image_size", None)
+    described = {
+        key: value
+        for key, value in network.config.to_dict().items()
+        if not key.startswith("_") and key not in ("id2label", "label2id")
+    }
+    spec = PretrainedSpec(
+        name=source,
+        library="transformers",
+        config=json.dumps(described),
+        input_size=input_size
+        or min(_LARGEST_DEFAULT_INPUT, own_size if isinstance(own_size, int) else 224),
+        mean=tuple(processor.get("image_mean", _IMAGENET_MEAN)),
+        std=tuple(processor.get("image_std", _IMAGENET_STD)),
+        first_token=bool(loading["missing_keys"]),
+    )
+    return spec, network

@@ -1,0 +1,80 @@
+"""One name for each class, however it was typed."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fedltf_core.errors import DataError
+
+
+@lru_cache(maxsize=1 << 16)
+def tidy(name: str) -> str:
+    """Drop outer spaces and compose accents. Bytes that are not text become escapes."""
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
+
+
+@lru_cache(maxsize=1 << 16)
+def name_key(name: str) -> str:
+    """Return what names have in common that differ only in case, outer spaces or Unicode form."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", tidy(name)).casefold())
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """The classes in order, and a sentence for each merge of spellings."""
+
+    names: tuple[str, ...]
+    merges: tuple[str, ...]
+
+    def numbers(self) -> dict[str, int]:
+        return {name_key(name): number for number, name in enumerate(self.names)}
+
+
+def agree_on_classes(
+    trained: Mapping[str, int], tested: Iterable[str] = (), fixed: Sequence[str] | None = None
+) -> ClassList:
+    """Make one list from the spellings in training, with their counts, and those in the test set.
+
+    A class is called as `fixed` calls it, else by its commonest spelling.
+    """
+    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for name, count in [*trained.items(), *((name, 0) for name in tested)]:
+        spellings[name_key(name)][name] += count
+    if fixed is None:
+        names = {
+            key: tidy(min(counts, key=lambda name: (-counts[name], tidy(name))))
+            for key, counts in sorted(spellings.items())
+        }
+    else:
+        names = {name_key(name): name for name in fixed}
+        if others := sorted(tidy(min(spellings[key])) for key in spellings.keys() - names.keys()):
+            raise UnknownClassesError(
+                f"The data has classes that data.classes lacks: {some(others)}. Add them to it, "
+                f"rename each to one of {some(fixed, 20)}, or move those images away.",
+                others,
+            )
+    merges = [
+        f"Merged {', '.join(map(_shown, sorted(counts)))} into the class {names[key]!r}."
+        for key, counts in sorted(spellings.items())
+        if set(counts) != {names[key]}
+    ]
+    return ClassList(tuple(names.values()), tuple(merges))
+
+
+class UnknownClassesError(DataError):
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """List names, but not so many that the message is lost."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def _shown(name: str) -> str:
+    # Two Unicode forms of one name look the same unless one is spelt out.
+    return repr(name) if unicodedata.is_normalized("NFC", name) else ascii(name)

@@ -1,0 +1,39 @@
+"""Score a site's labels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedltf_core.suspects.evidence import opinions
+from fedltf_core.suspects.noise_fit import true_class_chances
+
+FLAGGED_ABOVE = 0.5
+_FEWEST_LABELS = 5
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """For each image, the chance that its label is wrong, and its likeliest class.
+
+    An image without a label scores 0. `noise_rate` is None if there are too few labels to judge.
+    """
+
+    scores: Tensor
+    suggested: Tensor
+    noise_rate: float | None
+
+
+def judge(features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int) -> Verdicts:
+    """Judge the labels of one site. The arguments are those of `opinions`."""
+    labelled = labels >= 0
+    if labelled.sum() < _FEWEST_LABELS:
+        suggested = torch.where(labelled, labels, logits.argmax(dim=1))
+        return Verdicts(torch.zeros(len(labels)), suggested, None)
+    chances = true_class_chances(opinions(features, logits, labels, trained_on=trained_on), labels)
+    others = chances.scatter(1, labels.clamp_min(0)[:, None], 0)
+    scores = others.sum(dim=1).clamp(0, 1) * labelled
+    suggested = torch.where(scores > FLAGGED_ABOVE, others.argmax(dim=1), labels)
+    # The model has no label to have memorised there, and knows classes that the site lacks.
+    suggested = torch.where(labelled, suggested, logits.argmax(dim=1))
+    return Verdicts(scores, suggested, float(scores[labelled].mean()))
