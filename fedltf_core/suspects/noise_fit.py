@@ -12,7 +12,7 @@ _USUAL_ODDS = -2.0  # Log odds of a wrong label, before a site's labels say othe
 _ODDS_SPREAD, _PAIR_SPREAD, _BIAS_SPREAD = 1.0, 0.7, 0.5
 # Noise can also pass for a model that is never sure. So this prior keeps its weight, however
 # many labels there are: its spread is that at _PRIOR_LABELS.
-_USUAL_SHARPNESS, _SHARPNESS_SPREAD, _PRIOR_LABELS = 1.1, 0.08, 600
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD, _PRIOR_LABELS = 0.97, 0.08, 600
 
 
 def true_class_chances(opinions: Tensor, labels: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedltf_core.suspects.evidence import opinions
 from fedltf_core.suspects.noise_fit import true_class_chances
+from fedltf_core.suspects.unmixing import unmixed
 
 FLAGGED_ABOVE = 0.5
 _FEWEST_LABELS = 5
@@ -30,7 +31,8 @@ def judge(features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int) 
     if labelled.sum() < _FEWEST_LABELS:
         suggested = torch.where(labelled, labels, logits.argmax(dim=1))
         return Verdicts(torch.zeros(len(labels)), suggested, None)
-    chances = true_class_chances(opinions(features, logits, labels, trained_on=trained_on), labels)
+    heard = opinions(features, logits, labels, trained_on=trained_on)
+    chances = true_class_chances(torch.stack([unmixed(each, labels) for each in heard]), labels)
     others = chances.scatter(1, labels.clamp_min(0)[:, None], 0)
     scores = others.sum(dim=1).clamp(0, 1) * labelled
     suggested = torch.where(scores > FLAGGED_ABOVE, others.argmax(dim=1), labels)
