@@ -11,12 +11,14 @@ from client_app.job import Job
 from client_app.site_folder import SiteFolder, folder_name
 from client_app.tasks import TASKS
 from fedltf_core import protocol
+from fedltf_core.errors import DataError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import keep_freed_memory
 from fedltf_core.seeds import seeded_initialisation
 
 _CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
-_FILE_NAME = re.compile(r"""'[^']*[/\\][^']*'|"[^"]*[/\\][^"]*"|\S*[/\\]\S*""")
+# Nothing marks the end of a name with spaces or quotes in it, so the rest of the line goes too.
+_FROM_FIRST_FILE_NAME = re.compile(r"""(['"].*[/\\]|\S*[/\\]).*""")
 
 app = ClientApp()
 
@@ -56,6 +58,8 @@ def _answer(
 
 def describe_without_paths(error: Exception) -> str:
     """Give the server the cause. File names stay at the site, in its errors.log."""
+    if isinstance(error, DataError):
+        return f"{error.without_names} (the site's errors.log has the details)"
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    first_line = _FILE_NAME.sub("<path>", text.strip().partition("\n")[0])
+    first_line = _FROM_FIRST_FILE_NAME.sub("<path>", text.strip().partition("\n")[0])
     return f"{type(error).__name__}: {first_line:.400}"

@@ -66,10 +66,12 @@ def _settings(model: Path, overrides: Sequence[str], spec: ModelSpec) -> Setting
             raise SettingsError(
                 f"{key} cannot affect an audit: the model is as it was saved. Drop it."
             )
-    if overrides:
+    machine = {key: given[key] for key in ("device", "precision") if key in given}
+    if "data" in given:
         settings = resolve_settings(overrides, base_dir=Path.cwd())
-    elif model.is_dir():
-        settings = RunFolder(model).read_settings()
+    elif model.is_dir() and given == machine:
+        resolve_settings(overrides, base_dir=Path.cwd())  # Refuses a mistyped value.
+        settings = RunFolder(model).read_settings().with_values(machine)
     else:
         raise SettingsError("Name the data to audit, as in: data=folder data.path=images")
     values: dict[str, object] = {"data.channels": spec.channels, "data.image_size": spec.image_size}

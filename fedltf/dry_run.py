@@ -8,16 +8,18 @@ from fedltf_core.settings.resolve import resolve_settings
 
 
 def describe_run(overrides: Sequence[str]) -> str:
-    """Make a run's checks, short of downloading a data set, and leave no run folder."""
+    """Make a run's checks, short of a download, and leave no run folder."""
     settings = resolve_settings(overrides, base_dir=Path.cwd())
     from fedltf_core.data.sources import load_dataset, must_download
     from server_app.narration import phases_text, plan_text
     from server_app.preflight import check_machine, preflight
     from server_app.run_folder import settings_yaml
 
-    if must_download(settings.data):
+    name = settings.model.name
+    from_hub = name if name and not Path(name).is_absolute() else None
+    if fetched := settings.data.type if must_download(settings.data) else from_hub:
         check_machine(settings)
-        plan = f"{phases_text(settings)}\n\nThe run would download {settings.data.type} first.\n"
+        plan = f"{phases_text(settings)}\n\nThe run would download {fetched} first.\n"
     else:
         try:
             ready = preflight(settings)

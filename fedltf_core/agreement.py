@@ -40,6 +40,10 @@ class Agreement:
         )
 
     @property
+    def unscored(self) -> list[int]:
+        return [int(number) for number in np.flatnonzero(self.counts[0] == 0)]
+
+    @property
     def never_predicted(self) -> list[int]:
         labelled, predicted, _ = self.counts
         return [int(number) for number in np.flatnonzero((labelled > 0) & (predicted == 0))]

@@ -21,6 +21,11 @@ class DataError(FedLTFError):
     """A data set, an image or a model file is missing or cannot be read."""
 
     exit_code = 2
+    without_names = "its data cannot be used"  # What a site tells the server instead.
+
+
+class ChangedDataError(DataError):
+    without_names = "its data has changed since the run began"
 
 
 class RunError(FedLTFError):

@@ -77,13 +77,15 @@ def _meant_as_image(file: str) -> bool:
     suffix = _suffix(file)
     if suffix in IMAGE_SUFFIXES or suffix in UNSUPPORTED:
         return True
+    if any(each in os.path.basename(file).lower() for each in IMAGE_SUFFIXES):
+        return False  # A backup or a cut download, such as a.jpg_original or a.png.part.
     # Scanners and downloads leave files without a telling name.
     start = _first_bytes(file)
     return start.startswith(_SIGNATURES) or start[8:12] == b"WEBP" or start[128:] == b"DICM"
 
 
 def _suffix(file: str | os.PathLike[str]) -> str:
-    return os.path.splitext(os.fspath(file).lower().removesuffix(".gz"))[1]
+    return os.path.splitext(os.fspath(file).lower().replace(".nii.gz", ".nii"))[1]
 
 
 def _first_bytes(file: str | os.PathLike[str]) -> bytes:

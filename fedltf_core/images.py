@@ -23,6 +23,7 @@ Fit = Literal["stretch", "crop", "pad"]
 MAX_PIXELS = 170_000_000  # Just under Pillow's own refusal.
 _SMALLEST_DRAFT = 640  # Below this, rounding the sides would visibly shift the image.
 _FULL_16_BIT = 65535
+_PHOTOMETRIC = 262
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
 
 # MAX_PIXELS is the limit here, and Pillow starts to warn at half of it.
@@ -115,7 +116,8 @@ def traits_of(file: FilePath) -> Traits:
 def _opened(file: FilePath) -> Iterator[ImageFile.ImageFile]:
     too_large = f"it has over {MAX_PIXELS:,} pixels, which is the limit"
     try:
-        with Image.open(file, formats=FORMATS) as image:
+        # Opened by name, Pillow maps an uncompressed TIFF and scrambles it if it is turned.
+        with open(file, "rb") as stream, Image.open(stream, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImageError(file, too_large)
             yield image
@@ -130,7 +132,10 @@ def _opened(file: FilePath) -> Iterator[ImageFile.ImageFile]:
 
 
 def _square(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    # Pillow inverts a TIFF whose 0 is white only if it has 8 bits.
+    negative = image.mode.startswith("I") and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
     image = _opaque_8_bit(ImageOps.exif_transpose(image), preprocessing.white_level)
+    image = ImageOps.invert(image) if negative else image
     image = image.convert("L" if preprocessing.channels == 1 else "RGB")
     side, bilinear = preprocessing.image_size, Image.Resampling.BILINEAR
     if preprocessing.fit == "crop":
@@ -177,7 +182,7 @@ def _scaled_colour(file: FilePath, high: ImageFile.ImageFile, white: int) -> Ima
 
     Read again in the other byte order, the file gives its low bytes.
     """
-    with Image.open(file, formats=FORMATS) as low:
+    with _opened(file) as low:
         mode = _raw_mode(low.tile[0].args)
         little = mode[-1] == "L" or (mode[-1] == "N" and sys.byteorder == "little")
         swapped = mode[:-1] + ("B" if little else "L")

@@ -102,6 +102,11 @@ class Runner:
                 f"The model never predicts {some([federation.model.classes[n] for n in never])}. "
                 "Such a class needs more images, or longer training."
             )
+        if self._latest and (unscored := self._latest.unscored):
+            self._warn(
+                f"No scored image is of the class {some([federation.model.classes[n] for n in unscored])}, "
+                "so the model may never predict it."
+            )
         emit(Event("tick", "Listing suspect labels", 1.0))
         trained_on = sum(site.labelled for site in federation.sites)
         query = Query("suspects", True, {"noise_rate": ()}, {"trained_on": trained_on})

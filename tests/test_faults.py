@@ -91,6 +91,7 @@ def test_when_every_site_fails_the_run_fails_with_the_cause_and_keeps_its_stages
     [
         FileNotFoundError(2, "No such file", "smith.png"),
         ValueError("cannot identify '/data/jane smith.png'"),
+        ValueError("cannot open /data/O'Brien jane smith.png"),
         ValueError(r"bad file C:\scans\smith.png here"),
     ],
 )

@@ -28,6 +28,7 @@ def test_nested_folders_and_odd_names_are_read_and_clutter_is_not(tmp_path, monk
     for junk in ("__MACOSX/NA/._a.png", ".git/a.png", "NA/.DS_Store", "NA/Thumbs.db", "NA/a.txt"):
         (root / junk).parent.mkdir(parents=True, exist_ok=True)
         (root / junk).write_bytes(b"junk")
+    shutil.copy(root / "NA/scan0.png", root / "NA/scan0.png_original")
     (root / "NA" / "loop").symlink_to(root)
     monkeypatch.chdir(tmp_path)
 
@@ -86,6 +87,10 @@ def test_a_quoted_list_of_names_is_read_back(names):
     [
         (["north/cat", "north/dog", "south/cat", "south/dog"], "folder", "Use data=sites"),
         (["site1/cat", "site2/dog"], "folder", "Use data=sites"),
+        (["a/case", "a/control", "b/case", "b/control"], "folder", "Use data=sites"),
+        (["cat", "dog", "test/cat"], "folder", "a split among its class folders"),
+        (["training_set/cat", "test_set/cat"], "sites", "Use data=folder"),
+        (["all/a/cat", "all/a/dog", "all/b/cat", "all/b/dog"], "sites", "Name it as data.path"),
         (["train", "test"], "folder", "splits, not classes"),
         (["train/cat", "test/cat", "more/cat"], "folder", "splits, not classes"),
         (["cat/train", "cat/test", "dog/train", "dog/test"], "folder", "data=table"),
@@ -105,6 +110,7 @@ def test_a_misread_tree_is_refused_with_what_fits(tmp_path, folders, data, messa
 @pytest.mark.parametrize(
     ("folders", "classes", "extra"),
     [
+        (["training_set/a", "training_set/b", "test_set/a"], ["a", "b"], ()),
         (["train", "car"], ["car", "train"], ()),
         (["cat/2023", "cat/batch 2", "dog/2023", "dog/batch 2"], ["cat", "dog"], ()),
         (["a/x", "a/y", "b/x", "b/y"], ["a", "b"], ("data.classes=a,b",)),

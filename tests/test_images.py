@@ -101,13 +101,25 @@ def test_a_large_turned_jpeg_decodes_like_its_upright_original(tmp_path):
     assert np.abs(decode(tmp_path / "a.jpg", form).astype(int) - decode(large, form)).max() <= 3
 
 
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
+def test_a_turned_or_negative_tiff_reads_like_a_plain_one(tmp_path, scale):
+    upright, form = noise((8, 12)), Preprocessing(1, 8)
+    save(tmp_path / "turned.tif", np.rot90(upright) * scale, tiffinfo={274: 6})
+    assert np.array_equal(decode(tmp_path / "turned.tif", form), decode(upright, form))
+
+    save(file := tmp_path / "negative.tif", (255 - upright) * scale)
+    black_is_zero = struct.pack("<2H2I", 262, 3, 1, 1)
+    file.write_bytes(file.read_bytes().replace(black_is_zero, struct.pack("<2H2I", 262, 3, 1, 0)))
+    assert np.array_equal(decode(file, form), decode(upright, form))
+
+
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     """Read `images`, and return the data set with the names of the files that were opened."""
     make_classes(tmp_path / "images", 4)
     opened, honest = [], Image.open
     monkeypatch.setattr(
-        Image, "open", lambda f, **k: opened.append(os.path.basename(f)) or honest(f, **k)
+        Image, "open", lambda f, **k: opened.append(os.path.basename(f.name)) or honest(f, **k)
     )
 
     def reading(*overrides):
@@ -152,6 +164,12 @@ def test_the_data_decides_size_channels_and_white_unless_they_are_named(read, tm
     assert read()[0].preprocessing == Preprocessing(3, 28, white_level=4095)
     named = ("data.image_size=16", "data.channels=1", "data.fit=pad", "data.white_level=9000")
     assert read(*named)[0].preprocessing == Preprocessing(1, 16, "pad", 9000)
+
+
+def test_one_bright_image_that_darkens_the_others_is_warned_of(read, tmp_path):
+    for number, most in enumerate((4000, 4000, 65535)):
+        save(tmp_path / f"images/bag/{number}.png", noise((9, 9), number, np.uint16, most))
+    assert "use 12 bits, but 65535 is white" in read()[0].findings.warnings[0]
 
 
 def test_a_disk_too_small_for_the_images_is_refused_before_decoding(read, monkeypatch):

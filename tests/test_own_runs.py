@@ -194,7 +194,9 @@ def test_a_cache_lost_in_mid_run_is_rebuilt_unless_a_file_has_changed(run, tmp_p
     monkeypatch.setitem(TASKS, "supervised", after_a_clean_up)
     assert same_weights(weights_of(run(*data).folder), weights_of(straight.folder))
     damage += [root / "north/bag/scan0.png", root / "south/bag/scan14.png"]
-    with pytest.raises(fedltf.RunError, match="<path> has changed since the run began"):
+    with pytest.raises(
+        fedltf.RunError, match="north, south: its data has changed since the run began"
+    ):
         run(*data)
 
 

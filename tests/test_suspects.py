@@ -17,7 +17,7 @@ from own_data import (
 )
 
 import fedltf
-from fedltf_core.suspects.evidence import _Neighbours
+from fedltf_core.suspects.evidence import _Neighbours, opinions
 from fedltf_core.suspects.ranking import judge
 
 PROBE = (*QUICK, "pretrain.rounds=0", "finetune.rounds=0")
@@ -62,6 +62,14 @@ def test_a_model_that_memorised_the_noise_does_not_hide_it(memoriser, mislabelle
     assert memoriser.summary["sites"][0]["estimated_noise_rate"] == pytest.approx(0.25, abs=0.06)
 
 
+def test_held_out_images_do_not_make_a_memoriser_look_honest():
+    labels, features = torch.arange(100) % 2, torch.eye(100)
+    logits = torch.eye(2)[labels]
+    logits[90:] = logits[90:].flip(1)
+    assert len(opinions(features, logits, labels, trained_on=90, seen=90)) == 1
+    assert len(opinions(features, logits, labels, trained_on=100)) == 2
+
+
 def test_nor_does_a_last_layer_that_memorised_it(mislabelled, tmp_path):
     data = ("data=folder", f"data.path={mislabelled}", "partition.sites=1")
     result = fedltf.run(*PROBE, *data, "probe.local_epochs=100", f"output_dir={tmp_path}")
@@ -75,7 +83,9 @@ def test_audit_does_the_same_with_a_saved_model(memoriser, mislabelled, tmp_path
     )
 
     assert cli("audit", model, *data, "--out", tmp_path / "named.csv").exit_code == 0
-    assert cli("audit", memoriser.folder, "--out", tmp_path / "own.csv").exit_code == 0
+    assert (
+        cli("audit", memoriser.folder, "device=cpu", "--out", tmp_path / "own.csv").exit_code == 0
+    )
 
     assert read_csv(tmp_path / "named.csv") == all_suspects(memoriser.folder)
     assert read_csv(tmp_path / "own.csv") == all_suspects(memoriser.folder)

@@ -133,7 +133,10 @@ def test_a_file_listed_twice_counts_once_and_loses_a_disputed_label(listed):
         (b"path,label,Label\n4.png,a,b\n", "two columns named label"),
         (b"path,label\n4.png,a\n5.png,cat, big\n", "line 3, has 3 cells"),
         (b'path,label\n4.png,"a\n5.png,b\n', "line 2, has a line break"),
-        (b'path,label,note\n4.png,a,"5 inch\n5.png,b,\n', "never closed"),
+        (b'path,label,note\n4.png,a,"5 inch\n5.png,b,\n', "line 2, has a line break"),
+        (b'path,label,note\n4.png,a,"5 inch\n', "never closed"),
+        (b'path,label,note\n4.png,a,"\n5.png,b,"\n', "line 2, has a line break"),
+        ("path,label\n4.png,é\n".encode() + "5.png,é".encode("cp1252"), "first line 3"),
         (b"path,label,split\n4.png,a,tset\n", "Did you mean test?"),
         (b"path,label,site\n4.png,a,north\n5.png,a,\n", "line 3, names no site"),
         (SAVED["gzip"][:-9], "is damaged"),
@@ -198,8 +201,7 @@ def test_sites_splits_and_groups_come_from_their_columns(tmp_path):
 
     found = check(*data)
 
-    # Rows 3, 12 and 13 share group and site with a val or test row; rows 2 and 14 are south's.
-    assert problems(found).keys() == {rows[number]["path"] for number in (3, 12, 13)}
-    assert [(s["name"], s["images"]) for s in found["sites"]] == [("north", 22), ("south", 14)]
+    assert problems(found).keys() == {rows[number]["path"] for number in (2, 3, 12, 13, 14)}
+    assert [(s["name"], s["images"]) for s in found["sites"]] == [("north", 22), ("south", 12)]
     assert found["test"]["images"] == 2
     assert "site column" in refusal("check", *data, "partition.sites=2")

@@ -37,7 +37,9 @@ def list_suspects(job: Job) -> Report:
         )
     with torch.no_grad():
         logits = job.head(features.shape[1])(features.to(job.hardware.device))
-    verdicts = judge(features.cpu(), logits.cpu(), data.labels, trained_on=trained_on)
+    verdicts = judge(
+        features.cpu(), logits.cpu(), data.labels, trained_on=trained_on, seen=data.labelled
+    )
 
     suspects = suspects_of(
         verdicts, data.paths, data.labels.tolist(), range(len(data)), spec.classes

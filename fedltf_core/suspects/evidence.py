@@ -35,7 +35,9 @@ class ShiftedFeatures(nn.Module):
         return torch.stack(features).float().mean(dim=0)
 
 
-def opinions(features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int) -> Tensor:
+def opinions(
+    features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int, seen: int | None = None
+) -> Tensor:
     """Return scores of shape (opinions, images, classes).
 
     Args:
@@ -43,11 +45,12 @@ def opinions(features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: in
         logits: The model's, for those features.
         labels: The given labels; negative where there is none.
         trained_on: How many labelled images the whole federation trained on.
+        seen: How many of the first images here are among those; all, by default.
     """
     labelled = labels >= 0
     neighbours = _Neighbours(features, labelled)
     votes = neighbours.predict(one_hot(labels.clamp_min(0), logits.shape[1]).float(), _LABEL_RIDGE)
-    if (logits.argmax(dim=1) == labels)[labelled].float().mean() >= _MEMORISED_ABOVE:
+    if (logits.argmax(dim=1) == labels)[:seen][labelled[:seen]].float().mean() >= _MEMORISED_ABOVE:
         return votes[None]
     # The part of an image's logits that no other image explains may be its own label, learnt
     # by the last layer. That is likelier the fewer images there are for each feature.

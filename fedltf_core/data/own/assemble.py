@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,8 +57,11 @@ def read_own_data(settings: DataSettings, cache: ImageCache) -> Dataset:
         files=survey.tried,
         problems=(*survey.problems, *unreadable, *_duplicates(train, test, stored)),
         notes=(*classes.merges, *survey.notes),
-        warnings=tuple(depth_warnings(survey.traits_by_site(), form)),
+        warnings=tuple(depth_warnings(survey.usual_white_by_site(), form)),
     )
+    test = [
+        replace(e, label=e.true_label) if name_key(e.true_label) in numbers else e for e in test
+    ]
     return Dataset(classes.names, split(train), split(test), form, findings)
 
 

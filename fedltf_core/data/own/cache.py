@@ -22,7 +22,7 @@ import torch
 from filelock import FileLock
 
 from fedltf_core.data.dataset import Images, Selection
-from fedltf_core.errors import DataError
+from fedltf_core.errors import ChangedDataError, DataError
 from fedltf_core.events import Event, emit
 from fedltf_core.images import Preprocessing, Traits, UnreadableImageError, decode, traits_of
 
@@ -122,7 +122,7 @@ class ImageCache:
             now = self.inspect(list(lost.values()))
             for digest, file in lost.items():
                 if isinstance(seen := now[file], str) or seen.digest != digest:
-                    raise DataError(f"'{file}' has changed since the run began. Put it back.")
+                    raise ChangedDataError(f"{file} has changed since the run began. Put it back.")
             self.store(lost, form)
             found |= self.stored(list(lost), form)
         return found

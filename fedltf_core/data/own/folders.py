@@ -23,9 +23,10 @@ from fedltf_core.settings.schema import DataSettings
 _SITE_LIKE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|institution)([ _-].*|\d+|[a-z])")
 # Subfolders such as 2023 or batch-2 recur in every class without being classes themselves.
 _BATCH_LIKE = re.compile(
-    r".*\d{4}.*|(batch|part|set|day|week|scan|session|run|folder|sub|shard|patient|case|img"
-    r"|images?|photos?|old|new|raw|extra|more)[ _-]?(\d*|[a-z])"
+    r"(.*\D)?(19|20)\d\d(\D.*|\d{4})?|img|images?|photos?|old|new|raw|extra|more"
+    r"|(batch|part|set|day|week|scan|session|run|folder|sub|shard|patient|case)([ _-]?\d+|[ _-].)"
 )
+_SPLIT_PADDING = re.compile(r"^(seg|data|images?)[ _-]|[ _-]?(set|data|images|split)$")
 _INSIST = "If they really are the classes, name them in data.classes."
 
 
@@ -92,7 +93,7 @@ class _Tree:
 def list_folder(settings: DataSettings) -> Listing:
     """List `<class>/<image>`, or `train/`, `val/` and `test/` of that form."""
     tree, listing = _tree(settings), Listing()
-    splits = {name: SPLIT_NAMES.get(name_key(name)) for name in tree.folders}
+    splits = {name: _split_of(name) for name in tree.folders}
     if all(splits.values()) and any(tree.inside(name).folders for name in splits):
         for name, split in splits.items():
             assert split is not None
@@ -109,7 +110,7 @@ def list_sites(settings: DataSettings) -> Listing:
     """List `<site>/<class>/<image>`."""
     tree, listing = _tree(settings), Listing()
     sites = {name: tree.inside(name) for name in tree.folders}
-    if splits := [name for name in sites if name_key(name) in SPLIT_NAMES]:
+    if splits := [name for name in sites if _split_of(name)]:
         raise DataError(
             f"{tree.root} has folders that are splits, not sites: {some(splits)}. Use data=folder "
             "for train/ and test/, or name a test set among the sites with data.test."
@@ -125,6 +126,11 @@ def list_sites(settings: DataSettings) -> Listing:
                 f"{site.root} has folders that are splits, not classes: {some(site.folders)}. "
                 "Use data=table with the columns site and split, or put the class folders "
                 f"directly in each site and name the test set with data.test. {_INSIST}"
+            )
+        if len(sites) == 1 and _shared_subfolders(site) and not _insisted(site, settings):
+            raise DataError(
+                f"{site.root} has folders that look like sites, not classes: "
+                f"{some(site.folders)}. Name it as data.path. {_INSIST}"
             )
         site.add_classes(listing, site=tidy(name))
     tree.add_the_rest(listing, "site")
@@ -176,34 +182,54 @@ def _refuse_misread(tree: _Tree, settings: DataSettings) -> None:
     if _insisted(tree, settings):
         return
     folders = tree.folders
+    classes = set(map(name_key, folders))
+    holds_the_classes = any(
+        _split_of(name) and classes & set(map(name_key, tree.inside(name).folders))
+        for name in folders
+    )
+    if holds_the_classes:
+        raise DataError(
+            f"{tree.root} has a split among its class folders. Move the classes into train/, "
+            "or name that split with data.test."
+        )
     if _are_splits(folders):
         raise DataError(
             f"{tree.root} has folders that are splits, not classes: {some(folders)}. "
             "data=folder reads train/<class>/<image> with no other folder beside train, val and "
             f"test. For labels in a table, use data=table. {_INSIST}"
         )
-    children = [tree.inside(name) for name in folders]
-    below = Counter(name_key(name) for child in children for name in child.folders)
-    if any(_are_splits(child.folders) for child in children):
+    if any(_are_splits(tree.inside(name).folders) for name in folders):
         raise DataError(
             f"{tree.root} has splits inside {some(folders)}. data=folder reads "
             f"train/<class>/<image>; any other order needs data=table. {_INSIST}"
         )
+    if below := _shared_subfolders(tree):
+        raise DataError(
+            f"{tree.root} has folders that look like sites, not classes: {some(folders)} hold "
+            f"{some(below)}. Use data=sites. {_INSIST}"
+        )
+
+
+def _split_of(folder: str) -> SplitName | None:
+    return SPLIT_NAMES.get(_SPLIT_PADDING.sub("", name_key(folder)))
+
+
+def _shared_subfolders(tree: _Tree) -> list[str]:
+    """Name what recurs inside the folders as classes do inside sites, if they hold little else."""
+    children = [tree.inside(name) for name in tree.folders]
+    if sum(not child.loose for child in children) <= len(children) / 2:
+        return []
+    below = Counter(name_key(name) for child in children for name in child.folders)
+    named_as_sites = all(_SITE_LIKE.fullmatch(name_key(name)) for name in tree.folders)
     shared = [
         name for name, count in below.items() if count > 1 and not _BATCH_LIKE.fullmatch(name)
     ]
-    named_as_sites = bool(folders) and all(_SITE_LIKE.fullmatch(name_key(n)) for n in folders)
-    nested = sum(not child.loose for child in children) > len(children) / 2
-    if nested and (len(shared) > 1 or named_as_sites):
-        raise DataError(
-            f"{tree.root} has folders that look like sites, not classes: {some(folders)} hold "
-            f"{some(sorted(below))}. Use data=sites. {_INSIST}"
-        )
+    return sorted(below) if named_as_sites or len(shared) > 1 else []
 
 
 def _are_splits(folders: Sequence[str]) -> bool:
     """One such name alone can be a class, as `train` is among vehicles."""
-    return len({SPLIT_NAMES.get(name_key(name)) for name in folders} - {None}) > 1
+    return len({_split_of(name) for name in folders} - {None}) > 1
 
 
 def _insisted(tree: _Tree, settings: DataSettings) -> bool:

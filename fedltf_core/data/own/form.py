@@ -29,15 +29,20 @@ def choose_preprocessing(settings: DataSettings, traits: Traits) -> Preprocessin
     )
 
 
-def depth_warnings(by_site: Mapping[str, Traits], form: Preprocessing) -> list[str]:
-    """Warn of sites whose deep images will be much darker than the others', or clipped."""
+def usual_white(traits: Sequence[Traits]) -> int:
+    """Return the white level that would suit the median deep image; 0 if there is none."""
+    return _white_for(median_low([each.peak for each in traits if each.peak] or [0]))
+
+
+def depth_warnings(usual_whites: Mapping[str, int], form: Preprocessing) -> list[str]:
+    """Warn of sites where most deep images will be dark, or clipped."""
+    white = form.white_level or 0
     return [
-        f"The images of {site or 'the data'} use {traits.peak.bit_length()} bits, but "
-        f"{form.white_level} is white for all, so they come out "
-        f"{'dark' if traits.peak < form.white_level else 'clipped'}. Save all images with one "
-        "depth, or set data.white_level."
-        for site, traits in by_site.items()
-        if traits.peak and form.white_level and not 1 / 4 <= traits.peak / form.white_level <= 4
+        f"Most deep images of {site or 'the data'} use {usual.bit_length()} bits, but {white} is "
+        f"white for all, so they come out {'dark' if usual < white else 'clipped'}. "
+        "Save all images with one depth, or set data.white_level."
+        for site, usual in usual_whites.items()
+        if usual and white and not 1 / 8 <= usual / white <= 4
     ]
 
 

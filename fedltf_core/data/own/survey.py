@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.own.cache import ImageCache, Inspected
 from fedltf_core.data.own.clothing1m import list_clothing1m
 from fedltf_core.data.own.folders import list_folder, list_sites, list_test_folder
-from fedltf_core.data.own.form import typical
+from fedltf_core.data.own.form import typical, usual_white
 from fedltf_core.data.own.listing import Entry, Listing
 from fedltf_core.data.own.table import list_table
 from fedltf_core.data.subset import subset_rows
@@ -38,11 +38,11 @@ class Survey:
     def traits(self) -> Traits:
         return typical([self.inspected[entry.file].traits for entry in self.train])
 
-    def traits_by_site(self) -> dict[str, Traits]:
+    def usual_white_by_site(self) -> dict[str, int]:
         by_site = defaultdict(list)
         for entry in self.train:
             by_site[entry.site].append(self.inspected[entry.file].traits)
-        return {site: typical(traits) for site, traits in by_site.items()}
+        return {site: usual_white(traits) for site, traits in by_site.items()}
 
 
 @readable_paths()
@@ -82,29 +82,25 @@ def _train_and_test(listing: Listing, settings: DataSettings) -> tuple[list[Entr
                 f"The {unused:,} {split} images are not used: the test set is {source}."
             )
 
-    train = _apart_from(splits["train"], [*splits["val"], *splits["test"]], tested, listing)
+    train = _apart_from(listing, tested)
     listing.problems += [
         Problem(entry.path, "skipped: a test image needs a label")
         for entry in test
-        if not (entry.label or entry.true_label)
+        if not entry.label
     ]
-    test = [replace(e, label=e.label or e.true_label) for e in test if e.label or e.true_label]
-    return sorted(train, key=_order), sorted(test, key=_order)
+    return sorted(train, key=_order), sorted((e for e in test if e.label), key=_order)
 
 
-def _apart_from(
-    train: list[Entry], held: list[Entry], tested: set[str], listing: Listing
-) -> list[Entry]:
-    """Leave out of training whatever is held out: the same file, or one of the same group."""
-    # Two sites may each have a patient 17.
-    owners = defaultdict(set)
-    for entry in held:
-        owners[entry.group].add(entry.site)
+def _apart_from(listing: Listing, tested: set[str]) -> list[Entry]:
+    """Return the training images, without those that are held out or share a group with one."""
+    held = {
+        e.group for e in listing.entries if e.group and (e.split != "train" or e.file in tested)
+    }
     kept = []
-    for entry in train:
+    for entry in (each for each in listing.entries if each.split == "train"):
         if entry.file in tested:
             why = "duplicate: it is in the test set too; left out of training"
-        elif entry.group and owners.get(entry.group, set()) & {entry.site, ""}:
+        elif entry.group in held:
             why = f"its group {entry.group!r} has val or test images too; left out of training"
         else:
             kept.append(entry)

@@ -22,6 +22,7 @@ MAX_TABLE_ROWS = 5_000_000
 
 _HEADER_WITHIN_ROWS = 100
 _DELIMITERS = ",;\t|"
+_SWALLOWED_ROW = re.compile(r"[\r\n].*\.(jpe?g|png|bmp|tiff?|webp)[,;\t|]", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 Record = tuple[int, dict[str, str]]
@@ -72,6 +73,12 @@ def _text(file: Path, content: bytes) -> Iterator[Row]:
     except UnicodeDecodeError as error:
         if error.encoding != "utf-8" or content.startswith(b"\xef\xbb\xbf"):
             raise DataError(f"{file} is damaged ({error}). Save it again as UTF-8.") from error
+        if not content.decode("utf-8", errors="ignore").isascii():
+            line = content.count(b"\n", 0, error.start) + 1
+            raise DataError(
+                f"{file} is UTF-8 but for some lines, first line {line}. Retype the accents "
+                "there, and save it as UTF-8."
+            ) from error
         text = content.decode("cp1252", errors="replace")
     text = text.replace("\ufeff", "").rstrip("\x1a")
     if max(text.count("\n"), text.count("\r")) > MAX_TABLE_ROWS + _HEADER_WITHIN_ROWS:
@@ -184,7 +191,8 @@ def _records(file: Path, rows: Iterator[Row]) -> Iterator[Record]:
                 f"{file}, line {number}, has {len(cells)} cells under a header of {len(header)}. "
                 "Put quotes around a path or label that holds the separator."
             )
-        if any("\n" in cell.strip() or "\r" in cell.strip() for cell in record.values()):
+        broken = any("\n" in cell.strip() or "\r" in cell.strip() for cell in record.values())
+        if broken or any(map(_SWALLOWED_ROW.search, cells)):
             raise DataError(
                 f"{file}, line {number}, has a line break inside a cell. "
                 "Remove it, or close the quote that opens there."
