@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from fedltf_core.hardware import has_bf16
 
@@ -82,6 +83,11 @@ def heap_bytes(pid: int) -> int:
 def suspects_in(folder: Path) -> list[dict[str, str]]:
     files = sorted(folder.glob("sites/*/suspects.csv"))
     return [row for file in files for row in csv.DictReader(file.read_text("utf-8").splitlines())]
+
+
+def same_model(first: Path, second: Path) -> bool:
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (first, second))
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
 
 
 def machine() -> str:

@@ -1,6 +1,7 @@
 """The ClientApp: read an order, do its task, and reply."""
 
 import re
+import sys
 import traceback
 from contextlib import suppress
 
@@ -8,12 +9,16 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.job import Job
-from client_app.site_folder import SiteFolder, folder_name
+from client_app.place import Node, folder_for
+from client_app.sent_log import log_sent
+from client_app.shares import holdings_of
+from client_app.site_folder import SiteFolder
 from client_app.tasks import TASKS
 from fedltf_core import protocol
-from fedltf_core.errors import DataError
+from fedltf_core.capacity import total_memory
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.fingerprint import code_fingerprint
-from fedltf_core.hardware import keep_freed_memory
+from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.seeds import seeded_initialisation
 
 _CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
@@ -25,24 +30,65 @@ app = ClientApp()
 
 @app.query("hello")
 def hello(message: Message, context: Context) -> Message:
-    return Message(protocol.hello_content(code_fingerprint()), reply_to=message)
+    answer = protocol.Hello(code=code_fingerprint())
+    if (node := Node.from_config(context.node_config)) is None:
+        return Message(protocol.hello_content(answer), reply_to=message)
+    answer.site = node.name
+    try:
+        answer.memory = total_memory(choose_hardware(node.device or "auto", "fp32").device)
+        if protocol.read_hello(message.content).survey:
+            answer.holdings = holdings_of(node)
+    except Exception as error:
+        answer.problem = _noted(error, SiteFolder(node.work_dir), node)
+    reply = Message(protocol.hello_content(answer), reply_to=message)
+    with suppress(OSError):  # The hello has already said that the folder is unusable.
+        log_sent(node.work_dir, reply, task="hello")
+    return reply
 
 
 @app.query()
 @app.train()
 def work(message: Message, context: Context) -> Message:
-    order, models = protocol.read_order(message.content)
-    folder = SiteFolder(order.settings.output_dir / "sites" / folder_name(order.site))
+    node, folder = Node.from_config(context.node_config), None
     try:
-        return Message(_answer(order, models, message.content, folder), reply_to=message)
+        order, models = protocol.read_order(message.content)
+        folder = folder_for(order, node)
+        if order.code != code_fingerprint():
+            raise SettingsError("it runs other code than the server")
+        reply = Message(_answer(order, models, message.content, node, folder), reply_to=message)
+        if node:
+            log_sent(
+                node.work_dir,
+                reply,
+                run=order.run_id,
+                task=order.task,
+                phase=order.phase,
+                round=order.round,
+            )
     except Exception as error:
+        reply = Message(Error(_CLIENT_APP_RAISED, _noted(error, folder, node)), reply_to=message)
+        if node:
+            with suppress(OSError):
+                log_sent(node.work_dir, reply)
+    return reply
+
+
+def _noted(error: Exception, folder: SiteFolder | None, node: Node | None) -> str:
+    """Keep the details at the site, and return what the server may hear."""
+    if node:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+    if folder:
         with suppress(OSError):
             folder.log_error(traceback.format_exc())
-        return Message(Error(_CLIENT_APP_RAISED, describe_without_paths(error)), reply_to=message)
+    return describe_without_paths(error)
 
 
 def _answer(
-    order: protocol.Order, models: protocol.Models, content: RecordDict, folder: SiteFolder
+    order: protocol.Order,
+    models: protocol.Models,
+    content: RecordDict,
+    node: Node | None,
+    folder: SiteFolder,
 ) -> RecordDict:
     digests, attached = protocol.read_frozen(content)
     for name, weights in attached.items():
@@ -53,7 +99,7 @@ def _answer(
     keep_freed_memory()
     # Dropout and the like draw from the global generator.
     with seeded_initialisation(order.settings.seed, "layers", order.site, order.phase, order.round):
-        return protocol.report_content(TASKS[order.task](Job(order, models, digests, folder)))
+        return protocol.report_content(TASKS[order.task](Job(order, models, digests, node, folder)))
 
 
 def describe_without_paths(error: Exception) -> str:

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from client_app.site_data import SiteData, site_data
+from client_app.place import Node
+from client_app.site_data import SiteData, site_data, take_stock
 from client_app.site_folder import SiteFolder, Tensors
 from fedltf_core.hardware import ModuleT, choose_hardware
 from fedltf_core.models import Network, blank
@@ -24,18 +25,29 @@ PhaseT = TypeVar("PhaseT", bound=PhaseSettings)
 
 class Job:
     def __init__(
-        self, order: Order, models: Models, frozen_digests: Mapping[str, str], folder: SiteFolder
+        self,
+        order: Order,
+        models: Models,
+        frozen_digests: Mapping[str, str],
+        node: Node | None,
+        folder: SiteFolder,
     ) -> None:
         self.order = order
         self.models = models
+        self.node = node
         self.folder = folder
-        self.hardware = choose_hardware(order.settings.device, order.settings.precision)
+        device = (node and node.device) or order.settings.device
+        self.hardware = choose_hardware(device, order.settings.precision)
         self.notes: list[str] = []
         self._frozen_digests = frozen_digests
 
     @cached_property
     def data(self) -> SiteData:
-        return site_data(self.order, self.folder)
+        return site_data(self.order, self.node, self.folder)
+
+    def take_stock(self) -> str:
+        """Fix the site's list of images and labels for the run, and return its hash."""
+        return take_stock(self.order, self.node, self.folder, self.notes).digest(self.order.run_id)
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         settings = self.order.settings.phases[self.order.phase]
@@ -108,7 +120,7 @@ class Job:
 
     def remember(self, state: Weights) -> None:
         order = self.order
-        self.folder.keep_state(order.phase, order.round, state, fallback=order.state_round)
+        self.folder.keep_state(order.phase, order.round, state, fallbacks=order.state_rounds)
 
     def train(
         self,

@@ -1,19 +1,25 @@
 """A site's images and given labels. True labels and the test set stop here."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from client_app.place import Node
+from client_app.shares import share_of
 from client_app.site_folder import SiteFolder, Tensors
 from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
 from fedltf_core.data.locate import cache_folder
 from fedltf_core.data.own.cache import ImageCache
-from fedltf_core.data.shares import Share, deal
-from fedltf_core.data.sources import load_dataset
-from fedltf_core.files import Stored
+from fedltf_core.data.review import problems_csv
+from fedltf_core.data.shares import Share
+from fedltf_core.errors import ChangedDataError
+from fedltf_core.files import Stored, write_text
 from fedltf_core.images import Pixels
+from fedltf_core.names import changes_between
 from fedltf_core.protocol import Order
 
 
@@ -30,6 +36,15 @@ class Manifest(Stored):
     trainable: int
     files: list[str]
     digests: list[str]
+
+    def digest(self, run_id: str) -> str:
+        """One hash of it all. The folder may move, and another run gets another hash."""
+        content = json.dumps([run_id, self.model_dump(exclude={"files"})])
+        return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    def by_path(self) -> dict[str, str]:
+        digests = self.digests or [""] * len(self.paths)
+        return {p: f"{y} {d}" for p, y, d in zip(self.paths, self.labels, digests, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -52,27 +67,38 @@ class SiteData:
         return torch.from_numpy(self.pixels[rows.numpy()])
 
 
-def site_data(order: Order, folder: SiteFolder) -> SiteData:
-    def dealt() -> tuple[Split, Share]:
-        dataset = load_dataset(order.settings.data)
-        return dataset.train, deal(dataset, order.settings, only=order.site)[order.site]
+def take_stock(order: Order, node: Node | None, folder: SiteFolder, notes: list[str]) -> Manifest:
+    """Read the site's data as it is now, and refuse it if the run began with other data."""
+    train, share, findings = share_of(order, node)
+    manifest = _manifest(train, share)
+    if order.data_digest not in (None, manifest.digest(order.run_id)):
+        before = Manifest.read(folder.manifest)
+        changes = changes_between(before.by_path(), manifest.by_path()) if before else ""
+        raise ChangedDataError(f"The data has changed since the run began. {changes}")
+    if findings.problems:
+        write_text(folder.root / "problems.csv", problems_csv(findings.problems))
+        notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
+    manifest.write(folder.manifest)
+    return manifest
 
+
+def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     def public_images() -> Tensors:
-        train, share = dealt()
+        train, share, _ = share_of(order, node)
         return {"images": torch.from_numpy(train.images[share.rows])}
 
-    if (manifest := Manifest.read(folder.manifest)) is None:
-        manifest = manifest_of(*dealt())
-        manifest.write(folder.manifest)
+    manifest = Manifest.read(folder.manifest) or take_stock(order, node, folder, [])
     if manifest.files:
-        pixels: Pixels = _decoded(manifest, order, ImageCache(cache_folder()))
+        cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
+        stored = cache.restored(dict(zip(manifest.digests, manifest.files, strict=True)), form)
+        pixels: Pixels = cache.pixels([stored[digest].slot for digest in manifest.digests], form)
     else:
         pixels = folder.cached("data", public_images)["images"].numpy()
     labels = torch.tensor(manifest.labels)
     return SiteData(pixels, labels, manifest.paths, manifest.labelled, manifest.trainable)
 
 
-def manifest_of(train: Split, share: Share) -> Manifest:
+def _manifest(train: Split, share: Share) -> Manifest:
     run_of = np.where(share.held_out, 2, share.given_labels == NO_LABEL)
     order = np.argsort(run_of, kind="stable")
 
@@ -87,9 +113,3 @@ def manifest_of(train: Split, share: Share) -> Manifest:
         files=listed(train.files),
         digests=listed(train.digests),
     )
-
-
-def _decoded(manifest: Manifest, order: Order, cache: ImageCache) -> Selection:
-    form = order.model.preprocessing
-    stored = cache.restored(dict(zip(manifest.digests, manifest.files, strict=True)), form)
-    return cache.pixels([stored[digest].slot for digest in manifest.digests], form)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -50,10 +50,10 @@ class SiteFolder:
         return _as_weights(_read(self._state_file(phase, round_number)))
 
     def keep_state(
-        self, phase: str, round_number: int, state: Weights, *, fallback: int | None
+        self, phase: str, round_number: int, state: Weights, *, fallbacks: Sequence[int]
     ) -> None:
-        """Save a round's state. `fallback` stays too, because this round may not count."""
-        kept = [self._state_file(phase, n) for n in (round_number, fallback) if n is not None]
+        """Save a round's state. `fallbacks` stay too: this round, or they, may be undone."""
+        kept = [self._state_file(phase, n) for n in (round_number, *fallbacks)]
         write_tensors(kept[0], _as_tensors(state))
         for file in kept[0].parent.iterdir():
             if file not in kept:

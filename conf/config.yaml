@@ -18,3 +18,13 @@ output_dir: null
 
 federation:
   fraction: 1.0
+  min_sites: null
+  round_timeout: null
+  join_timeout: 600
+  prepare_timeout: 21600
+
+ray:
+  address: null
+  workers: null
+  cpus: null
+  gpus: null

@@ -10,7 +10,7 @@ from fedltf_core import __version__
 from fedltf_core.errors import DataError, FedLTFError, RunError, SettingsError
 
 if TYPE_CHECKING:
-    from fedltf.api import RunResult, run
+    from fedltf.api import RunResult, resume, run
     from fedltf.classifier import Classifier, load_model
 
 __all__ = [
@@ -22,10 +22,17 @@ __all__ = [
     "SettingsError",
     "__version__",
     "load_model",
+    "resume",
     "run",
 ]
 
-_HOMES = {"run": "api", "RunResult": "api", "load_model": "classifier", "Classifier": "classifier"}
+_HOMES = {
+    "run": "api",
+    "resume": "api",
+    "RunResult": "api",
+    "load_model": "classifier",
+    "Classifier": "classifier",
+}
 
 
 def __getattr__(name: str) -> Any:

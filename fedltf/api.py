@@ -1,15 +1,19 @@
 """Start a run from Python."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedltf.deploy.layout import ServerFolder
 from fedltf.display import Display
-from fedltf.runtimes import NO_TELEMETRY, run_in
+from fedltf.processes import NO_TELEMETRY
+from fedltf.runtimes import run_in
+from fedltf_core.errors import RunError
 from fedltf_core.events import listening
-from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 
 
@@ -32,27 +36,59 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
         DataError: The data is missing or damaged. Nothing was trained.
         RunError: The run started and failed.
     """
+    with _with_own_folder(overrides) as settings:
+        return _finish(settings, [*overrides, f"output_dir={settings.output_dir}"], quiet=quiet)
+
+
+def run_deployed(deployment: Path, overrides: Sequence[str]) -> RunResult:
+    with _with_own_folder(overrides, ServerFolder.of(deployment).path) as settings:
+        return _finish(settings, [*overrides, f"output_dir={settings.output_dir}"], quiet=False)
+
+
+def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False) -> RunResult:
+    """Go on from a run's last finished round, as `fedltf resume` does. It raises as `run` does."""
+    os.environ.update(NO_TELEMETRY)
+    from server_app.run_folder import RunFolder
+    from server_app.run_lock import refuse_held_folder
+
+    stored = RunFolder(Path(folder).expanduser().resolve())
+    settings = resumed_settings(stored.read_settings(), overrides, stored.path)
+    refuse_held_folder(stored.path)
+    if (summary := stored.read_summary()) and summary.get("status") == "completed":
+        if not quiet:
+            print(f"{stored.path} is already complete.")
+        return RunResult(summary, stored.path)
+    return _finish(settings, overrides, quiet=quiet)
+
+
+def _finish(settings: Settings, overrides: Sequence[str], *, quiet: bool) -> RunResult:
     os.environ.update(NO_TELEMETRY)  # Flower reads these when it is imported.
-    with (
-        _with_own_folder(overrides) as settings,
-        Display(quiet=quiet) as display,
-        listening(display.show),
-    ):
-        run_in(settings, [*overrides, f"output_dir={settings.output_dir}"])
     from server_app.run_folder import RunFolder  # Late, so that a typo is refused at once.
 
-    summary = RunFolder(settings.output_dir).read_summary()
+    folder = RunFolder(settings.output_dir)
+    try:
+        with Display(quiet=quiet) as display, listening(display.show):
+            run_in(settings, overrides)
+    except (KeyboardInterrupt, RunError) as stop:
+        if folder.holds_a_run:
+            stop.add_note(f"To go on: fedltf resume {shlex.quote(str(folder.path))}")
+        raise
+    summary = folder.read_summary()
     assert summary is not None
-    return RunResult(summary, settings.output_dir)
+    return RunResult(summary, folder.path)
 
 
 @contextmanager
-def _with_own_folder(overrides: Sequence[str]) -> Iterator[Settings]:
+def _with_own_folder(
+    overrides: Sequence[str], deployment: Path | None = None
+) -> Iterator[Settings]:
     """Resolve the settings, and hold a default folder against runs started in the same second."""
     named = split_overrides(overrides).get("output_dir", "null") != "null"
     made: list[Path] | None = None
     while made is None:
-        settings = resolve_settings(overrides, base_dir=Path.cwd())
+        settings = resolve_settings(
+            overrides, base_dir=Path.cwd(), deployed=bool(deployment), deployment=deployment
+        )
         made = [] if named else _reserve(settings.output_dir)
     try:
         yield settings

@@ -66,7 +66,7 @@ def _settings(model: Path, overrides: Sequence[str], spec: ModelSpec) -> Setting
             raise SettingsError(
                 f"{key} cannot affect an audit: the model is as it was saved. Drop it."
             )
-    machine = {key: given[key] for key in ("device", "precision") if key in given}
+    machine: dict[str, str] = {key: given[key] for key in ("device", "precision") if key in given}
     if "data" in given:
         settings = resolve_settings(overrides, base_dir=Path.cwd())
     elif model.is_dir() and given == machine:

@@ -1,17 +1,13 @@
 """The command line. Commands import what they need, so that --help is instant."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedltf.deploy import cli as deploy
+from fedltf.exits import exit_codes
 from fedltf_core import __version__
-from fedltf_core.errors import FedLTFError
-from fedltf_core.events import printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(deploy.app, name="deploy")
 
 
 def _print_version(asked: bool) -> None:
@@ -54,7 +51,7 @@ def run(
     ] = False,
 ) -> None:
     """Train. With no overrides: FedLTF on the bundled sample, half its labels wrong."""
-    with _exit_codes():
+    with exit_codes():
         if dry_run:
             from fedltf.dry_run import describe_run
 
@@ -65,6 +62,21 @@ def run(
             api.run(*(overrides or []))
 
 
+@app.command()
+def resume(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OVERRIDE]...", help="Such as federation.min_sites=2"),
+    ] = None,
+) -> None:
+    """Go on from a run's last finished round."""
+    with exit_codes():
+        from fedltf import api
+
+        api.resume(folder, *(overrides or []))
+
+
 @app.command("list")
 def list_choices() -> None:
     """Show every choice of every group."""
@@ -72,7 +84,7 @@ def list_choices() -> None:
 
     for group in GROUPS:
         for choice, description in choices(group).items():
-            print(f"{f'{group}={choice}':22}{description}")
+            print(f"{f'{group}={choice}':26}{description}")
         print()
     print("`fedltf run --dry-run` shows the other settings and their values.")
 
@@ -89,7 +101,7 @@ def predict(
     ] = None,
 ) -> None:
     """Label images with a trained model. Columns: path, label, confidence."""
-    with _exit_codes():
+    with exit_codes():
         from fedltf.predict import predict_files
 
         predict_files(model, paths, out)
@@ -101,7 +113,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Count the data's images by site and class, and list its problems. Trains nothing."""
-    with _exit_codes():
+    with exit_codes():
         from fedltf.check import check_data
 
         check_data(overrides or [], as_json=as_json)
@@ -116,7 +128,7 @@ def audit(
     overrides: Overrides = None,
 ) -> None:
     """Rank the data's suspect labels with a trained model, worst first."""
-    with _exit_codes():
+    with exit_codes():
         from fedltf.audit import audit_labels
 
         audit_labels(model, overrides or [], out)
@@ -129,22 +141,7 @@ def export(
     form: Annotated[str, typer.Option("--format", metavar="onnx", help="The format.")] = "onnx",
 ) -> None:
     """Write a model as ONNX, with its normalisation and class names inside."""
-    with _exit_codes():
+    with exit_codes():
         from fedltf.export import export_model
 
         export_model(model, form, out)
-
-
-@contextmanager
-def _exit_codes() -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except FedLTFError as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        raise typer.Exit(error.exit_code) from None
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        raise typer.Exit(130) from None
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -47,9 +47,7 @@ def with_batches_that_fit(
     for name, phase in phases.items():
         key, batch = f"{name}.batch_size", phase.batch_size
         while (
-            key not in settings.named
-            and batch > 3
-            and needed(phase, batch) > _DEFAULT_SHARE * memory
+            not settings.fixes(key) and batch > 3 and needed(phase, batch) > _DEFAULT_SHARE * memory
         ):
             batch //= 2
         if needed(phase, batch) > memory:

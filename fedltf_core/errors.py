@@ -28,6 +28,10 @@ class ChangedDataError(DataError):
     without_names = "its data has changed since the run began"
 
 
+class LaterFormatError(DataError):
+    """A file is sound, but from a later release."""
+
+
 class RunError(FedLTFError):
     """A run started and could not finish."""
 

@@ -17,7 +17,8 @@ class Event:
     """Something that a person may want to see.
 
     A `tick` moves a progress bar and a `round` also deserves a line; both carry `done`, the
-    finished share of the whole run. A `failure` carries the exit code that it calls for.
+    finished share of the whole run. A `failure` carries the exit code that it calls for, and
+    the `cause` "data" if it was a DataError.
     """
 
     kind: Literal["note", "warning", "tick", "round", "failure"]
@@ -25,6 +26,7 @@ class Event:
     done: float = 0.0
     seconds_left: float | None = None
     exit_code: int = 0
+    cause: str = ""
 
     def plain(self) -> str:
         prefix = {"warning": "Warning: ", "failure": "The run failed: "}.get(self.kind, "")

@@ -13,18 +13,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, LaterFormatError
 
 FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())  # Else a power cut could leave the new name on no content.
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -80,7 +83,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not version.isdecimal():
         raise DataError(f"{path} was not written by FedLTF. Give a run's model.safetensors.")
     if int(version) > FORMAT_VERSION:
-        raise DataError(
+        raise LaterFormatError(
             f"{path} has format version {version}, and this FedLTF reads up to "
             f"{FORMAT_VERSION}. Upgrade FedLTF."
         )

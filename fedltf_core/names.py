@@ -78,3 +78,13 @@ def some(names: Sequence[str], most: int = 8) -> str:
 def _shown(name: str) -> str:
     # Two Unicode forms of one name look the same unless one is spelt out.
     return repr(name) if unicodedata.is_normalized("NFC", name) else ascii(name)
+
+
+def changes_between(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """Name the keys that were changed, removed or added."""
+    kinds = {
+        "changed": [key for key in before if key in now and before[key] != now[key]],
+        "removed": [key for key in before if key not in now],
+        "added": [key for key in now if key not in before],
+    }
+    return "; ".join(f"{kind}: {some(keys, 5)}" for kind, keys in kinds.items() if keys)

@@ -1,5 +1,6 @@
 """What the server and the sites say to each other, and how it sits in Flower's records."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, JsonValue, NonNegativeInt
 
+from fedltf_core.images import Traits
 from fedltf_core.models import ModelSpec
 from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import Weights
@@ -17,6 +19,27 @@ Models = dict[str, Weights]
 Statistics = dict[str, NDArray[Any]]
 
 HELLO = "query.hello"
+KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a site keeps.
+
+
+class Holdings(BaseModel):
+    """What a deployed site says of its images. `labels` counts each spelling."""
+
+    images: NonNegativeInt = 0
+    labels: dict[str, NonNegativeInt] = {}
+    traits: Traits = Traits(0, False, 0)
+    usual_white: NonNegativeInt = 0
+
+
+class Hello(BaseModel):
+    """The first exchange. The server asks for a `survey`; a deployed site fills in the rest."""
+
+    code: str
+    survey: bool = False
+    site: str = ""
+    memory: NonNegativeInt = 0
+    holdings: Holdings | None = None
+    problem: str | None = None
 
 
 class Order(BaseModel):
@@ -24,7 +47,8 @@ class Order(BaseModel):
 
     Attributes:
         round: Counts from 1 within the phase.
-        state_round: The site's last round that counted, whose state it must go on from.
+        data_digest: The hash of the site's data when the run began.
+        state_rounds: The site's latest rounds that counted. It goes on from the last.
         labelled_only: The task trains on, and counts, only the images that have a label.
         options: What the strategy has to say to this site alone.
     """
@@ -33,11 +57,18 @@ class Order(BaseModel):
     site: str
     settings: Settings
     model: ModelSpec
+    run_id: str
+    code: str
+    data_digest: str | None = None
     phase: str = ""
     round: int = 0
-    state_round: int | None = None
+    state_rounds: list[int] = []
     labelled_only: bool = False
     options: dict[str, JsonValue] = {}
+
+    @property
+    def state_round(self) -> int | None:
+        return self.state_rounds[-1] if self.state_rounds else None
 
 
 @dataclass
@@ -48,6 +79,7 @@ class Report:
     models: Models = field(default_factory=dict)
     statistics: Statistics = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    data_digest: str = ""
 
 
 def models_record(models: Mapping[str, Weights]) -> ArrayRecord:
@@ -68,13 +100,17 @@ def read_models(record: ArrayRecord) -> Models:
     return models
 
 
-def hello_content(fingerprint: str) -> RecordDict:
-    """Sent both ways. It must keep this form, so that any two versions can tell they differ."""
-    return RecordDict({"hello": ConfigRecord({"code": fingerprint})})
+def hello_content(hello: Hello) -> RecordDict:
+    """Sent both ways. `code` must keep its place, so that any two versions can tell they differ."""
+    more = json.dumps(hello.model_dump(exclude={"code"}, exclude_defaults=True))
+    return RecordDict({"hello": ConfigRecord({"code": hello.code, "more": more})})
 
 
-def read_hello(content: RecordDict) -> str:
-    return str(content.config_records["hello"]["code"])
+def read_hello(content: RecordDict) -> Hello:
+    record = content.config_records["hello"]
+    return Hello.model_validate(
+        {**json.loads(str(record.get("more", "{}"))), "code": record["code"]}
+    )
 
 
 def order_content(order: Order, models: ArrayRecord | None = None) -> RecordDict:
@@ -115,7 +151,9 @@ def report_content(report: Report) -> RecordDict:
     statistics = {name: Array(np.asarray(value)) for name, value in report.statistics.items()}
     return RecordDict(
         {
-            "report": ConfigRecord({"images": report.images, "notes": report.notes}),
+            "report": ConfigRecord(
+                {"images": report.images, "notes": report.notes, "data": report.data_digest}
+            ),
             "models": models_record(report.models),
             "statistics": ArrayRecord(statistics),
         }
@@ -133,6 +171,7 @@ def read_report(content: RecordDict) -> Report:
         models=read_models(content.array_records["models"]),
         statistics={name: a.numpy() for name, a in content.array_records["statistics"].items()},
         notes=[str(note) for note in notes],
+        data_digest=str(header["data"]),
     )
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -40,3 +41,13 @@ def _by_dtype(module: nn.Module) -> dict[str, list[Tensor]]:
     for tensor in module.state_dict().values():
         groups[str(tensor.dtype).removeprefix("torch.")].append(tensor)
     return groups
+
+
+def parameter_masks(module: nn.Module) -> dict[str, NDArray[np.bool_]]:
+    """Say, for each packed floating-point array, which entries are parameters."""
+    pieces = defaultdict(list)
+    for tensor in module.state_dict(keep_vars=True).values():
+        if tensor.is_floating_point():
+            is_parameter = np.full(tensor.numel(), isinstance(tensor, nn.Parameter))
+            pieces[str(tensor.dtype).removeprefix("torch.")].append(is_parameter)
+    return {dtype: np.concatenate(parts) for dtype, parts in pieces.items()}

@@ -1,17 +1,28 @@
 """The ServerApp: read the run config, resolve the settings, and hand over to the runner."""
 
+import json
+import math
 import shlex
 from pathlib import Path
 
 from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import HttpGrid
 
-from fedltf_core.errors import FedLTFError, SettingsError
+from fedltf_core.errors import DataError, FedLTFError, SettingsError
 from fedltf_core.events import Event, emit, listening, print_encoded, print_plain
 from fedltf_core.fingerprint import code_fingerprint
-from fedltf_core.settings.resolve import PATH_KEYS, resolve_settings, split_overrides
+from fedltf_core.settings.resolve import (
+    PATH_KEYS,
+    resolve_settings,
+    resumed_settings,
+    split_overrides,
+)
 from fedltf_core.settings.schema import Settings
-from server_app.runner import run_method
+from server_app.launch import Launch, run_method
+from server_app.run_folder import RunFolder
+
+_WINDOW = 64  # More simulated sites at once would only queue, each with a copy of the model.
 
 app = ServerApp()
 
@@ -20,34 +31,61 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     """Run one method.
 
-    `overrides` is the one public key of the run config. `fedltf run` adds `working-dir`, the
-    folder that relative paths start from, and `events`, the form in which it wants progress.
+    `overrides` and `resume` are the public keys of the run config. `fedltf` adds `working-dir`,
+    which relative paths start from, `events`, the form in which it wants progress, `window`, and
+    for a deployment its folder and the names of its `sites`.
     """
     config = context.run_config
     if config.get("events") == "direct":
-        run_method(grid, _settings(config))
+        run_method(grid, _launch(config, deployed=False))
         return
     with listening(print_encoded if config.get("events") == "encoded" else print_plain):
         try:
-            run_method(grid, _settings(config))
+            run_method(grid, _launch(config, deployed=isinstance(grid, HttpGrid)))
         except FedLTFError as error:
             # `flwr run` exits 0 whatever happens, so the log has to say it.
-            emit(Event("failure", str(error), exit_code=error.exit_code))
+            kind = "data" if isinstance(error, DataError) else ""
+            emit(Event("failure", str(error), exit_code=error.exit_code, cause=kind))
             raise
 
 
-def _settings(config: UserConfig) -> Settings:
+def _launch(config: UserConfig, *, deployed: bool) -> Launch:
     text = str(config.get("overrides", ""))
     try:
         overrides = shlex.split(text)
     except ValueError as error:
         raise SettingsError(f"The overrides {text!r} cannot be split: {error}.") from error
-    if "working-dir" in config:
-        return resolve_settings(overrides, base_dir=Path(str(config["working-dir"])))
-    return _settings_under_flwr_run(overrides)
+    if config.get("resume"):
+        settings = _resumed(config, overrides, deployed=deployed)
+    elif "working-dir" in config:
+        settings = resolve_settings(
+            overrides,
+            base_dir=Path(str(config["working-dir"])),
+            deployed=deployed,
+            deployment=Path(str(config["deployment"])) if deployed else None,
+        )
+    else:
+        settings = _settings_under_flwr_run(overrides, deployed=deployed)
+    sites = tuple(json.loads(str(config.get("sites", "[]"))))
+    return Launch(settings, sites, float(config.get("window", math.inf if deployed else _WINDOW)))
 
 
-def _settings_under_flwr_run(overrides: list[str]) -> Settings:
+def _resumed(config: UserConfig, overrides: list[str], *, deployed: bool) -> Settings:
+    folder = Path(str(config["resume"])).expanduser()
+    if not folder.is_absolute() and code_fingerprint(Path.cwd()) != code_fingerprint():
+        raise SettingsError(
+            f"resume={folder} would start from {Path.cwd()}. Give an absolute path."
+        )
+    stored = RunFolder(folder).read_settings()
+    if deployed != (stored.runtime == "deploy"):
+        was = "on a deployment" if stored.runtime == "deploy" else "as a simulation"
+        raise SettingsError(f"{folder} began {was}, and can go on only so.")
+    if not deployed and "working-dir" not in config:
+        overrides = [*overrides, "runtime=ray"]
+    return resumed_settings(stored, overrides, folder.resolve())
+
+
+def _settings_under_flwr_run(overrides: list[str], *, deployed: bool) -> Settings:
     """Resolve paths without knowing where the submitter is.
 
     Our working directory is that of whoever first started Flower's daemon. It is taken for the
@@ -56,6 +94,8 @@ def _settings_under_flwr_run(overrides: list[str]) -> Settings:
     given = split_overrides(overrides)
     if given.get("runtime", "ray") != "ray":
         raise SettingsError("runtime cannot affect `flwr run`. Drop it, or use `fedltf run`.")
+    if ours := [key for key in given if key.startswith("ray.")]:
+        raise SettingsError(f"{ours[0]} cannot affect `flwr run`. Use `fedltf run runtime=ray`.")
     base_dir = Path.cwd()
     if code_fingerprint(base_dir) != code_fingerprint():
         for key in PATH_KEYS:
@@ -65,4 +105,5 @@ def _settings_under_flwr_run(overrides: list[str]) -> Settings:
                     "was started, not from your folder. Give an absolute path."
                 )
         base_dir = Path.home() / "fedltf"
-    return resolve_settings([*overrides, "runtime=ray"], base_dir=base_dir)
+    runtime = [] if deployed else ["runtime=ray"]
+    return resolve_settings([*overrides, *runtime], base_dir=base_dir, deployed=deployed)

@@ -12,6 +12,8 @@ from fedltf_core.protocol import Report, read_report
 
 Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
+_NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
+
 
 class RefusedReply(Exception):  # noqa: N818
     """Says why a reply cannot count."""
@@ -21,20 +23,31 @@ class RefusedReply(Exception):  # noqa: N818
 class Expected:
     """What a reply must hold. Models are keyed `name/dtype`, as they travel."""
 
-    images: int
+    images: int | None
     models: Mapping[str, Form] = field(default_factory=dict)
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
+def error_text(reply: Message) -> str:
+    reason = reply.error.reason or ""
+    if reply.error.code == _NODE_GONE:
+        return "its node went offline"
+    if reply.error.code == _PROCESS_CRASHED:
+        return "its process died, perhaps for lack of memory"
+    if "ray.exceptions." in reason and any(word in reason for word in ("Actor", "OutOfMemory")):
+        return "its Ray worker died, perhaps for lack of memory (try a lower ray.workers)"
+    lines = reason.strip().splitlines()
+    return f"{lines[-1]:.500}" if lines else f"Flower error {reply.error.code}"
+
+
 def checked_report(reply: Message, expected: Expected) -> Report:
     if reply.has_error():
-        lines = (reply.error.reason or "").strip().splitlines()
-        raise RefusedReply(lines[-1] if lines else f"Flower error {reply.error.code}")
+        raise RefusedReply(error_text(reply))
     try:
         report = read_report(reply.content)
     except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
-    if report.images != expected.images:
+    if expected.images not in (None, report.images):
         raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
     arrays = {
         f"{name}/{dtype}": array

@@ -1,5 +1,6 @@
 """The plan and the closing table, as plain text that any runtime's log can carry."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedltf_core.events import clock, table
@@ -15,11 +16,11 @@ def plan_text(plan: Plan) -> str:
     settings, model = plan.settings, plan.model
     images = sum(site.images for site in plan.sites)
     network = model.pretrained.name if model.pretrained else model.architecture
-    scored_on = (
-        f"and {len(plan.test):,} test images"
-        if len(plan.test)
-        else (f"images, of which {sum(site.held_out for site in plan.sites):,} are held out")
-    )
+    held = sum(site.held_out for site in plan.sites)
+    if len(plan.test):
+        scored_on = f"and {len(plan.test):,} test images"
+    else:
+        scored_on = f"images, of which {held:,} are held out" if held else "images"
     heading = (
         f"Method   {settings.method} on {network}, preset {settings.preset}, "
         f"seed {settings.seed}\n"
@@ -51,7 +52,12 @@ def phases_text(settings: Settings) -> str:
     return table(["Phase", "Rounds", "Local epochs", "Batch", "Optimiser"], rows)
 
 
-def closing_text(summary: Summary, folder: Path) -> str:
+def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None) -> str:
+    parts = [title, *(f"{name} {value:.3f}" for name, value in metrics.items())]
+    return "  ".join(parts if accuracy is None else [*parts, f"accuracy {accuracy:.2f}%"])
+
+
+def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     if summary.test_accuracy is None:
         header = ["Phase", "Rounds", "Holdout agreement", "Time"]
         rows = [
@@ -69,11 +75,19 @@ def closing_text(summary: Summary, folder: Path) -> str:
     lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
     if len(summary.warnings) > 5:
         lines.append(f"{len(summary.warnings) - 5} more warnings are in summary.json.")
+    lines += summary.resumes[-5:]
+    if summary.counted_share is not None and summary.counted_share < 1:
+        lines.append(f"{summary.counted_share:.1%} of the images that were asked for counted.")
     lines += ["", _result(summary), f"Model    {folder / MODEL_FILE}"]
     if judged := [site for site in summary.sites if site.estimated_noise_rate is not None]:
         wrong = sum(site.images * (site.estimated_noise_rate or 0) for site in judged)
+        where = (
+            "in each site's work folder"
+            if deployed
+            else f"{folder / 'sites' / '<site>' / 'suspects.html'} and .csv"
+        )
         lines.append(
-            f"Suspects {folder / 'sites' / '<site>' / 'suspects.html'} and .csv; about "
+            f"Suspects {where}; about "
             f"{wrong / sum(site.images for site in judged):.0%} of the labels look wrong"
         )
     lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")

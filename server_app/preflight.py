@@ -2,10 +2,10 @@
 
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedltf_core.capacity import total_memory, weight_bytes, with_batches_that_fit
-from fedltf_core.data.dataset import NO_LABEL, Problem, Split
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Problem, Split
 from fedltf_core.data.review import problems_text, review_data
 from fedltf_core.data.shares import Share
 from fedltf_core.data.sources import load_dataset
@@ -14,9 +14,13 @@ from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.pretrained.fetch import fetch_pretrained
+from fedltf_core.protocol import KEPT_ROUNDS
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.schema import Settings
+from server_app.federation import refuse_unreachable_quorum
+from server_app.inventory import Inventory
 from server_app.run_folder import refuse_used_folder
+from server_app.strategies import STRATEGIES
 from server_app.summary import SiteSummary
 
 _CLOTHING1M_CROP = 224 / 256
@@ -34,54 +38,71 @@ class Plan:
     model: ModelSpec
     network: Network
     sites: list[SiteSummary]
-    partition: str
     test: Split
-    problems: list[Problem]
-    notes: list[str]
-    warnings: list[str]
+    inventory: Inventory
+    partition: str
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def check_machine(settings: Settings) -> Hardware:
-    refuse_used_folder(settings.output_dir)
+    if not settings.resumed:
+        refuse_used_folder(settings.output_dir)
     return choose_hardware(settings.device, settings.precision)
 
 
-def preflight(settings: Settings) -> Plan:
-    hardware = check_machine(settings)
+def preflight(settings: Settings, memory: int | None = None) -> Plan:
+    """Plan a run on data that this machine can read. `memory` is the sites', if it is not ours."""
+    check_machine(settings)
     dataset = load_dataset(settings.data)
     review = review_data(dataset, settings)
     if review.refusal:
         raise DataError(review.refusal)
     sites = [_site_summary(name, share) for name, share in review.shares.items()]
-    model, network = first_model(settings, dataset.classes, dataset.preprocessing)
-    settings, notes = with_batches_that_fit(
-        review.settings,
-        network,
-        model,
-        memory=total_memory(hardware.device),
-        largest_site=max(site.images for site in sites),
-    )
-    _require_disk(settings, network, sites)
-    warnings = [*review.warnings, *_machine_warnings(settings, hardware)]
+    plan = finished_plan(review.settings, dataset, sites, memory=memory)
+    warnings = [*review.warnings, *plan.warnings]
     if review.problems:
         warnings.append(
             f"The data has problems: {problems_text(review.problems)}. "
             "The run folder's problems.csv lists them all."
         )
-    notes = [*dataset.findings.notes, *notes]
-    partition = settings.partition.type if dataset.train.sites is None else "as given"
-    return Plan(
+    notes = [*dataset.findings.notes, *plan.notes]
+    return replace(plan, problems=review.problems, notes=notes, warnings=warnings)
+
+
+def finished_plan(
+    settings: Settings, dataset: Dataset, sites: list[SiteSummary], *, memory: int | None
+) -> Plan:
+    """Add the model to data and sites that are settled, and check that it all fits."""
+    hardware = choose_hardware(settings.device, settings.precision)
+    refuse_too_few_sites(settings, sites)
+    model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    settings, notes = with_batches_that_fit(
         settings,
-        hardware,
-        model,
         network,
-        sites,
-        partition,
-        dataset.test,
-        review.problems,
-        notes,
-        warnings,
+        model,
+        memory=memory or total_memory(hardware.device),
+        largest_site=max(site.images for site in sites),
     )
+    _require_disk(settings, network, [] if settings.runtime == "deploy" else sites)
+    partition = settings.partition.type if dataset.train.sites is None else "as given"
+    plan = Plan(
+        settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
+    )
+    return replace(plan, notes=notes, warnings=_machine_warnings(settings, hardware))
+
+
+def refuse_too_few_sites(settings: Settings, sites: list[SiteSummary]) -> None:
+    eligible = {
+        name: sum(
+            bool(site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
+            for site in sites
+        )
+        for name, phase in settings.phases.items()
+        if phase.rounds or not STRATEGIES[phase.type].classifies  # Stage 1 always calibrates.
+    }
+    refuse_unreachable_quorum(settings, eligible)
 
 
 def first_model(
@@ -127,8 +148,8 @@ def _site_summary(name: str, share: Share) -> SiteSummary:
 
 
 def _require_disk(settings: Settings, network: Network, sites: list[SiteSummary]) -> None:
-    """Each simulated site keeps a few models and its images' features."""
-    models = len(settings.phases) + 1 + len(sites) * (len(settings.phases) + 2)
+    """The server and each simulated site keep a few models, and the sites their features."""
+    models = (1 + len(sites)) * (len(settings.phases) + KEPT_ROUNDS + 1) + 2 * KEPT_ROUNDS
     needed = models * weight_bytes(network) + 4 * network.features * sum(s.images for s in sites)
     existing = next(
         path for path in (settings.output_dir, *settings.output_dir.parents) if os.path.exists(path)

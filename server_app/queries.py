@@ -1,19 +1,17 @@
 """Ask sites to do a task outside any phase."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from flwr.app import Message
-from flwr.serverapp import Grid
 from pydantic import JsonValue
 
-from fedltf_core.protocol import Order, Report, models_record, order_content
+from fedltf_core.protocol import Report, models_record, order_content
 from fedltf_core.weights import pack
 from server_app.checks import Expected, RefusedReply, checked_report
 from server_app.exchange import Exchange, FrozenInputs
+from server_app.federation import Federation, quorum
 from server_app.roster import Site
-from server_app.strategies.base import Federation
 
 
 @dataclass
@@ -29,33 +27,30 @@ class Query:
     """`with_model` sends the last layer, and names the backbone as the frozen `encoder`."""
 
     task: str
+    timeout: float | None
     with_model: bool = False
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     options: Mapping[str, JsonValue] = field(default_factory=dict)
 
 
-def ask(
-    query: Query, sites: Iterable[Site], federation: Federation, grid: Grid, spool: Path
-) -> Answers:
-    network, sites = federation.network, list(sites)
+def ask(query: Query, sites: Sequence[Site], federation: Federation, exchange: Exchange) -> Answers:
+    network, roster = federation.network, federation.roster
     models = models_record({"head": pack(network.head)} if query.with_model else {})
     frozen = FrozenInputs({"encoder": pack(network.backbone)} if query.with_model else {})
+    roster.await_sites([site.name for site in sites], quorum(federation.settings, len(sites)))
 
-    def message(site: Site) -> Message:
-        order = Order(
-            task=query.task,
-            site=site.name,
-            settings=federation.settings,
-            model=federation.model,
-            options=dict(query.options),
-        )
-        return Message(order_content(order, models), site.node_id, "query")
+    def message(site: Site) -> tuple[str, Message]:
+        order = federation.order(query.task, site, options=dict(query.options))
+        return site.name, Message(order_content(order, models), roster.node_of(site.name), "query")
 
     answers = Answers()
-    replies = Exchange(grid, spool, frozen).replies(map(message, sites))
+    replies = exchange.replies(map(message, sites), frozen, query.timeout)
     for site, reply in zip(sites, replies, strict=True):
         try:
-            expected = Expected(site.trainable, statistics=query.statistics)
+            # A site's count is known for good only once it has prepared its data.
+            expected = Expected(
+                site.trainable if site.data_digest else None, statistics=query.statistics
+            )
             answers.reports[site.name] = checked_report(reply, expected)
         except RefusedReply as refusal:
             answers.failures[site.name] = str(refusal)

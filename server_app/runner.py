@@ -1,160 +1,163 @@
 """The one round loop. It opens a method, runs its phases in order, and closes it."""
 
 import time
-from collections.abc import Container, Iterable, Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 from flwr.app import ConfigRecord, Message
-from flwr.serverapp import Grid
+from pydantic import JsonValue
 
-from fedltf_core.agreement import Agreement
-from fedltf_core.data.sources import load_dataset
-from fedltf_core.errors import FedLTFError, RunError
+from fedltf_core.data.review import class_warnings, per_class
+from fedltf_core.errors import ChangedDataError
 from fedltf_core.events import Event, emit
-from fedltf_core.models import Network
-from fedltf_core.names import some
-from fedltf_core.protocol import Report
-from fedltf_core.settings.schema import Settings
-from fedltf_core.weights import pack
+from fedltf_core.protocol import Models, Report
+from fedltf_core.weights import digest, pack
+from server_app.checkpoints import Checkpoint, Position, Record
 from server_app.exchange import Exchange, FrozenInputs
-from server_app.narration import closing_text, plan_text
-from server_app.preflight import Plan, preflight
+from server_app.federation import Federation, by_cause, quorum, require_quorum
+from server_app.ledger import Ledger
+from server_app.narration import round_line
+from server_app.preflight import Plan, refuse_too_few_sites
 from server_app.progress import Progress
-from server_app.queries import Query, ask
-from server_app.roster import gather_sites
-from server_app.run_folder import RunFolder
-from server_app.scoring import Scorer
+from server_app.queries import Answers, Query, ask
+from server_app.roster import Roster, Site
 from server_app.strategies import STRATEGIES
-from server_app.strategies.base import Federation, Outcome, PhaseStrategy, Round
-from server_app.summary import PhaseSummary, Summary
+from server_app.strategies.base import Outcome, PhaseStrategy
+from server_app.summary import PhaseSummary
 
-
-def run_method(grid: Grid, settings: Settings) -> None:
-    """Run to the end. However it ends, summary.json says how."""
-    started = time.monotonic()
-    try:
-        Runner(grid, preflight(settings), started).run()
-    except OSError as error:
-        raise RunError(
-            f"The run could not read or write ({error}). Check the space and the permissions "
-            f"of {settings.output_dir}, or name another output_dir."
-        ) from error
-    finally:
-        load_dataset.cache_clear()
+_FROZEN = "frozen-"
 
 
 class Runner:
-    def __init__(self, grid: Grid, plan: Plan, started: float) -> None:
-        self._grid, self._plan, self._started = grid, plan, started
-        self._folder = RunFolder(plan.settings.output_dir)
-        self._scorer = Scorer(plan.test, plan.hardware.device)
-        self._latest: Agreement | None = None
-        self._summary = Summary(
-            method=plan.settings.method,
-            classes=list(plan.model.classes),
-            sites=plan.sites,
-            hardware=str(plan.hardware),
-        )
+    def __init__(
+        self,
+        plan: Plan,
+        ledger: Ledger,
+        exchange: Exchange,
+        roster: Roster,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._plan, self._ledger, self._exchange = plan, ledger, exchange
+        self._settings, self._summary = plan.settings, ledger.summary
+        self._restored = checkpoint.arrays if checkpoint else {}
+        if checkpoint:
+            record = checkpoint.record
+            sites, run_id, self._position = record.sites, record.run_id, record.position
+        else:
+            sites = [Site(site.name, site.trainable, site.labelled) for site in plan.sites]
+            run_id, self._position = f"{ledger.folder.path.name}-{uuid.uuid4().hex[:6]}", Position()
+        network = plan.hardware.place(plan.network)
+        self._federation = Federation(plan.settings, plan.model, network, sites, roster, run_id)
 
     def run(self) -> None:
-        self._folder.claim(self._plan.settings)
-        try:
-            self._save_summary()
-            if self._plan.problems:
-                self._folder.write_problems(self._plan.problems)
-            emit(Event("note", plan_text(self._plan)))
-            for warning in self._plan.warnings:
-                self._warn(warning)
-            self._run_phases()
-            self._summary.status = "completed"
-        except KeyboardInterrupt:
-            self._summary.status = "interrupted"
-            raise
-        except Exception as error:
-            self._summary.status = "failed"
-            self._summary.error = str(error) if isinstance(error, FedLTFError) else repr(error)
-            raise
-        finally:
-            self._save_summary()
-        emit(Event("note", closing_text(self._summary, self._folder.path)))
-
-    def _run_phases(self) -> None:
-        plan, settings = self._plan, self._plan.settings
-        sites = gather_sites(self._grid, Exchange(self._grid, self._folder.path), plan.sites)
-        network = plan.hardware.place(plan.network)
-        federation = Federation(settings, plan.model, network, sites)
-        opening = Query("prepare", options={"server_device": plan.hardware.device.type})
-        if not self._ask(opening, federation):
-            raise RunError(self._summary.warnings.pop())
-
-        strategies = [STRATEGIES[p.type](name, federation) for name, p in settings.phases.items()]
-        progress = Progress(sum(step.work for phase in strategies for step in phase.rounds))
-        for strategy in strategies:
+        self._open()
+        phases = self._settings.phases.items()
+        strategies = [STRATEGIES[phase.type](name, self._federation) for name, phase in phases]
+        work = [[step.work for step in strategy.rounds] for strategy in strategies]
+        position = self._position
+        done = sum(map(sum, work[: position.phase])) + sum(work[position.phase][: position.steps])
+        progress = Progress(sum(map(sum, work)), done)
+        for strategy in strategies[position.phase :]:
             self._run_phase(strategy, progress)
+            position.phase, position.steps = position.phase + 1, 0
+        self._close()
 
-        self._folder.save_result(network, plan.model)
-        self._close(federation)
+    def _open(self) -> None:
+        """Have every site decode its images, before any round's deadline runs."""
+        federation, classes = self._federation, self._plan.model.classes
+        query = Query(
+            "prepare",
+            self._settings.federation.prepare_timeout,
+            statistics={"holdings": (3,), "per_class": (len(classes),)},
+            options={"server_device": self._plan.hardware.device.type},
+        )
+        answers = self._ask(query, federation.sites)
+        if changed := {
+            n: why for n, why in answers.failures.items() if ChangedDataError.without_names in why
+        }:
+            raise ChangedDataError(
+                f"{by_cause(changed)} Put it back as it was, or start a new run."
+            )
+        self._require_enough(answers, "preparing its data")
+        if not self._restored:
+            self._enrol(answers.reports)
+            self._save_checkpoint({}, {})
 
-    def _close(self, federation: Federation) -> None:
-        """The model is saved by now, so the run stands whatever the sites answer."""
-        if self._latest and (never := self._latest.never_predicted):
-            self._warn(
-                f"The model never predicts {some([federation.model.classes[n] for n in never])}. "
-                "Such a class needs more images, or longer training."
-            )
-        if self._latest and (unscored := self._latest.unscored):
-            self._warn(
-                f"No scored image is of the class {some([federation.model.classes[n] for n in unscored])}, "
-                "so the model may never predict it."
-            )
-        emit(Event("tick", "Listing suspect labels", 1.0))
-        trained_on = sum(site.labelled for site in federation.sites)
-        query = Query("suspects", True, {"noise_rate": ()}, {"trained_on": trained_on})
-        reports = self._ask(query, federation)
-        for site in self._summary.sites:
-            rate = (
-                float(reports[site.name].statistics["noise_rate"]) if site.name in reports else -1
-            )
-            site.estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
-        self._ask(Query("close"), federation)
+    def _enrol(self, reports: dict[str, Report]) -> None:
+        """Fix who takes part, and with how many images, for the rest of the run."""
+        self._summary.sites = [site for site in self._summary.sites if site.name in reports]
+        if self._settings.sites_bring_data:
+            for site in self._summary.sites:
+                counts = reports[site.name].statistics["holdings"].astype(int).tolist()
+                site.images, site.unlabelled, site.held_out = counts
+            classes = self._plan.model.classes
+            by_site = {
+                name: dict(zip(classes, report.statistics["per_class"].tolist(), strict=True))
+                for name, report in reports.items()
+            }
+            for warning in class_warnings(
+                by_site, per_class(self._plan.test.labels, classes), real_sites=True
+            ):
+                self._ledger.warn(warning)
+        refuse_too_few_sites(self._settings, self._summary.sites)
+        self._federation.sites = [
+            Site(site.name, site.trainable, site.labelled, reports[site.name].data_digest)
+            for site in self._summary.sites
+        ]
 
     def _run_phase(self, strategy: PhaseStrategy, progress: Progress) -> None:
-        began = time.monotonic()
-        network = strategy.federation.network
-        phase = PhaseSummary(name=strategy.name)
-        self._summary.phases.append(phase)
-        frozen = FrozenInputs({name: pack(module) for name, module in strategy.frozen().items()})
-        exchange = Exchange(self._grid, self._folder.path, frozen)
-
-        for position, step in enumerate(strategy.rounds, start=1):
-            round_began = time.monotonic()
-            outcome = self._run_round(strategy, position, exchange, progress)
-            if step.trains:
-                phase.rounds += 1
-                if strategy.classifies:
-                    self._score(network, phase)
-                self._record(phase, outcome, time.monotonic() - round_began)
-                progress.announce(_round_line(strategy, step, outcome, phase.test_accuracy))
-            phase.bytes_up, phase.bytes_down = exchange.bytes_up, exchange.bytes_down
-            phase.seconds = round(time.monotonic() - began, 2)
-            self._save_summary()
-
-        if not strategy.classifies:
-            phase.neighbour_accuracy = self._scorer.neighbour_accuracy(network)
+        ledger, network, position = self._ledger, self._federation.network, self._position
+        kept: Models = {}
+        if position.steps:
+            strategy.restore(position.strategy, self._restored)
+            kept = {
+                n.removeprefix(_FROZEN): w
+                for n, w in self._restored.items()
+                if n.startswith(_FROZEN)
+            }
         else:
-            if phase.test_accuracy is None:
-                self._score(network, phase)
-            self._score_holdout(strategy.federation, phase)
-        self._folder.save_phase(strategy.name, network, self._plan.model)
+            self._summary.phases.append(PhaseSummary(name=strategy.name))
+        self._restored, phase = {}, self._summary.phases[-1]
+        frozen = FrozenInputs(
+            {name: pack(module) for name, module in strategy.frozen().items()} | kept
+        )
+        began = time.monotonic() - phase.seconds
+        self._exchange.bytes_up, self._exchange.bytes_down = phase.bytes_up, phase.bytes_down
+
+        for step in strategy.rounds[position.steps :]:
+            round_began = time.monotonic()
+            position.steps += 1
+            outcome = self._run_round(strategy, frozen, progress)
+            if step.trains:
+                phase.rounds, position.lines = phase.rounds + 1, position.lines + 1
+                if strategy.classifies:
+                    ledger.score(network, phase)
+                ledger.add_round(phase, outcome, time.monotonic() - round_began)
+            phase.bytes_up, phase.bytes_down = self._exchange.bytes_up, self._exchange.bytes_down
+            phase.seconds = round(time.monotonic() - began, 2)
+            ledger.save()
+            self._checkpoint_round(strategy, frozen)
+            if step.trains:
+                progress.announce(
+                    round_line(strategy.title(step), outcome.metrics, phase.test_accuracy)
+                )
+
+        ledger.folder.save_phase(strategy.name, network, self._plan.model)
+        if strategy.classifies:
+            ledger.score(network, phase)
+            self._score_holdout(phase)
+        else:
+            ledger.score_features(network, phase)
         phase.seconds = round(time.monotonic() - began, 2)
 
     def _run_round(
-        self, strategy: PhaseStrategy, position: int, exchange: Exchange, progress: Progress
+        self, strategy: PhaseStrategy, frozen: FrozenInputs, progress: Progress
     ) -> Outcome:
-        step = strategy.rounds[position - 1]
-        title = _title(strategy, step)
+        number = self._position.steps
+        step, exchange = strategy.rounds[number - 1], self._exchange
+        title = strategy.title(step)
         messages = strategy.configure_train(
-            position, strategy.arrays(position), ConfigRecord(), self._grid
+            number, strategy.arrays(number), ConfigRecord(), exchange.grid
         )
 
         def counting(replies: Iterable[Message]) -> Iterator[Message]:
@@ -163,89 +166,70 @@ class Runner:
                 progress.advance(step.work / len(messages), title)
                 yield reply
 
-        arrays, _ = strategy.aggregate_train(position, counting(exchange.replies(messages)))
+        addressed = zip((site.name for site in strategy.asked), messages, strict=True)
+        replies = exchange.replies(addressed, frozen, self._settings.round_timeout)
+        arrays, _ = strategy.aggregate_train(number, counting(replies))
         outcome = strategy.outcome
-        if not outcome.counted:
-            raise RunError(f"Every site failed in {title}. {_by_cause(outcome.left_out)}")
         if outcome.left_out:
-            self._warn(f"Left out of {title}: {_by_cause(outcome.left_out)}")
+            self._ledger.warn(f"Left out of {title}: {by_cause(outcome.left_out)}")
         for warning in outcome.warnings:
-            self._warn(warning)
-        if arrays is not None:
-            strategy.adopt(position, arrays)
+            self._ledger.warn(warning)
+        strategy.adopt(number, arrays)
         return outcome
 
-    def _score(self, network: Network, phase: PhaseSummary) -> None:
-        if (agreement := self._scorer.agreement(network)) and agreement.percent is not None:
-            phase.add_accuracy(agreement.percent)
-            self._summary.test_accuracy = agreement.percent
-            self._summary.balanced_accuracy = agreement.balanced_percent
-            self._latest = agreement
+    def _checkpoint_round(self, strategy: PhaseStrategy, frozen: FrozenInputs) -> None:
+        # A frozen input is stored only if the network no longer holds it.
+        moved_on = {
+            _FROZEN + name: frozen.weights[name]
+            for name, module in strategy.frozen().items()
+            if digest(pack(module)) != frozen.digests[name]
+        }
+        state, arrays = strategy.snapshot()
+        self._position.number += 1
+        self._save_checkpoint(state, arrays | moved_on)
 
-    def _score_holdout(self, federation: Federation, phase: PhaseSummary) -> None:
-        holding = {site.name: site for site in self._summary.sites if site.held_out}
-        query = Query("holdout", True, {"agreement": (3, len(federation.model.classes))})
-        if not holding or not (reports := self._ask(query, federation, only=holding)):
-            return
-        counts = {name: report.statistics["agreement"] for name, report in reports.items()}
-        for name, site in holding.items():
-            site.holdout_agreement = Agreement(counts[name]).percent if name in counts else None
-        self._latest = total = Agreement(np.sum(list(counts.values()), axis=0))
-        self._summary.holdout_agreement = phase.holdout_agreement = total.percent
-        self._summary.balanced_holdout_agreement = total.balanced_percent
-
-    def _ask(
-        self, query: Query, federation: Federation, only: Container[str] | None = None
-    ) -> dict[str, Report]:
-        """Return the reports by site. A site that gives none is named in a warning."""
-        sites = [site for site in federation.sites if only is None or site.name in only]
-        answers = ask(query, sites, federation, self._grid, self._folder.path)
-        if notes := {name: "; ".join(r.notes) for name, r in answers.reports.items() if r.notes}:
-            self._warn(_by_cause(notes))
-        if answers.failures:
-            self._warn(f"The task {query.task} failed at {_by_cause(answers.failures)}")
-        return answers.reports
-
-    def _record(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:
-        self._folder.add_round(
-            {
-                "phase": phase.name,
-                "round": phase.rounds,
-                "seconds": round(seconds, 3),
-                "sites": outcome.counted,
-                "left_out": outcome.left_out,
-                **outcome.metrics,
-                "test_accuracy": phase.test_accuracy,
-            }
+    def _save_checkpoint(self, state: dict[str, JsonValue], arrays: Models) -> None:
+        federation = self._federation
+        self._position.strategy = state
+        record = Record(
+            run_id=federation.run_id,
+            model=federation.model,
+            sites=federation.sites,
+            summary=self._summary,
+            position=self._position,
+        )
+        self._ledger.folder.checkpoints.save(
+            Checkpoint(record, {**arrays, "network": pack(federation.network)})
         )
 
-    def _warn(self, text: str) -> None:
-        self._summary.warnings.append(text)
-        emit(Event("warning", text))
+    def _score_holdout(self, phase: PhaseSummary) -> None:
+        holding = {site.name for site in self._summary.sites if site.held_out}
+        if sites := [site for site in self._federation.sites if site.name in holding]:
+            counts = {"agreement": (3, len(self._plan.model.classes))}
+            answers = self._ask(Query("holdout", self._settings.round_timeout, True, counts), sites)
+            self._require_enough(answers, "scoring its held-out images")
+            self._ledger.add_holdout(answers.reports, phase)
 
-    def _save_summary(self) -> None:
-        self._summary.seconds = round(time.monotonic() - self._started, 2)
-        self._folder.write_summary(self._summary)
+    def _close(self) -> None:
+        federation = self._federation
+        self._ledger.folder.save_result(federation.network, federation.model)
+        emit(Event("tick", "Listing suspect labels", 1.0))
+        trained_on = sum(site.labelled for site in federation.sites)
+        timeout = self._settings.federation.prepare_timeout
+        query = Query("close", timeout, True, {"noise_rate": ()}, {"trained_on": trained_on})
+        answers = self._ask(query, federation.sites)
+        self._require_enough(answers, "taking the model and listing its suspects")
+        self._ledger.add_noise_rates(answers.reports)
+        self._ledger.warn_of_neglected_classes()
 
+    def _ask(self, query: Query, sites: Sequence[Site]) -> Answers:
+        answers = ask(query, sites, self._federation, self._exchange)
+        if notes := {name: "; ".join(r.notes) for name, r in answers.reports.items() if r.notes}:
+            self._ledger.warn(by_cause(notes))
+        return answers
 
-def _title(strategy: PhaseStrategy, step: Round) -> str:
-    if not step.trains:
-        return f"{strategy.name} ({step.task})"
-    return f"{strategy.name} round {step.number}/{strategy.settings.rounds}"
-
-
-def _round_line(
-    strategy: PhaseStrategy, step: Round, outcome: Outcome, accuracy: float | None
-) -> str:
-    parts = [
-        _title(strategy, step),
-        *(f"{name} {value:.3f}" for name, value in outcome.metrics.items()),
-    ]
-    return "  ".join(parts if accuracy is None else [*parts, f"accuracy {accuracy:.2f}%"])
-
-
-def _by_cause(failures: dict[str, str]) -> str:
-    sites: dict[str, list[str]] = {}
-    for name, cause in failures.items():
-        sites.setdefault(cause, []).append(name)
-    return " ".join(f"{', '.join(names)}: {cause.rstrip('.')}." for cause, names in sites.items())
+    def _require_enough(self, answers: Answers, doing: str) -> None:
+        asked = len(answers.reports) + len(answers.failures)
+        require_quorum(len(answers.reports), quorum(self._settings, asked), answers.failures, doing)
+        if answers.failures:
+            self._ledger.warn(f"Failed in {doing}: {by_cause(answers.failures)}")

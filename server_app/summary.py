@@ -17,6 +17,7 @@ class SiteSummary(BaseModel):
     noise_rate: float | None = None
     estimated_noise_rate: float | None = None
     holdout_agreement: float | None = None
+    rounds_missed: int = 0
 
     @property
     def trainable(self) -> int:
@@ -38,6 +39,8 @@ class PhaseSummary(BaseModel):
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    images_asked: int = 0
+    images_counted: int = 0
 
     def add_accuracy(self, accuracy: float) -> None:
         self.test_accuracy = accuracy
@@ -56,7 +59,15 @@ class Summary(BaseModel):
     seconds: float = 0.0
     phases: list[PhaseSummary] = []
     sites: list[SiteSummary]
+    counted_share: float | None = None
+    resumes: list[str] = []
     warnings: list[str] = []
     error: str | None = None
     hardware: str
     fedltf_version: str = __version__
+
+    def count_images(self, phase: PhaseSummary, counted: int, asked: int) -> None:
+        phase.images_counted += counted
+        phase.images_asked += asked
+        total = sum(each.images_asked for each in self.phases)
+        self.counted_share = sum(each.images_counted for each in self.phases) / total

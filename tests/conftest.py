@@ -1,11 +1,12 @@
 import signal
 
 import pytest
+import torch
 from hypothesis import settings
 from support import TINY
 
 import fedltf
-from fedltf.runtimes import NO_TELEMETRY
+from fedltf.processes import NO_TELEMETRY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -21,6 +22,8 @@ def isolated_environment(tmp_path_factory):
         for name, value in NO_TELEMETRY.items():
             patch.setenv(name, value)
         patch.setenv("FEDLTF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")  # Runs repeat bit for bit only at one thread count.
+        torch.set_num_threads(1)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fedltf.runtimes.superlink import free_port
+from fedltf.processes import free_port
 from fedltf_core.settings.resolve import resolve_settings
 
 ROOT = Path(__file__).resolve().parent.parent

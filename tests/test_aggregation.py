@@ -9,7 +9,7 @@ from support import metrics_of, weights_of
 
 from client_app.tasks import TASKS
 from fedltf_core.data import shares
-from server_app.aggregators import WeightedMean
+from server_app.aggregators.base import WeightedMean
 
 
 def mean_of(replies):

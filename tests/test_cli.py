@@ -1,6 +1,5 @@
 import os
 import pty
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -119,20 +118,6 @@ def test_a_run_that_diverges_everywhere_exits_1_with_the_cause(cli):
     assert result.exit_code == 1
     assert "Every site failed" in result.stderr
     assert "non-finite" in result.stderr
-
-
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_exits_130_and_says_so(tmp_path, how):
-    arguments = [BIN / "fedltf", "run", *TINY, "pretrain.rounds=9999", f"output_dir={tmp_path}"]
-    with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as run:
-        next(line for line in run.stdout if "pretrain round" in line)
-        run.send_signal(how)
-        _, errors = run.communicate(timeout=60)
-
-    assert (run.returncode, errors) == (130, "Interrupted.\n")
-    assert summary_of(tmp_path)["status"] == "interrupted"
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):

@@ -9,6 +9,7 @@ from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core import protocol
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, decode_event
+from fedltf_core.settings.schema import FederationSettings
 from server_app import roster
 from server_app.exchange import Exchange
 
@@ -28,7 +29,7 @@ def numbered_app(worked, on_work=lambda: None):
 
 
 def three_messages():
-    return [Message(RecordDict(), 2, "train", group_id=str(number)) for number in range(3)]
+    return [(str(n), Message(RecordDict(), 2, "train", group_id=str(n))) for n in range(3)]
 
 
 class FirstIsSlowGrid(InProcessGrid):
@@ -59,9 +60,17 @@ def test_early_replies_wait_on_disk_for_their_turn(tmp_path):
 def test_the_wait_for_nodes_has_a_deadline(tmp_path, monkeypatch):
     grid = InProcessGrid(ClientApp())
     monkeypatch.setattr(grid, "get_node_ids", list)
-    monkeypatch.setattr(roster, "_JOIN_SECONDS", 0.2)
     with pytest.raises(RunError, match="No Flower node joined"):
-        roster.gather_sites(grid, Exchange(grid, tmp_path), [])
+        roster.SimulatedRoster(
+            Exchange(grid, tmp_path), FederationSettings(fraction=1, join_timeout=0.2)
+        )
+
+
+def test_no_more_messages_are_under_way_than_the_window_allows(tmp_path):
+    waiting = []
+    grid = InProcessGrid(numbered_app([], lambda: waiting.append(len(grid._waiting))))
+    list(Exchange(grid, tmp_path, window=2).replies(three_messages()))
+    assert waiting == [1, 1, 0]
 
 
 @given(st.text(), st.floats(0, 1), st.text("INFO :[]{}"))

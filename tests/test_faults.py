@@ -58,15 +58,21 @@ def crash(report):
 def test_a_bad_reply_is_left_out_as_if_its_site_had_crashed(train, monkeypatch, change, cause):
     with monkeypatch.context() as patch:
         tamper(patch, "supervised", crash)
-        without_the_site = train("method=fedavg")
+        without_the_site = train("method=fedavg", "federation.min_sites=3")
     tamper(monkeypatch, "supervised", change)
 
-    result = train("method=fedavg")
+    result = train("method=fedavg", "federation.min_sites=3")
 
     assert same_weights(weights_of(result.folder), weights_of(without_the_site.folder))
     assert metrics_of(result.folder)[0]["sites"] == ["site-00", "site-01", "site-03"]
     assert "site-02" in result.summary["warnings"][0]
     assert cause in result.summary["warnings"][0]
+
+
+def test_by_default_one_failed_site_stops_the_run(train, monkeypatch):
+    tamper(monkeypatch, "supervised", crash)
+    with pytest.raises(fedltf.RunError, match=r"Only 3 of the 4 sites .* site-02: MemoryError"):
+        train("method=fedavg")
 
 
 def test_when_every_site_fails_the_run_fails_with_the_cause_and_keeps_its_stages(
@@ -160,7 +166,7 @@ def test_a_round_that_did_not_count_leaves_no_trace_in_the_sites_state(train, mo
         return report
 
     monkeypatch.setitem(TASKS, "byol", lost_in_round_two)
-    warnings = train("pretrain.rounds=4").summary["warnings"]
+    warnings = train("pretrain.rounds=4", "federation.min_sites=3").summary["warnings"]
 
     assert asked_for == [None, 1, 1, 3]
     assert len(warnings) == 1
@@ -194,7 +200,7 @@ def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):
         return honest(job)
 
     monkeypatch.setitem(TASKS, "prepare", under_a_server_with_a_gpu)
-    (warning,) = train("method=fedavg").summary["warnings"]
+    warning = train("method=fedavg").summary["warnings"][0]
 
     assert "site-03: training runs on cpu" in warning
 

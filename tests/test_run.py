@@ -11,7 +11,7 @@ from PIL import Image
 from support import BIN, command, metrics_of, same_weights, summary_of, weights_of
 
 import fedltf
-from client_app import site_data
+from client_app import shares
 from fedltf_core.data import review
 from fedltf_core.data.shares import deal
 from fedltf_core.data.sources import load_dataset
@@ -21,7 +21,9 @@ from server_app import preflight
 def test_the_run_folder_is_complete(finished):
     summary, folder = finished
 
-    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    files = {
+        path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file()
+    }
     assert files == {
         *("config.yaml", "metrics.jsonl", "summary.json", "model.safetensors"),
         *(f"checkpoints/{phase}.safetensors" for phase in ("pretrain", "probe", "finetune")),
@@ -74,8 +76,8 @@ def test_only_the_linear_layer_travels_in_the_probe(finished):
     probe = finished.summary["phases"][1]
     layer, encoder = 4 * (2048 * 10 + 10), 4 * 101_968
     assert probe["bytes_up"] == pytest.approx(2 * 4 * layer, rel=0.02)
-    # Each site also gets the encoder once, with the first round's order a second time.
-    assert probe["bytes_down"] == pytest.approx(3 * 4 * layer + 4 * encoder, rel=0.02)
+    # Each site also gets the encoder, once.
+    assert probe["bytes_down"] == pytest.approx(2 * 4 * layer + 4 * encoder, rel=0.02)
 
 
 def test_the_same_seed_gives_the_same_weights_and_leaves_global_randomness_alone(finished, train):
@@ -106,9 +108,9 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
         )
         return dataclasses.replace(dataset, train=train_split, test=test)
 
-    for module in (site_data, review):
+    for module in (shares, review):
         monkeypatch.setattr(module, "deal", with_other_truth)
-    for module in (site_data, preflight):
+    for module in (shares, preflight):
         monkeypatch.setattr(module, "load_dataset", with_other_labels)
     altered = train(*job)
 

@@ -8,10 +8,12 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import BIN, ROOT, TINY, command, same_weights, summary_of, weights_of
+from support import BIN, ROOT, TINY, command, same_weights, settings_for, summary_of, weights_of
 
+import fedltf
+from fedltf.processes import free_port, stop_processes_of
+from fedltf.runtimes.ray import Workers, cluster_workers, local_workers
 from fedltf.runtimes.staging import BUNDLED
-from fedltf.runtimes.superlink import free_port, stop_processes_of
 
 pytestmark = pytest.mark.slow
 
@@ -117,43 +119,60 @@ def test_ray_agrees_with_the_in_process_run_and_leaves_no_process(in_process, tm
     assert marked_processes(str(tmp_path)) == []
 
 
-def test_a_failure_on_ray_exits_1_with_the_cause(tmp_path):
-    diverging = ("method=fedavg", "train.lr=1e30", "runtime=ray", "output_dir=.")
-    result = command(BIN / "fedltf", "run", *TINY, *diverging, cwd=tmp_path)
+def test_ray_stays_on_loopback_and_survives_an_interrupt_and_a_dead_worker(tmp_path):
+    job = (*JOB, "method=fedavg", "train.rounds=40", "model=lenet5")
 
-    assert result.returncode == 1
-    assert "non-finite" in result.stderr
-    assert summary_of(tmp_path)["status"] == "failed"
+    def until_a_round(*arguments, then):
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [BIN / "fedltf", *arguments], cwd=tmp_path, env=environment, **pipes
+        ) as run:
+            try:
+                next(line for line in run.stdout if "train round" in line)
+                family = psutil.Process(run.pid).children(recursive=True)
+                then(run, family)
+                errors = run.communicate(timeout=120)[1]
+            finally:
+                run.terminate()
+        assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+        assert "To go on: fedltf resume" in errors
+        return run.returncode, summary_of(tmp_path / "run")["status"], errors
+
+    def interrupt(run, family):
+        pids = {process.pid for process in family}
+        listening = [c for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
+        run.send_signal(signal.SIGINT)
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+    def kill_the_worker(run, family):
+        next(
+            process for process in family if "ray::ClientApp" in " ".join(process.cmdline())
+        ).kill()
+
+    assert until_a_round("run", *job, "runtime=ray", "output_dir=run", then=interrupt)[:2] == (
+        130,
+        "interrupted",
+    )
+    assert not list(tmp_path.glob("run/.spool*"))
+    code, status, errors = until_a_round("resume", "run", then=kill_the_worker)
+    assert (code, status) == (1, "failed")
+    assert "its Ray worker died" in errors
+
+    resumed = fedltf.resume(tmp_path / "run", "runtime=inprocess").folder
+    straight = fedltf.run(*job, f"output_dir={tmp_path / 'straight'}").folder
+    assert same_weights(weights_of(resumed), weights_of(straight))
 
 
-def test_ray_listens_on_loopback_only_and_an_interrupt_stops_it_all(tmp_path):
-    arguments = [
-        BIN / "fedltf",
-        "run",
-        *TINY,
-        "runtime=ray",
-        "pretrain.rounds=9999",
-        "output_dir=.",
-    ]
-    environment = {**os.environ, "TEST_MARK": str(tmp_path)}
-    with subprocess.Popen(
-        arguments, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
-    ) as run:
-        try:
-            next(line for line in run.stdout if "pretrain round" in line)
-            family = psutil.Process(run.pid).children(recursive=True)
-            pids = {process.pid for process in family}
-            listening = {
-                c.laddr.ip
-                for c in psutil.net_connections()
-                if c.pid in pids and c.status == "LISTEN"
-            }
-        finally:
-            run.send_signal(signal.SIGINT)
-            run.communicate(timeout=60)
+def test_workers_are_capped_by_the_machine_the_sites_and_the_user():
+    def on_ray(*overrides):
+        return settings_for("runtime=ray", *overrides)
 
-    assert run.returncode == 130
-    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    assert summary_of(tmp_path)["status"] == "interrupted"
-    assert not list(tmp_path.glob(".spool*"))
-    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    machines = [{"CPU": 7.0, "GPU": 1.0}, {"CPU": 32.0}]
+    assert cluster_workers(on_ray(), machines) == Workers(10, 1, 0)
+    assert cluster_workers(on_ray("ray.cpus=8"), machines) == Workers(4, 8, 0)
+    assert cluster_workers(on_ray("ray.gpus=0.5"), machines) == Workers(2, 1, 0.5)
+    assert cluster_workers(on_ray("ray.workers=3"), machines).count == 3
+    assert local_workers(on_ray("ray.workers=30", "ray.cpus=2"), False) == Workers(10, 2, 0)
+    with pytest.raises(fedltf.SettingsError, match="Ask for less"):
+        cluster_workers(on_ray("ray.cpus=64"), machines)

@@ -171,7 +171,8 @@ def test_the_docs_name_every_setting():
     page = (ROOT / "docs" / "settings.md").read_text()
     runs = [
         ("data=cifar10n", "noise=asymmetric", "partition=dirichlet", "model=pretrained"),
-        ("data=table", "data.labels=x"),
+        ("data=table", "data.labels=x", "aggregator=krum"),
+        ("aggregator=trimmed_mean",),
     ]
     names = {
         key.rpartition(".")[2] for run in runs for key in leaves(settings_for(*run).as_written())

@@ -15,6 +15,5 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "finetune": finetune.finetune,
     "supervised": supervised.supervised,
     "holdout": holdout.score_holdout,
-    "suspects": lifecycle.list_suspects,
     "close": lifecycle.close,
 }

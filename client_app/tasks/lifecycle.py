@@ -1,10 +1,14 @@
 """The tasks that open and close every method."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from client_app.job import Job
 from fedltf_core.files import write_json, write_text
+from fedltf_core.model_file import MODEL_FILE, save_model
+from fedltf_core.models import blank
 from fedltf_core.protocol import Report
 from fedltf_core.suspects.evidence import ShiftedFeatures
 from fedltf_core.suspects.files import suspects_csv, suspects_of, suspects_page
@@ -13,20 +17,35 @@ from fedltf_core.suspects.ranking import judge
 
 def prepare(job: Job) -> Report:
     """Make the site's images ready, and note in its folder what it holds."""
+    data_digest = job.take_stock()
     classes, labels = job.order.model.classes, job.data.labels
     counts = labels[labels >= 0].bincount(minlength=len(classes)).tolist()
     holdings = {"images": len(job.data), "per_class": dict(zip(classes, counts, strict=True))}
     write_json(job.folder.root / "site.json", {"name": job.order.site, **holdings})
-    if job.hardware.device.type != job.order.options["server_device"]:
+    if not job.node and job.hardware.device.type != job.order.options["server_device"]:
         job.notes.append(
             f"training runs on {job.hardware.device.type}, not on the server's device. Under "
             "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
         )
-    return job.report({})
+    data = job.data
+    sizes = [len(data), data.trainable - data.labelled, len(data) - data.trainable]
+    return replace(job.report({}, holdings=sizes, per_class=counts), data_digest=data_digest)
 
 
-def list_suspects(job: Job) -> Report:
-    """Write the site's suspects. Only their share goes to the server; -1 if it is unknown."""
+def close(job: Job) -> Report:
+    """Leave the site its suspects and the model. Only a noise rate goes back; -1 if unknown."""
+    if job.node:
+        network = blank(job.network)
+        network.backbone = job.frozen("encoder", job.backbone)
+        network.head = job.head(network.features)
+        save_model(job.folder.root / MODEL_FILE, network, job.order.model)
+    rate = _list_suspects(job)
+    report = job.report({}, noise_rate=-1 if rate is None else rate)
+    job.folder.clear_working_files()
+    return report
+
+
+def _list_suspects(job: Job) -> float | None:
     data, spec, trained_on = job.data, job.order.model, job.order.options["trained_on"]
     assert isinstance(trained_on, int)
     if spec.label_free_backbone:
@@ -52,10 +71,4 @@ def list_suspects(job: Job) -> Report:
         table="suspects.csv",
     )
     write_text(job.folder.root / "suspects.html", page)
-    return job.report({}, noise_rate=-1 if verdicts.noise_rate is None else verdicts.noise_rate)
-
-
-def close(job: Job) -> Report:
-    report = job.report({})
-    job.folder.clear_working_files()
-    return report
+    return verdicts.noise_rate

@@ -7,14 +7,10 @@ from pathlib import Path
 
 from fedltf_core.settings.schema import Settings
 
-NO_TELEMETRY = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
-
 
 def run_in(settings: Settings, overrides: Sequence[str]) -> None:
     """Run to the end in the runtime that the settings name, whose module has that name."""
     run_config = {"overrides": shlex.join(overrides), "working-dir": str(Path.cwd())}
+    if settings.resumed:
+        run_config["resume"] = str(settings.output_dir)
     import_module(f"{__name__}.{settings.runtime}").run(settings, run_config)

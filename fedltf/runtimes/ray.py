@@ -1,9 +1,12 @@
 """Flower's simulation runtime on Ray: sites train side by side, each worker a process."""
 
+import json
 import os
+import subprocess
+import sys
 import tempfile
-from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,73 +14,108 @@ import psutil
 import torch
 
 from fedltf.runtimes.staging import stage_app
-from fedltf.runtimes.superlink import SuperLink, private_superlink
+from fedltf.runtimes.submission import Submission, ending_noted
+from fedltf.runtimes.superlink import private_superlink
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.errors import RunError, SettingsError
-from fedltf_core.events import Event, decode_event, emit
-from fedltf_core.hardware import Hardware
+from fedltf_core.errors import SettingsError
+from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
-from server_app.preflight import preflight
+from server_app.preflight import check_machine, preflight
 from server_app.run_folder import RunFolder
 
-_MOST_WORKERS = 8
+_MOST_LOCAL_WORKERS, _MOST_CLUSTER_WORKERS = 8, 64
 _BYTES_PER_WORKER = 2 << 30
+_CONNECT_SECONDS = 45
+_LIST_MACHINES = """
+import json, sys, ray
+ray.init(sys.argv[1], logging_level="ERROR")
+print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))
+"""
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    cpus: int
+    gpus: float
 
 
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     if find_spec("ray") is None:
         raise SettingsError("runtime=ray needs Ray, which is not installed. Use runtime=inprocess.")
+    on_gpu, address = check_machine(settings).device.type == "cuda", settings.ray.address
     try:
-        plan = preflight(settings)  # Refuses bad input before Ray's slow start.
+        if not settings.resumed:
+            settings = preflight(settings).settings  # Refuses bad input before Ray's slow start.
     finally:
         load_dataset.cache_clear()
-    settings, hardware = plan.settings, plan.hardware
-    del plan
-    folder = RunFolder(settings.output_dir)
-    try:
-        with tempfile.TemporaryDirectory(prefix="fedltf-", ignore_cleanup_errors=True) as scratch:
-            app = stage_app(Path(scratch, "fedltf"), {**run_config, "events": "encoded"})
-            with private_superlink(Path(scratch)) as superlink:
-                _submit_and_follow(superlink, app, _resources(settings, hardware), folder)
-    except KeyboardInterrupt:
-        folder.mark_ended("interrupted")
-        raise
-    except RunError as error:
-        folder.mark_ended("failed", str(error))
-        raise
-
-
-def _resources(settings: Settings, hardware: Hardware) -> str:
-    cpus = min(torch.get_num_threads(), os.cpu_count() or 1)
-    by_memory = max(1, psutil.virtual_memory().available // _BYTES_PER_WORKER)
-    workers = min(cpus, settings.partition.sites, by_memory, _MOST_WORKERS)
-    each = cpus // workers
-    emit(Event("note", f"Starting Ray. Workers: {workers}; CPU cores for each: {each}."))
-    gpu_share = int(100 / workers) / 100 if hardware.device.type == "cuda" else 0.0
-    return (
-        f"num-supernodes={workers} init-args-num-cpus={workers * each} "
-        f"client-resources-num-cpus={each} client-resources-num-gpus={gpu_share}"
+    workers = (
+        cluster_workers(settings, _machines(address))
+        if address
+        else local_workers(settings, on_gpu)
     )
+    doing = f"Joining Ray at {address}" if address else "Starting Ray"
+    shares = f"CPU cores for each: {workers.cpus}; GPU share: {workers.gpus:g}"
+    emit(Event("note", f"{doing}. Workers: {workers.count} (ray.workers); {shares}."))
+    resources = (
+        f"num-supernodes={workers.count} client-resources-num-cpus={workers.cpus} "
+        f"client-resources-num-gpus={workers.gpus}"
+    )
+    if not address:
+        resources += f" init-args-num-cpus={workers.count * workers.cpus}"
+    # Flower fills a cluster with workers, so there only the messages under way can cap them.
+    window = workers.count if address else 4 * workers.count
+    folder = RunFolder(settings.output_dir)
+    with (
+        ending_noted(folder),
+        tempfile.TemporaryDirectory(prefix="fedltf-", ignore_cleanup_errors=True) as scratch,
+    ):
+        app = stage_app(
+            Path(scratch, "fedltf"), {**run_config, "events": "encoded", "window": str(window)}
+        )
+        with private_superlink(Path(scratch), address) as control:
+            Submission(control, folder).follow(app, "--federation-config", resources)
 
 
-def _submit_and_follow(superlink: SuperLink, app: Path, resources: str, folder: RunFolder) -> None:
-    failure = None
-    log_tail: deque[str] = deque(maxlen=20)
-    with superlink.flwr("run", str(app), "--stream", "--federation-config", resources) as stream:
-        assert stream.stdout is not None
-        try:
-            for line in stream.stdout:
-                if (event := decode_event(line)) is None:
-                    log_tail.append(line)
-                elif event.kind == "failure":
-                    failure = event
-                else:
-                    emit(event)
-        finally:
-            stream.kill()
-    # `flwr run` exits 0 even when the run fails, so its status says nothing.
-    if failure:
-        refused = failure.exit_code == SettingsError.exit_code
-        raise (SettingsError if refused else RunError)(failure.text)
-    if (folder.read_summary() or {}).get("status") != "completed":
-        raise RunError(f"The run on Ray stopped early. Flower's log ends:\n{''.join(log_tail)}")
+def local_workers(settings: Settings, on_gpu: bool) -> Workers:
+    asked, cores = settings.ray, min(torch.get_num_threads(), os.cpu_count() or 1)
+    if asked.gpus and not on_gpu:
+        raise SettingsError(f"ray.gpus={asked.gpus:g} needs a CUDA device. Drop it.")
+    by_memory = psutil.virtual_memory().available // _BYTES_PER_WORKER
+    fitting = max(1, min(cores // (asked.cpus or 1), by_memory, _MOST_LOCAL_WORKERS))
+    count = min(asked.workers or fitting, settings.partition.sites)
+    if asked.gpus:
+        count = min(count, torch.cuda.device_count() * int(1 / asked.gpus))
+    gpus = asked.gpus if asked.gpus is not None else int(100 / count) / 100 if on_gpu else 0.0
+    return Workers(count, asked.cpus or max(1, cores // count), gpus)
+
+
+def cluster_workers(settings: Settings, machines: list[dict[str, float]]) -> Workers:
+    cpus, gpus = settings.ray.cpus or 1, settings.ray.gpus or 0.0
+    room = sum(
+        int(min(each.get("CPU", 0) / cpus, each.get("GPU", 0) / gpus if gpus else float("inf")))
+        for each in machines
+    )
+    if not room:
+        raise SettingsError(
+            f"No machine at ray.address={settings.ray.address} has ray.cpus={cpus} and "
+            f"ray.gpus={gpus:g}. Ask for less."
+        )
+    most = settings.ray.workers or _MOST_CLUSTER_WORKERS
+    return Workers(min(room, most, settings.partition.sites), cpus, gpus)
+
+
+def _machines(address: str) -> list[dict[str, float]]:
+    """Ask in another process, because Ray goes on trying a wrong address for minutes."""
+    try:
+        command = [sys.executable, "-I", "-c", _LIST_MACHINES, address]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_CONNECT_SECONDS)
+        if answer.returncode == 0:
+            return list(json.loads(answer.stdout.splitlines()[-1]))
+        cause = answer.stderr.strip().rpartition("\n")[2]
+    except subprocess.TimeoutExpired:
+        cause = f"no answer in {_CONNECT_SECONDS} s"
+    raise SettingsError(
+        f"ray.address={address} cannot be joined ({cause:.300}). Give the head's HOST:PORT, and "
+        "run this on a machine of the cluster."
+    )

@@ -1,10 +1,10 @@
 """Lay the installed packages out as a Flower app, since a wheel holds no pyproject.toml."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedltf.control import toml_value
 from fedltf_core import __version__
 from fedltf_core.fingerprint import CODE_ROOT
 
@@ -35,8 +35,7 @@ def stage_app(folder: Path, run_config: Mapping[str, str]) -> Path:
         shutil.copytree(
             CODE_ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
         )
-    # A JSON string is also a TOML string.
-    lines = [f"{key} = {json.dumps(text, ensure_ascii=False)}" for key, text in run_config.items()]
+    lines = [f"{key} = {toml_value(text)}" for key, text in run_config.items()]
     pyproject = _PYPROJECT.format(version=__version__, config="\n".join(lines))
     (folder / "pyproject.toml").write_text(pyproject, encoding="utf-8")
     return folder

@@ -11,6 +11,7 @@ from fedltf_core.data.shares import Share, deal, group_numbers
 from fedltf_core.errors import SettingsError
 from fedltf_core.names import some
 from fedltf_core.settings.schema import Settings
+from fedltf_core.spreadsheet import as_path, as_text, csv_text
 
 MOST_UNREADABLE = 0.05
 
@@ -93,6 +94,11 @@ def problems_text(problems: Sequence[Problem]) -> str:
     return some([f"{each.path} ({each.problem})" for each in problems], 5)
 
 
+def problems_csv(problems: Sequence[Problem]) -> str:
+    rows = ([as_path(each.path), as_text(each.problem)] for each in problems)
+    return csv_text(["path", "problem"], rows)
+
+
 def _nothing_to_learn(dataset: Dataset) -> str | None:
     labels = np.unique(dataset.train.labels)
     present = [dataset.classes[label] for label in labels[labels != NO_LABEL]]
@@ -123,7 +129,7 @@ def _with_sites_that_fit(dataset: Dataset, settings: Settings) -> Settings:
     train = dataset.train
     if train.sites is not None:
         sites = len(set(train.sites))
-    elif train.files is None or "partition.sites" in settings.named:
+    elif train.files is None or settings.fixes("partition.sites"):
         return settings
     else:
         groups = len(train) if train.groups is None else int(group_numbers(train).max()) + 1

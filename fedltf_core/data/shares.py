@@ -66,6 +66,8 @@ def _parts(train: Split, settings: Settings) -> dict[str, Rows]:
         parts = partition(train.labels, settings.partition, generator)
     else:
         parts = partition_groups(train.labels, group_numbers(train), settings.partition, generator)
+    if settings.partition.names:
+        return dict(zip(settings.partition.names, parts, strict=True))
     digits = max(2, len(str(len(parts) - 1)))
     return {f"site-{index:0{digits}}": rows for index, rows in enumerate(parts)}
 

@@ -15,6 +15,6 @@ def split_names(value: object) -> object:
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
     names = [name for groups in _NAME.findall(text) if (name := tidy("".join(groups)))]
-    if len(names) < 2 or len(set(map(name_key, names))) < len(names):
-        raise ValueError("Give two or more different names, with commas between them")
+    if not names or len(set(map(name_key, names))) < len(names):
+        raise ValueError("Give different names, with commas between them")
     return names

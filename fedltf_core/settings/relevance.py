@@ -17,6 +17,11 @@ _OWN_DATA = ("folder", "sites", "table", "clothing1m")
 
 def refuse_conflicts(settings: Settings) -> None:
     _refuse_data_conflicts(settings)
+    if unknown := set(settings.aggregator.phases or ()) - settings.phases.keys():
+        raise SettingsError(
+            f"aggregator.phases names {min(unknown)}, which is no phase of {settings.method}. "
+            + suggestion(min(unknown), settings.phases)
+        )
     if settings.runtime == "ray" and ":" in settings.device:
         raise SettingsError(
             f"device={settings.device} cannot be used on Ray, which numbers its workers' GPUs "
@@ -39,8 +44,13 @@ def _refuse_data_conflicts(settings: Settings) -> None:
         )
     if data.type not in _OWN_DATA:
         return
+    if settings.runtime == "deploy" and (data.type != "sites" or data.path):
+        raise SettingsError(
+            "Deployed sites read their own images, named in their node config. Drop data and "
+            "data.path; data.test can name a test set on the server."
+        )
     key, example = ("labels", "labels.csv") if data.type == "table" else ("path", "images")
-    if getattr(data, key) is None:
+    if getattr(data, key) is None and not settings.sites_bring_data:
         raise SettingsError(f"data={data.type} needs data.{key}, as in data.{key}={example}.")
     if settings.noise.type == "asymmetric":
         raise SettingsError(
@@ -73,6 +83,14 @@ def _missing_for(key: str, settings: Settings) -> str | None:
         return "a method with a pretrain phase, such as method=fedltf, and pretrain.rounds above 0"
     if key == "noise.blocks" and settings.data.images_of != "cifar100":
         return "data=cifar100"
+    if block == "ray" and settings.runtime != "ray":
+        return "runtime=ray"
+    if key == "data.train_images" and settings.sites_bring_data:
+        return "a simulation, or a public data set"
+    if key == "partition.sites" and settings.runtime == "deploy":
+        return (
+            "`flwr run`; a deployment has the sites that it lists" if settings.deployment else None
+        )
     if block == "partition" and settings.data.type == "sites":
         return "data that is not yet at sites, such as data=folder"
     if key in ("partition.alpha", "federation.fraction") and settings.partition.sites == 1:

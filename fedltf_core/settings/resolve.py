@@ -15,11 +15,32 @@ from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrid
 from fedltf_core.settings.schema import Settings, assign
 
 PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test")
+RESUME_KEYS = (
+    *("runtime", "device", "precision"),
+    *(
+        f"federation.{key}"
+        for key in ("min_sites", "round_timeout", "join_timeout", "prepare_timeout")
+    ),
+    *(f"ray.{key}" for key in ("address", "workers", "cpus", "gpus")),
+)
 
 
-def resolve_settings(overrides: Iterable[str], *, base_dir: Path) -> Settings:
-    """Resolve `key=value` overrides. Relative paths start from `base_dir`."""
+def resolve_settings(
+    overrides: Iterable[str],
+    *,
+    base_dir: Path,
+    deployed: bool = False,
+    deployment: Path | None = None,
+) -> Settings:
+    """Resolve `key=value` overrides. Relative paths start from `base_dir`.
+
+    Deployed sites bring their own data unless `data` is named. `deployment` is the folder that
+    `fedltf deploy init` wrote for them, if it did.
+    """
     given = split_overrides(overrides)
+    _refuse_runtime(given, deployed)
+    if deployed:
+        given.setdefault("data", "sites")
     chosen = {key: value for key, value in given.items() if key in GROUPS}
     for group, choice in chosen.items():
         if choice not in choices(group):
@@ -38,15 +59,41 @@ def resolve_settings(overrides: Iterable[str], *, base_dir: Path) -> Settings:
         if text == "null" and settable[key] is not None and not key.endswith(".max_batches"):
             raise SettingsError(f"{key} cannot be null. Leave it out to get {settable[key]}.")
         assign(tree, key, _value(key, text, base_dir))
+    if deployed:
+        tree |= {"runtime": "deploy", "deployment": deployment}
     if tree["output_dir"] is None:
         tree["output_dir"] = _unused_run_folder(base_dir / "runs", tree["method"])
     if tree["data"]["type"] == "table" and tree["data"]["labels"] and not tree["data"]["path"]:
         tree["data"]["path"] = Path(tree["data"]["labels"]).parent
 
+    settings = _validated({**tree, "named": tuple(given)}, given)
+    refuse_conflicts(settings)
+    refuse_idle_overrides(given, settings)
+    return settings
+
+
+def resumed_settings(stored: Settings, overrides: Iterable[str], folder: Path) -> Settings:
+    """Return a run's settings for going on, in the folder where it is now."""
+    given = split_overrides(overrides)
+    _refuse_runtime(given, stored.runtime == "deploy")
+    tree = {**stored.as_written(), "output_dir": folder, "resumed": True}
+    for key, text in given.items():
+        if key not in RESUME_KEYS:
+            raise SettingsError(
+                f"{key} cannot change in a resumed run. {suggestion(key, RESUME_KEYS)}"
+            )
+        assign(tree, key, None if text == "null" else text)
     settings = _validated(tree, given)
     refuse_conflicts(settings)
     refuse_idle_overrides(given, settings)
     return settings
+
+
+def _refuse_runtime(given: Mapping[str, str], deployed: bool) -> None:
+    if deployed and "runtime" in given:
+        raise SettingsError("runtime cannot affect a deployed run. Drop it.")
+    if given.get("runtime") == "deploy":
+        raise SettingsError("There is no runtime=deploy. Use `fedltf deploy run`.")
 
 
 def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
@@ -111,7 +158,7 @@ def _unused_run_folder(parent: Path, method: str) -> Path:
 
 def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
     try:
-        return Settings.from_written({**tree, "named": tuple(given)})
+        return Settings.from_written(tree)
     except ValidationError as error:
         problem = error.errors()[0]
         location = [str(part) for part in problem["loc"]]

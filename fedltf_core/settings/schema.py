@@ -16,6 +16,7 @@ Count = Annotated[int, Field(ge=1)]
 
 
 SMALLEST_IMAGE = 8
+_DEPLOYED_ROUND_SECONDS = 3600
 # Our names for CIFAR-N's label sets, and the keys in its files.
 LABEL_SETS = {
     "cifar10n": {
@@ -69,6 +70,7 @@ class ModelSettings(Choice):
 class PartitionSettings(Choice):
     sites: Count
     alpha: Positive | None = None
+    names: tuple[str, ...] | None = None  # Those of the deployed sites; no user sets it.
 
 
 class NoiseSettings(Choice):
@@ -78,6 +80,32 @@ class NoiseSettings(Choice):
 
 class FederationSettings(Block):
     fraction: Annotated[float, Field(gt=0, le=1)]
+    min_sites: Count | None = None
+    round_timeout: Positive | None = None
+    join_timeout: Positive = 600
+    prepare_timeout: Positive = 21600
+
+
+class RaySettings(Block):
+    address: str | None = None
+    workers: Count | None = None
+    cpus: Count | None = None
+    gpus: Fraction | None = None
+
+
+class AggregatorSettings(Choice):
+    phases: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    lr: Positive = 1.0
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
+    faulty: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def fewest_sites(self) -> int:
+        return {"median": 3, "trimmed_mean": 3, "krum": 2 * self.faulty + 3}.get(self.type, 1)
+
+    def in_phase(self, phase: str) -> "AggregatorSettings":
+        return self if phase in (self.phases or [phase]) else AggregatorSettings(type="mean")
 
 
 class AugmentSettings(Block):
@@ -160,21 +188,36 @@ class Settings(Block):
     seed: Annotated[int, Field(ge=0)]
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
     precision: Literal["auto", "fp32", "bf16"]
-    runtime: Literal["inprocess", "ray"]
+    runtime: Literal["inprocess", "ray", "deploy"]
     output_dir: Path
     data: DataSettings
     partition: PartitionSettings
     noise: NoiseSettings
     model: ModelSettings
     ssl: Choice
-    aggregator: Choice
+    aggregator: AggregatorSettings
     federation: FederationSettings
     phases: dict[str, AnyPhase]
+    ray: RaySettings = RaySettings()
+    deployment: Path | None = None
     named: tuple[str, ...] = ()
+    resumed: bool = False
+
+    @property
+    def sites_bring_data(self) -> bool:
+        return self.runtime == "deploy" and self.data.type == "sites"
+
+    @property
+    def round_timeout(self) -> float | None:
+        deployed = self.runtime == "deploy"
+        return self.federation.round_timeout or (_DEPLOYED_ROUND_SECONDS if deployed else None)
+
+    def fixes(self, key: str) -> bool:
+        return self.resumed or key in self.named
 
     def as_written(self) -> dict[str, Any]:
         """Return the settings keyed as overrides name them, each phase a top-level block."""
-        values = self.model_dump(mode="json", exclude_unset=True, exclude={"named"})
+        values = self.model_dump(mode="json", exclude_unset=True, exclude={"named", "resumed"})
         phases = values.pop("phases")
         return {**values, "phases": list(phases), **phases}
 
@@ -186,7 +229,7 @@ class Settings(Block):
 
     def with_values(self, values: Mapping[str, object]) -> Self:
         """Return a copy with other values, keyed as overrides name them."""
-        written = {**self.as_written(), "named": self.named}
+        written = {**self.as_written(), "named": self.named, "resumed": self.resumed}
         for key, value in values.items():
             assign(written, key, value)
         return self.from_written(written)
@@ -195,5 +238,5 @@ class Settings(Block):
 def assign(tree: dict[str, Any], key: str, value: object) -> None:
     *blocks, name = key.split(".")
     for block in blocks:
-        tree = tree[block]
+        tree = tree.setdefault(block, {})
     tree[name] = value

@@ -34,7 +34,8 @@ def true_class_chances(opinions: Tensor, labels: Tensor) -> Tensor:
         true = ((weights * scores).sum(dim=0) + _BIAS_SPREAD * bias).log_softmax(dim=1)
         mistakes = _USUAL_ODDS + _ODDS_SPREAD * odds + frequency + _PAIR_SPREAD * pairs
         confusion = (mistakes * (1 - torch.eye(classes))).log_softmax(dim=1)
-        return true + confusion.T[labels.clamp_min(0)] * (labels >= 0)[:, None]
+        both: Tensor = true + confusion.T[labels.clamp_min(0)] * (labels >= 0)[:, None]
+        return both
 
     optimiser = torch.optim.LBFGS(unknowns, max_iter=100, line_search_fn="strong_wolfe")
 

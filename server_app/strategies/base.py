@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from logging import INFO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common import log
@@ -13,8 +16,8 @@ from flwr.serverapp.strategy import Strategy
 from pydantic import JsonValue
 from torch import nn
 
-from fedltf_core.models import ModelSpec, Network
 from fedltf_core.protocol import (
+    KEPT_ROUNDS,
     Models,
     Order,
     Report,
@@ -24,21 +27,13 @@ from fedltf_core.protocol import (
     read_models,
 )
 from fedltf_core.seeds import numpy_generator
-from fedltf_core.settings.schema import Settings
-from fedltf_core.weights import pack, unpack
-from server_app.aggregators import AGGREGATORS, WeightedMean
+from fedltf_core.weights import pack, parameter_masks, unpack
+from server_app.aggregators import AGGREGATORS
+from server_app.aggregators.base import Aggregator, Situation, WeightedMean
 from server_app.checks import Expected, Form, RefusedReply, checked_report
+from server_app.exchange import SPOOL_PREFIX
+from server_app.federation import Federation, quorum, require_quorum, sites_per_round
 from server_app.roster import Site
-
-
-@dataclass(frozen=True)
-class Federation:
-    """What all phases share. Each takes `network` as the one before left it."""
-
-    settings: Settings
-    model: ModelSpec
-    network: Network
-    sites: list[Site]
 
 
 @dataclass(frozen=True)
@@ -69,6 +64,8 @@ class Outcome:
     left_out: dict[str, str] = field(default_factory=dict)
     statistics: Statistics = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    images_asked: int = 0
+    images_counted: int = 0
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -90,9 +87,10 @@ class PhaseStrategy(Strategy):
         self.federation = federation
         self.settings = federation.settings.phases[name]
         self.outcome = Outcome()
-        self.state: dict[str, JsonValue] = {}
-        self._last_counted: dict[str, int] = {}
-        self._asked: list[Site] = []
+        self.state: dict[str, JsonValue] = {}  # Whatever is kept here survives a resume.
+        self.asked: list[Site] = []
+        self._counted_rounds: dict[str, list[int]] = {}
+        self._aggregator_memory: Models = {}
         self._sent: dict[str, Form] = {}
 
     @abstractmethod
@@ -109,7 +107,7 @@ class PhaseStrategy(Strategy):
     def choose_sites(self, step: Round) -> list[Site]:
         settings = self.federation.settings
         sites = [site for site in self.federation.sites if self.images_at(site)]
-        count = max(1, round(settings.federation.fraction * len(sites)))
+        count = sites_per_round(settings, len(sites))
         order = numpy_generator(settings.seed, "sampling", self.name, step.number).permutation(
             len(sites)
         )
@@ -123,14 +121,14 @@ class PhaseStrategy(Strategy):
         self, step: Round, reports: Iterable[tuple[Site, Report]]
     ) -> tuple[Models, Statistics]:
         """Combine checked reports, weighting each site by its images."""
-        aggregator = AGGREGATORS[self.federation.settings.aggregator.type]
-        models = {name: aggregator() for name in step.models}
-        statistics = WeightedMean()
-        for _, report in reports:
-            for name, weights in report.models.items():
-                models[name].add(weights, report.images)
-            statistics.add(report.statistics, report.images)
-        return {name: model.result() for name, model in models.items()}, statistics.result()
+        with TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.federation.folder) as scratch:
+            models = {name: self._aggregator(step, name, Path(scratch)) for name in step.models}
+            statistics = WeightedMean()
+            for _, report in reports:
+                for name, weights in report.models.items():
+                    models[name].add(weights, report.images)
+                statistics.add(report.statistics, report.images)
+            return {name: model.result() for name, model in models.items()}, statistics.result()
 
     def review(self, step: Round, statistics: Statistics) -> list[str]:
         """Take in a round's combined statistics, and return what a person should be warned of."""
@@ -153,6 +151,27 @@ class PhaseStrategy(Strategy):
         work = epoch_cost * self.settings.local_epochs
         return [Round(n + 1, task, models, statistics, work) for n in range(self.settings.rounds)]
 
+    def title(self, step: Round) -> str:
+        if not step.trains:
+            return f"{self.name} ({step.task})"
+        return f"{self.name} round {step.number}/{self.settings.rounds}"
+
+    def snapshot(self) -> tuple[dict[str, JsonValue], Models]:
+        """Return all that the phase needs to go on, apart from the network."""
+        arrays = {f"model-{name}": pack(module) for name, module in self._own_modules().items()}
+        arrays |= {f"aggregator-{name}": kept for name, kept in self._aggregator_memory.items()}
+        return {"own": self.state, "counted": cast(JsonValue, self._counted_rounds)}, arrays
+
+    def restore(self, state: dict[str, Any], arrays: Models) -> None:
+        self.state, self._counted_rounds = state["own"], state["counted"]
+        for name, module in self._own_modules().items():
+            unpack(arrays[f"model-{name}"], module)
+        self._aggregator_memory = {
+            name.removeprefix("aggregator-"): kept
+            for name, kept in arrays.items()
+            if name.startswith("aggregator-")
+        }
+
     def arrays(self, server_round: int) -> ArrayRecord:
         modules = self.rounds[server_round - 1].models
         return models_record({name: pack(module) for name, module in modules.items()})
@@ -165,26 +184,26 @@ class PhaseStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         step = self.rounds[server_round - 1]
-        self._asked = self.choose_sites(step)
+        self.asked = self.choose_sites(step)
+        roster = self.federation.roster
+        roster.await_sites([site.name for site in self.asked], self._quorum())
         self._sent = {name: (tuple(array.shape), array.dtype) for name, array in arrays.items()}
         return [
             Message(
                 order_content(self._order(step, site), arrays),
-                site.node_id,
+                roster.node_of(site.name),
                 "train",
                 group_id=f"{self.name}-{server_round}",
             )
-            for site in self._asked
+            for site in self.asked
         ]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    ) -> tuple[ArrayRecord, MetricRecord]:
         step = self.rounds[server_round - 1]
         self.outcome = outcome = Outcome()
         models, outcome.statistics = self.combine(step, self._accepted(step, replies))
-        if not outcome.counted:
-            return None, None
         outcome.warnings += self.review(step, outcome.statistics)
         return models_record(models), MetricRecord(dict(outcome.metrics))
 
@@ -200,21 +219,46 @@ class PhaseStrategy(Strategy):
     def summary(self) -> None:
         log(INFO, "%s: %s", self.name, self.settings)
 
+    def _own_modules(self) -> dict[str, nn.Module]:
+        """Name the modules that travel and are not simply part of the network."""
+        parts = set(self.federation.network.modules())
+        return {n: m for step in self.rounds for n, m in step.models.items() if m not in parts}
+
+    def _quorum(self) -> int:
+        return quorum(self.federation.settings, len(self.asked), self.name)
+
+    def _aggregator(self, step: Round, model: str, scratch: Path) -> Aggregator:
+        settings, module = (
+            self.federation.settings.aggregator.in_phase(self.name),
+            step.models[model],
+        )
+        (scratch / model).mkdir()
+        memory = self._aggregator_memory.setdefault(model, {})
+        return AGGREGATORS[settings.type](
+            Situation(
+                settings,
+                pack(module),
+                parameter_masks(module),
+                step.trains,
+                memory,
+                scratch / model,
+            )
+        )
+
     def _order(self, step: Round, site: Site) -> Order:
-        return Order(
-            task=step.task,
-            site=site.name,
-            settings=self.federation.settings,
-            model=self.federation.model,
+        return self.federation.order(
+            step.task,
+            site,
             phase=self.name,
             round=step.number,
-            state_round=self._last_counted.get(site.name),
+            state_rounds=self._counted_rounds.get(site.name, []),
             labelled_only=self.needs_labels,
             options=self.options(step, site),
         )
 
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
-        for site, reply in zip(self._asked, replies, strict=True):
+        for site, reply in zip(self.asked, replies, strict=True):
+            self.outcome.images_asked += self.images_at(site)
             try:
                 report = checked_report(
                     reply, Expected(self.images_at(site), self._sent, step.statistics)
@@ -224,6 +268,11 @@ class PhaseStrategy(Strategy):
                 continue
             self.outcome.counted.append(site.name)
             self.outcome.warnings += [f"{site.name}: {note}." for note in report.notes]
+            self.outcome.images_counted += report.images
             if step.trains:
-                self._last_counted[site.name] = step.number
+                counted = [*self._counted_rounds.get(site.name, []), step.number]
+                self._counted_rounds[site.name] = counted[-KEPT_ROUNDS:]
             yield site, report
+        require_quorum(
+            len(self.outcome.counted), self._quorum(), self.outcome.left_out, self.title(step)
+        )

@@ -13,7 +13,6 @@ _BYOL_EPOCH_COST = 2.9  # Two views, each through the online network and the tar
 class PretrainStrategy(PhaseStrategy):
     settings: PretrainSettings
     classifies = needs_labels = False
-    _collapsed = False
 
     def plan_rounds(self) -> list[Round]:
         network, run = self.federation.network, self.federation.settings
@@ -43,8 +42,11 @@ class PretrainStrategy(PhaseStrategy):
         if not step.trains:
             return []
         spread = float(statistics["spread"])
-        was_collapsed, self._collapsed = self._collapsed, spread < _COLLAPSED_BELOW
-        if was_collapsed or not self._collapsed:
+        was_collapsed, self.state["collapsed"] = (
+            self.state.get("collapsed"),
+            spread < _COLLAPSED_BELOW,
+        )
+        if was_collapsed or spread >= _COLLAPSED_BELOW:
             return []
         return [
             f"Stage 1 collapsed in round {step.number}: all images get nearly the same features "

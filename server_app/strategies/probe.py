@@ -19,7 +19,8 @@ class ProbeStrategy(PhaseStrategy):
 
     def plan_rounds(self) -> list[Round]:
         network = self.federation.network
-        training = self.training_rounds("probe", {"head": network.head}, epoch_cost=0.02)
+        cost = 0.0003 if self.federation.model.pretrained else 0.02
+        training = self.training_rounds("probe", {"head": network.head}, epoch_cost=cost)
         if not (training and self.settings.standardise):
             return training
         moments = {"mean": (network.features,), "square": ()}

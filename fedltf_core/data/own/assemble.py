@@ -16,8 +16,8 @@ from fedltf_core.names import ClassList, agree_on_classes, name_key, some
 from fedltf_core.settings.schema import DataSettings
 
 
-def read_own_data(settings: DataSettings, cache: ImageCache) -> Dataset:
-    survey = survey_data(settings, cache)
+def read_own_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Dataset:
+    survey = survey_data(settings, cache, site)
     form = choose_preprocessing(settings, survey.traits())
     fixed = settings.classes
     if settings.type == "clothing1m":

@@ -14,6 +14,7 @@ from fedltf_core.data.own.table import list_table
 from fedltf_core.data.subset import subset_rows
 from fedltf_core.errors import readable_paths
 from fedltf_core.images import Traits
+from fedltf_core.names import name_key
 from fedltf_core.settings.schema import DataSettings
 
 LISTERS: dict[str, Callable[[DataSettings], Listing]] = {
@@ -46,9 +47,21 @@ class Survey:
 
 
 @readable_paths()
-def survey_data(settings: DataSettings, cache: ImageCache) -> Survey:
+def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Survey:
+    """With `site`, pass over the rows that a table gives to other sites."""
     listing = LISTERS[settings.type](settings) if settings.path else Listing()
+    if site:
+        own = ("", name_key(site))
+        listing.entries = [entry for entry in listing.entries if name_key(entry.site) in own]
     train, test = _train_and_test(listing, settings)
+    if site and test:
+        listing.problems.append(
+            Problem(
+                test[0].path,
+                "not used, nor the other val and test images: only the server has a test set",
+            )
+        )
+        test = []
     train = [train[row] for row in subset_rows(len(train), settings.train_images, "train_images")]
     if test:
         test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]

@@ -74,9 +74,9 @@ def _text(file: Path, content: bytes) -> Iterator[Row]:
         if error.encoding != "utf-8" or content.startswith(b"\xef\xbb\xbf"):
             raise DataError(f"{file} is damaged ({error}). Save it again as UTF-8.") from error
         if not content.decode("utf-8", errors="ignore").isascii():
-            line = content.count(b"\n", 0, error.start) + 1
+            first = content.count(b"\n", 0, error.start) + 1
             raise DataError(
-                f"{file} is UTF-8 but for some lines, first line {line}. Retype the accents "
+                f"{file} is UTF-8 but for some lines, first line {first}. Retype the accents "
                 "there, and save it as UTF-8."
             ) from error
         text = content.decode("cp1252", errors="replace")

@@ -1,12 +1,37 @@
-"""Ways to combine the sites' arrays, one reply at a time."""
+"""What an aggregator is given, and the plain weighted mean."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedltf_core.settings.schema import AggregatorSettings
+
 Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """One model in one round.
+
+    Attributes:
+        previous: The weights that were sent.
+        is_parameter: For each floating-point array, which entries are not BatchNorm statistics
+            or other buffers.
+        trains: False in a round that only measures buffers.
+        memory: Lasts through the phase, and through a resume.
+        scratch: A folder for this round alone.
+    """
+
+    settings: AggregatorSettings
+    previous: Arrays
+    is_parameter: Mapping[str, NDArray[np.bool_]]
+    trains: bool
+    memory: Arrays
+    scratch: Path
 
 
 class Aggregator(Protocol):
@@ -41,6 +66,3 @@ class WeightedMean:
             else total
             for name, total in self._sums.items()
         }
-
-
-AGGREGATORS: dict[str, Callable[[], Aggregator]] = {"mean": WeightedMean}

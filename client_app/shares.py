@@ -1,0 +1,54 @@
+"""Find a site's images: its share of a data set that all can read, or its own folder."""
+
+from collections import Counter
+from dataclasses import replace
+
+from client_app.place import Node
+from fedltf_core.data.dataset import Findings, Split, texts
+from fedltf_core.data.own.assemble import read_own_data
+from fedltf_core.data.own.form import usual_white
+from fedltf_core.data.own.survey import survey_data
+from fedltf_core.data.review import too_many_unreadable
+from fedltf_core.data.shares import Share, deal
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.errors import DataError
+from fedltf_core.protocol import Holdings, Order
+
+
+def holdings_of(node: Node) -> Holdings:
+    """Say what the server needs to agree on classes and preprocessing."""
+    survey = survey_data(node.own_data(), node.cache, site=node.name)
+    _require_usable(Findings(survey.tried, tuple(survey.problems)), len(survey.train))
+    return Holdings(
+        images=len(survey.train),
+        labels=Counter(entry.label for entry in survey.train if entry.label),
+        traits=survey.traits(),
+        usual_white=usual_white([survey.inspected[entry.file].traits for entry in survey.train]),
+    )
+
+
+def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
+    """Return a split, the site's part of it, and what only the site knows to be wrong there."""
+    settings, findings = order.settings, Findings()
+    if node and settings.sites_bring_data:
+        dataset = read_own_data(node.own_data(settings.data), node.cache, site=node.name)
+        findings = dataset.findings
+        _require_usable(findings, len(dataset.train))
+        train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
+        dataset = replace(dataset, train=train)
+    elif node:
+        dataset = load_dataset(
+            settings.data.model_copy(update={"path": node.data_path, "labels": node.labels})
+        )
+    else:
+        dataset = load_dataset(settings.data)
+    return dataset.train, deal(dataset, settings, only=order.site)[order.site], findings
+
+
+def _require_usable(findings: Findings, images: int) -> None:
+    if refusal := too_many_unreadable(findings):
+        error = DataError(refusal)
+        error.without_names = "over 5% of its images are missing or unreadable"
+        raise error
+    if not images:
+        raise DataError("The site has no training image. Check its data-path, or its table.")

@@ -1,0 +1,1 @@
+"""Set up and keep running a federation of separate machines."""

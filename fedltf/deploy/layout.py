@@ -1,0 +1,134 @@
+"""The folders of a deployment: one for the server, and one to hand to each site."""
+
+import ipaddress
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedltf_core.errors import DataError, LaterFormatError, SettingsError
+
+DEPLOYMENT_FORMAT = 1
+DEFAULT_PORT = 9443
+
+_ADDRESS = re.compile(
+    r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9]([a-z0-9.-]*[a-z0-9])?))(:(?P<port>\d{1,5}))?"
+)
+_SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+FileT = TypeVar("FileT", bound=BaseModel)
+
+
+class ServerFile(BaseModel):
+    """server.toml"""
+
+    model_config = ConfigDict(extra="forbid")
+
+    host: str
+    port: Port
+    control_port: Port
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def listen(self) -> str:
+        """Take every interface, unless the sites can only be on this machine."""
+        try:
+            local = ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return f"{'127.0.0.1' if self.host == 'localhost' else '0.0.0.0'}:{self.port}"
+        return self.address if local else f"{'[::]' if ':' in self.host else '0.0.0.0'}:{self.port}"
+
+
+class SiteFile(BaseModel):
+    """site.toml. All but `server` is the SuperNode's node config."""
+
+    model_config = ConfigDict(extra="forbid", alias_generator=lambda name: name.replace("_", "-"))
+
+    server: str
+    site: str
+    data_path: str = ""
+    labels: str = ""
+    work_dir: str = "work"
+    device: str = ""
+
+
+@dataclass(frozen=True)
+class ServerFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        """Take a deployment's folder, or the server's own."""
+        folder = folder.expanduser().resolve()
+        for path in (folder / "server", folder):
+            if (path / "server.toml").is_file():
+                return cls(path)
+        raise SettingsError(
+            f"{folder} holds no deployment. Name the folder that `fedltf deploy init` wrote."
+        )
+
+    @property
+    def authority(self) -> Path:
+        return self.path / "ca.crt"
+
+    @property
+    def flwr_home(self) -> Path:
+        return self.path / "run" / "flwr-home"
+
+    def read(self) -> ServerFile:
+        return read_toml(self.path / "server.toml", ServerFile)
+
+    def keys(self) -> dict[str, Path]:
+        """Return each site's public key file, by the site's name."""
+        return {file.stem: file for file in sorted((self.path / "keys").glob("[!.]*.pub"))}
+
+
+def read_toml(file: Path, kind: type[FileT]) -> FileT:
+    try:
+        content: dict[str, Any] = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        if content.pop("format_version", DEPLOYMENT_FORMAT) != DEPLOYMENT_FORMAT:
+            raise LaterFormatError(f"{file} is from a later FedLTF. Upgrade FedLTF.")
+        return kind.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DataError(
+            f"{file}: {problem['loc'][0]} is wrong ({problem['msg']}). Correct it."
+        ) from None
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"{file} cannot be read ({error}). "
+            "Correct it; a path with backslashes goes in 'single quotes'."
+        ) from error
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(address.lower())
+    port = int(match["port"] or DEFAULT_PORT) if match else 0
+    if not match or not 0 < port < 65536 or match["name"] == "0.0.0.0":
+        raise SettingsError(
+            f"--server {address} is not an address. Give the name or IP address at which the sites "
+            "reach this machine, as HOST or HOST:PORT."
+        )
+    if match["v6"]:
+        try:
+            ipaddress.IPv6Address(match["v6"])
+        except ValueError as error:
+            raise SettingsError(
+                f"--server {address} is not an address ({error}). Correct it."
+            ) from None
+    return match["v6"] or match["name"], port
+
+
+def require_site_name(name: str) -> None:
+    if not _SITE_NAME.fullmatch(name):
+        raise SettingsError(
+            f"{name!r} cannot be a site's name. Use up to 64 letters and digits, with spaces, "
+            "dots or hyphens between them."
+        )

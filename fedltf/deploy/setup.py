@@ -1,0 +1,135 @@
+"""`fedltf deploy init`, `add` and `renew`."""
+
+import getpass
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedltf.deploy import certificates, templates
+from fedltf.deploy.layout import ServerFile, ServerFolder, require_site_name, split_address
+from fedltf.processes import program
+from fedltf_core.errors import SettingsError
+from fedltf_core.names import name_key, tidy
+
+
+def init_deployment(folder: Path, address: str, sites: Sequence[str], control_port: int) -> str:
+    host, port = split_address(address)
+    if port == control_port:
+        raise SettingsError(
+            f"Port {port} cannot serve both sites and control. Change --control-port."
+        )
+    folder, settings = (
+        folder.expanduser().resolve(),
+        ServerFile(host=host, port=port, control_port=control_port),
+    )
+    server = ServerFolder(folder / "server")
+    if server.path.exists():
+        raise SettingsError(
+            f"{folder} already holds a deployment. Name a new folder, or add a site to this one "
+            "with `fedltf deploy add`."
+        )
+    new = _new_sites(sites, server)
+    with _writing(folder):
+        server.path.mkdir(mode=0o700, parents=True)
+        (server.path / "keys").mkdir()
+        certificates.make_authority(server.path)
+        certificates.make_server_certificate(server.path, host)
+        _write(server.path / "server.toml", templates.server_toml(settings))
+        _write(server.path / "nginx.conf", templates.nginx_conf(settings))
+        _write_starters(server.path, "server", "FedLTF server", server.path, getpass.getuser())
+        handouts = [_write_site(server, name, key) for name, key in new.items()]
+    return "\n".join(
+        [
+            f"1. Here, open port {port} and start {server.path / 'start.sh'}",
+            "2. Send each site its folder, privately. There, run: ./start.sh /path/to/images",
+            *handouts,
+            f"3. Here, train: fedltf deploy run {shlex.quote(str(folder))}",
+        ]
+    )
+
+
+def add_sites(folder: Path, sites: Sequence[str]) -> str:
+    server = ServerFolder.of(folder)
+    new = _new_sites(sites, server)
+    with _writing(folder):
+        handouts = [_write_site(server, name, key) for name, key in new.items()]
+    return "\n".join(
+        ["Send each site its folder, privately. It takes part from the next run.", *handouts]
+    )
+
+
+def renew_certificate(folder: Path) -> str:
+    server = ServerFolder.of(folder)
+    with _writing(folder):
+        certificates.make_server_certificate(server.path, server.read().host)
+    return (
+        f"The server's certificate is good for {certificates.SERVER_DAYS} days. Restart the "
+        "server; the sites need no change."
+    )
+
+
+def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | None]:
+    """Read each NAME or NAME=KEY, so that a mistake is refused before anything is written."""
+    if not sites:
+        raise SettingsError("Name the sites, as in: --site north --site south")
+    names = set(map(name_key, server.keys()))
+    keys = {certificates.read_public_key(file) for file in server.keys().values()}
+    new: dict[str, bytes | None] = {}
+    for site in sites:
+        name, equals, file = site.partition("=")
+        require_site_name(name := tidy(name))
+        if name_key(name) in names or _handout(server, name).exists():
+            raise SettingsError(f"There is already a site {name}. Give each a name of its own.")
+        names.add(name_key(name))
+        new[name] = key = certificates.read_public_key(Path(file).expanduser()) if equals else None
+        if key in keys:
+            raise SettingsError(
+                f"{file} is already another site's key. Give each a key of its own."
+            )
+        keys |= {key} if key else set()
+    return new
+
+
+def _handout(server: ServerFolder, name: str) -> Path:
+    return server.path.parent / "sites" / name
+
+
+def _write_site(server: ServerFolder, name: str, own_key: bytes | None) -> str:
+    folder = _handout(server, name)
+    folder.mkdir(mode=0o700, parents=True)
+    shutil.copy(server.authority, folder)
+    _write(folder / "site.toml", templates.site_toml(name, server.read()))
+    _write_starters(folder, "site", f"FedLTF site {name}", Path("/opt/fedltf", name), "fedltf")
+    public = own_key or certificates.make_node_key(folder / "node.key")
+    _write(server.path / "keys" / f"{name}.pub", public.decode() + "\n")
+    return f"     {folder}" + (" (the site adds its own node.key)" if own_key else "")
+
+
+def _write_starters(
+    folder: Path, role: str, description: str, installed_at: Path, user: str
+) -> None:
+    fedltf = program("fedltf")
+    _write(folder / "start.sh", templates.start_script(role, fedltf))
+    (folder / "start.sh").chmod(0o755)
+    there = fedltf if role == "server" else "/opt/fedltf/.venv/bin/fedltf"
+    _write(
+        folder / f"fedltf-{role}.service",
+        templates.systemd_unit(description, installed_at, there, user),
+    )
+
+
+def _write(file: Path, text: str) -> None:
+    file.write_text(text, encoding="utf-8", newline="\n")
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SettingsError(
+            f"{error.filename or folder} cannot be used ({error.strerror}). Check the path, its "
+            "permissions and the space."
+        ) from error

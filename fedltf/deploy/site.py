@@ -1,0 +1,72 @@
+"""Keep a site's SuperNode connected."""
+
+import time
+from pathlib import Path
+
+from fedltf.control import toml_value
+from fedltf.deploy.layout import SiteFile, read_toml
+from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
+from fedltf.processes import free_port, start, stop_processes_of
+from fedltf_core.errors import DataError
+
+_RETRY_SECONDS = 5
+
+
+def join(folder: Path, images: Path | None, labels: Path | None) -> None:
+    folder = folder.expanduser().resolve()
+    settings = read_toml(folder / "site.toml", SiteFile)
+    config = _node_config(folder, settings, images, labels)
+    if not (folder / "node.key").is_file():
+        raise DataError(f"{folder / 'node.key'} is missing. Put the site's private key there.")
+    with sole_supervisor(folder) as (environment, empty):
+        (folder / "node.key").chmod(0o600)  # Mail and zip files lose the mode.
+        config_file = folder / "run" / "node-config.toml"
+        lines = (f"{key} = {toml_value(value)}\n" for key, value in config.items())
+        config_file.write_text("".join(lines), encoding="utf-8")
+        environment.setdefault("FEDLTF_CACHE", str(Path(config["work-dir"], "cache")))
+        say(f"{settings.site} connects to {settings.server}. Results go to {config['work-dir']}.")
+        while True:
+            command = [
+                *("flower-supernode", f"--superlink={settings.server}"),
+                *(f"--root-certificates={folder / 'ca.crt'}", f"--node-config={config_file}"),
+                *(f"--auth-supernode-private-key={folder / 'node.key'}", f"--port={free_port()}"),
+            ]
+            node = start(command, environment, empty)
+            try:
+                node.wait()
+            finally:
+                stop_gently(node)  # So that it signs off, and can come back at once.
+            stop_processes_of(Path(environment["FLWR_HOME"]))
+            say(
+                f"The SuperNode has stopped; trying again in {_RETRY_SECONDS} s. If it says that it "
+                "failed to activate, the server refused this key: that is usual for a minute "
+                "after a crash, and otherwise the coordinator has to add it."
+            )
+            time.sleep(_RETRY_SECONDS)
+
+
+def _node_config(
+    folder: Path, settings: SiteFile, images: Path | None, labels: Path | None
+) -> dict[str, str]:
+    def from_file(text: str) -> Path | None:
+        return folder / Path(text).expanduser() if text else None
+
+    paths = {
+        "data-path": images or from_file(settings.data_path),
+        "labels": labels or from_file(settings.labels),
+        "work-dir": from_file(settings.work_dir or "work"),
+    }
+    for key, path in paths.items():
+        if path and key != "work-dir" and not path.exists():
+            raise DataError(
+                f"The {key} {path} does not exist. "
+                f"Correct it in {folder / 'site.toml'}, or on the command line."
+            )
+    if not (paths["data-path"] or paths["labels"]):
+        say("No images are named, so this site can only take a share of a public data set.")
+    given = {key: str(path.resolve()) for key, path in paths.items() if path}
+    return {
+        "site": settings.site,
+        **given,
+        **({"device": settings.device} if settings.device else {}),
+    }

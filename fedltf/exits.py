@@ -1,0 +1,30 @@
+"""Turn what ends a command into a message and an exit code."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from fedltf_core.errors import FedLTFError
+from fedltf_core.events import printable
+
+
+@contextmanager
+def exit_codes() -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except FedLTFError as error:
+        _tell(f"Error: {error}", error)
+        raise typer.Exit(error.exit_code) from None
+    except KeyboardInterrupt as interruption:
+        _tell("Interrupted.", interruption)
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _tell(text: str, cause: BaseException) -> None:
+    print(printable("\n".join([text, *getattr(cause, "__notes__", [])])), file=sys.stderr)

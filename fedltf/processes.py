@@ -1,0 +1,102 @@
+"""Start Flower's programs, and make sure that they end. Nothing here imports PyTorch."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+NO_TELEMETRY = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_PR_SET_PDEATHSIG = 1
+
+
+def flower_environment(home: Path) -> dict[str, str]:
+    """Return an environment with a Flower home of our own, which marks our processes too."""
+    unproxied = ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")]))
+    return {
+        **os.environ,
+        **NO_TELEMETRY,
+        "FLWR_HOME": str(home),
+        "PATH": _search_path(),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "no_proxy": unproxied,
+    }
+
+
+def program(name: str) -> str:
+    """Find a command even if our virtual environment is not activated."""
+    return shutil.which(name, path=_search_path()) or name
+
+
+def start(
+    command: Sequence[str], environment: Mapping[str, str], cwd: Path, **options: Any
+) -> "subprocess.Popen[str]":
+    """Start a program that, on Linux, is told to stop if we are killed."""
+    if sys.platform == "linux":
+        prctl = ctypes.CDLL(None).prctl
+        options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    return subprocess.Popen(
+        [program(command[0]), *command[1:]],
+        env=environment,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        encoding="utf-8",
+        errors="replace",
+        **options,
+    )
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+def comes_up(port: int, process: "subprocess.Popen[str]", seconds: float = 90) -> bool:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        if is_listening(port):
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def stop_processes_of(flwr_home: Path) -> None:
+    """End every process that was started with this Flower home, and their children.
+
+    Ray's processes outlive their parents, so parentage alone would miss some.
+    """
+    ours = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get("FLWR_HOME") == str(flwr_home):
+                ours |= {process, *process.children(recursive=True)}
+    for process in ours:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(ours, timeout=1)
+
+
+def _search_path() -> str:
+    ours = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
+    return os.pathsep.join([*ours, os.environ.get("PATH", ""), "/usr/sbin"])

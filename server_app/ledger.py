@@ -1,0 +1,159 @@
+"""Keep a run's summary and metrics current, and say what a person should hear."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from fedltf_core.agreement import Agreement
+from fedltf_core.errors import FedLTFError
+from fedltf_core.events import Event, emit
+from fedltf_core.models import Network
+from fedltf_core.names import some
+from fedltf_core.protocol import Report
+from server_app.checkpoints import Record
+from server_app.narration import closing_text, plan_text
+from server_app.preflight import Plan
+from server_app.run_folder import RunFolder
+from server_app.scoring import Scorer
+from server_app.strategies.base import Outcome
+from server_app.summary import PhaseSummary, Summary
+
+
+class Ledger:
+    def __init__(self, plan: Plan, folder: RunFolder, started: float) -> None:
+        self.folder = folder
+        self.summary = Summary(
+            method=plan.settings.method,
+            classes=list(plan.model.classes),
+            sites=plan.sites,
+            hardware=str(plan.hardware),
+        )
+        self._plan, self._started = plan, started
+        self._scorer = Scorer(plan.test, plan.hardware.device)
+        self._latest: Agreement | None = None
+        self._opening_warnings = list(plan.warnings)
+
+    def go_on_from(
+        self, record: Record | None, before: Mapping[str, Any], damaged: Sequence[str]
+    ) -> None:
+        """Take up a checkpoint's summary, keeping what was said after it."""
+        if record:
+            self.summary = record.summary.model_copy(update={"hardware": self.summary.hardware})
+            self.summary.warnings = list(before.get("warnings", record.summary.warnings))
+            self._started -= record.summary.seconds
+            if record.summary.hardware != self.summary.hardware:
+                self._opening_warnings.append(
+                    f"The run was on {record.summary.hardware}, and goes on with "
+                    f"{self.summary.hardware}, which rounds differently."
+                )
+        last = self.summary.phases[-1] if self.summary.phases else None
+        where = f"after {last.name} round {last.rounds}" if last else "from the start"
+        why = before.get("error") or (
+            "it was interrupted"
+            if before.get("status") == "interrupted"
+            else "its process was killed"
+        )
+        self.summary.resumes = [*before.get("resumes", []), f"Resumed {where}: {why}"]
+        emit(Event("note", f"Going on {where}."))
+        if damaged:
+            self._opening_warnings.append(
+                f"{some(damaged)} is damaged, so the run goes on {where}."
+            )
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Open the books, and close them with how the block ended."""
+        try:
+            self.save()
+            self._plan.inventory.write(self.folder.inventory)
+            if self._plan.problems:
+                self.folder.write_problems(self._plan.problems)
+            emit(Event("note", plan_text(self._plan)))
+            for warning in self._opening_warnings:
+                self.warn(warning)
+            yield
+            self.summary.status = "completed"
+            self.save()
+        except BaseException as error:
+            self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
+            if isinstance(error, Exception):
+                self.summary.error = str(error) if isinstance(error, FedLTFError) else repr(error)
+            with suppress(OSError):  # A full disk is the likely cause, and is told already.
+                self.save()
+            raise
+        self.folder.clear_resume_files()
+        emit(
+            Event(
+                "note",
+                closing_text(
+                    self.summary, self.folder.path, deployed=self._plan.settings.runtime == "deploy"
+                ),
+            )
+        )
+
+    def save(self) -> None:
+        self.summary.seconds = round(time.monotonic() - self._started, 2)
+        self.folder.write_summary(self.summary)
+
+    def warn(self, text: str) -> None:
+        self.summary.warnings.append(text)
+        emit(Event("warning", text))
+
+    def add_round(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:
+        self.summary.count_images(phase, outcome.images_counted, outcome.images_asked)
+        for site in self.summary.sites:
+            site.rounds_missed += site.name in outcome.left_out
+        self.folder.add_round(
+            {
+                "phase": phase.name,
+                "round": phase.rounds,
+                "seconds": round(seconds, 3),
+                "sites": outcome.counted,
+                "left_out": outcome.left_out,
+                **outcome.metrics,
+                "test_accuracy": phase.test_accuracy,
+            }
+        )
+
+    def score(self, network: Network, phase: PhaseSummary) -> None:
+        if (agreement := self._scorer.agreement(network)) and agreement.percent is not None:
+            phase.add_accuracy(agreement.percent)
+            self.summary.test_accuracy = agreement.percent
+            self.summary.balanced_accuracy = agreement.balanced_percent
+            self._latest = agreement
+
+    def score_features(self, network: Network, phase: PhaseSummary) -> None:
+        phase.neighbour_accuracy = self._scorer.neighbour_accuracy(network)
+
+    def add_holdout(self, reports: Mapping[str, Report], phase: PhaseSummary) -> None:
+        counts = {name: report.statistics["agreement"] for name, report in reports.items()}
+        for site in self.summary.sites:
+            site.holdout_agreement = (
+                Agreement(counts[site.name]).percent if site.name in counts else None
+            )
+        if counts:
+            self._latest = total = Agreement(np.sum(list(counts.values()), axis=0))
+            self.summary.holdout_agreement = phase.holdout_agreement = total.percent
+            self.summary.balanced_holdout_agreement = total.balanced_percent
+
+    def add_noise_rates(self, reports: Mapping[str, Report]) -> None:
+        for site in self.summary.sites:
+            rate = (
+                float(reports[site.name].statistics["noise_rate"]) if site.name in reports else -1
+            )
+            site.estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
+
+    def warn_of_neglected_classes(self) -> None:
+        if self._latest is None:
+            return
+        never, unscored = (
+            some([self.summary.classes[number] for number in numbers])
+            for numbers in (self._latest.never_predicted, self._latest.unscored)
+        )
+        if never:
+            self.warn(f"The model never predicts {never}. Give it more images, or longer training.")
+        if unscored:
+            self.warn(f"No scored image is of the class {unscored}, so the score ignores it.")

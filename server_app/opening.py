@@ -1,0 +1,95 @@
+"""Come to a plan: afresh or from a checkpoint, with simulated sites or deployed ones."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median_low
+
+from fedltf_core.data.locate import cache_folder
+from fedltf_core.data.own.cache import ImageCache
+from fedltf_core.data.own.form import choose_preprocessing, depth_warnings
+from fedltf_core.data.own.survey import survey_data
+from fedltf_core.data.review import problems_text, too_many_unreadable
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.errors import DataError
+from fedltf_core.hardware import choose_hardware
+from fedltf_core.images import Traits
+from fedltf_core.models import blank_network
+from fedltf_core.names import agree_on_classes, some
+from fedltf_core.protocol import Hello, Holdings
+from fedltf_core.settings.schema import Settings
+from fedltf_core.weights import unpack
+from server_app.checkpoints import Checkpoint
+from server_app.inventory import Inventory
+from server_app.preflight import Plan, finished_plan, preflight
+from server_app.run_folder import RunFolder
+from server_app.summary import SiteSummary
+
+
+def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
+    """Fix what all sites must share, from what each says of itself."""
+    memory = min(hello.memory for hello in hellos.values())
+    shared: dict[str, object] = {"partition.sites": len(hellos), "partition.names": tuple(hellos)}
+    if not settings.sites_bring_data:
+        return preflight(settings.with_values(shared), memory=memory)
+
+    holdings = {name: hello.holdings or Holdings() for name, hello in hellos.items()}
+    spellings = sum((Counter(each.labels) for each in holdings.values()), Counter[str]())
+    test = survey_data(settings.data, ImageCache(cache_folder())).test
+    classes = agree_on_classes(spellings, {entry.label for entry in test}, settings.data.classes)
+    if len(classes.names) < 2:
+        raise DataError(
+            f"The sites have no class but {some(classes.names) or 'none'}, and a classifier needs "
+            "two. Check that each data-path names the folder just above the class folders."
+        )
+    traits = Traits(
+        median_low(each.traits.longer_side for each in holdings.values()),
+        any(each.traits.colour for each in holdings.values()),
+        max(each.traits.peak for each in holdings.values()),
+    )
+    form = choose_preprocessing(settings.data, traits)
+    shared |= {
+        "data.classes": classes.names,
+        "data.channels": form.channels,
+        "data.white_level": form.white_level,
+    }
+    if test:
+        shared["data.holdout"] = 0
+    # A pretrained backbone takes a named size for its own, and so must not see this one yet.
+    settings = settings.with_values(shared)
+    sized = settings.with_values({"data.image_size": form.image_size})
+    dataset = load_dataset(sized.data)
+    if refusal := too_many_unreadable(dataset.findings):
+        raise DataError(f"data.test: {refusal}")
+    warnings = depth_warnings({name: each.usual_white for name, each in holdings.items()}, form)
+    if problems := dataset.findings.problems:
+        warnings.append(f"The test set has problems: {problems_text(problems)}.")
+    sites = [SiteSummary(name=name, images=each.images) for name, each in holdings.items()]
+    plan = finished_plan(settings, dataset, sites, memory=memory)
+    return replace(
+        plan,
+        settings=plan.settings.with_values({"data.image_size": form.image_size}),
+        partition="each with its own data",
+        notes=[*classes.merges, *plan.notes],
+        warnings=[*warnings, *plan.warnings],
+    )
+
+
+def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
+    """Take everything from the checkpoint but the test set, so that no hub is needed again."""
+    record, dataset = checkpoint.record, load_dataset(settings.data)
+    inventory = Inventory.of(dataset)
+    inventory.require_same_as(RunFolder(settings.output_dir).inventory)
+    network = blank_network(record.model)
+    unpack(checkpoint.arrays["network"], network)
+    hardware = choose_hardware(settings.device, settings.precision)
+    return Plan(
+        settings,
+        hardware,
+        record.model,
+        network,
+        record.summary.sites,
+        dataset.test,
+        inventory,
+        "as before",
+    )
