@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import lzma
+from functools import lru_cache
 from pathlib import Path
 
 from fedltf_core.data import classes
@@ -17,6 +18,7 @@ from fedltf_core.errors import DataError
 SAMPLE_FILE = Path(__file__).with_name("sample.json")
 
 
+@lru_cache(maxsize=1)
 def read_sample(file: Path = SAMPLE_FILE) -> Dataset:
     try:
         files = {}

@@ -1,8 +1,10 @@
 """Hydra's part: the default values that a set of group choices gives."""
 
+import copy
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
@@ -18,8 +20,13 @@ _HYDRA_LOCK = threading.Lock()
 
 def defaults_for(chosen: Mapping[str, str]) -> Tree:
     """Compose conf/, apply the method's values for the preset and model, and keep its phases."""
+    return copy.deepcopy(_composed(tuple(f"{group}={choice}" for group, choice in chosen.items())))
+
+
+@cache
+def _composed(choices: tuple[str, ...]) -> Tree:
     with _own_hydra():
-        config = compose("config", [f"{group}={choice}" for group, choice in chosen.items()])
+        config = compose("config", list(choices))
         tree = cast(Tree, OmegaConf.to_container(config, resolve=True))
     for_preset = tree.pop("by_preset", {}).get(tree["preset"], {})
     for_model = tree.pop("by_model", {}).get(tree["model"]["type"], {})
