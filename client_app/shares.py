@@ -4,15 +4,18 @@ from collections import Counter
 from dataclasses import replace
 
 from client_app.place import Node
-from fedltf_core.data.dataset import Findings, Split, texts
+from fedltf_core.data.dataset import Dataset, Findings, Split, texts
+from fedltf_core.data.locate import is_in
 from fedltf_core.data.own.assemble import read_own_data
 from fedltf_core.data.own.form import usual_white
 from fedltf_core.data.own.survey import survey_data
+from fedltf_core.data.public import PUBLIC_DATA
 from fedltf_core.data.review import too_many_unreadable
 from fedltf_core.data.shares import Share, deal
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
 from fedltf_core.protocol import Holdings, Order
+from fedltf_core.settings.schema import DataSettings
 
 
 def holdings_of(node: Node) -> Holdings:
@@ -37,12 +40,20 @@ def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
         train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
         dataset = replace(dataset, train=train)
     elif node:
-        dataset = load_dataset(
-            settings.data.model_copy(update={"path": node.data_path, "labels": node.labels})
-        )
+        dataset = _public_data(settings.data, node)
     else:
         dataset = load_dataset(settings.data)
     return dataset.train, deal(dataset, settings, only=order.site)[order.site], findings
+
+
+def _public_data(data: DataSettings, node: Node) -> Dataset:
+    """The node's paths usually name its own images, so they count only if they hold this data."""
+    public, path, labels = PUBLIC_DATA.get(data.images_of), node.data_path, node.labels
+    ours = {
+        "path": path if public and path and is_in(public, path) else None,
+        "labels": labels if labels and labels.suffix == ".pt" else None,
+    }
+    return load_dataset(data.model_copy(update=ours))
 
 
 def _require_usable(findings: Findings, images: int) -> None:

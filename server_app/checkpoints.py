@@ -28,6 +28,7 @@ class Position(BaseModel):
         steps: How many of that phase's exchanges are done, training or not.
         lines: How many lines of metrics.jsonl belong to them and to earlier phases.
         strategy: What the phase's strategy remembers, apart from arrays.
+        closed: The sites that have taken the final model, and are not asked again.
     """
 
     number: int = 0
@@ -35,6 +36,7 @@ class Position(BaseModel):
     steps: int = 0
     lines: int = 0
     strategy: dict[str, JsonValue] = {}
+    closed: list[str] = []
 
 
 class Record(BaseModel):
@@ -73,6 +75,7 @@ class Checkpoints:
         """Return the newest sound checkpoint, and the names of the damaged ones after it."""
         damaged: list[str] = []
         for _, file in sorted(self._files().items(), reverse=True):
+            file.open("rb").close()  # One that merely cannot be opened now must not be lost.
             try:
                 return _read(file), damaged
             except LaterFormatError:

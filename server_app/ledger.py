@@ -140,10 +140,8 @@ class Ledger:
             self.summary.balanced_holdout_agreement = total.balanced_percent
 
     def add_noise_rates(self, reports: Mapping[str, Report]) -> None:
-        for site in self.summary.sites:
-            rate = (
-                float(reports[site.name].statistics["noise_rate"]) if site.name in reports else -1
-            )
+        for site in (each for each in self.summary.sites if each.name in reports):
+            rate = float(reports[site.name].statistics["noise_rate"])
             site.estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
 
     def warn_of_neglected_classes(self) -> None:

@@ -10,7 +10,7 @@ from fedltf_core.protocol import Report, models_record, order_content
 from fedltf_core.weights import pack
 from server_app.checks import Expected, RefusedReply, checked_report
 from server_app.exchange import Exchange, FrozenInputs
-from server_app.federation import Federation, quorum
+from server_app.federation import Federation
 from server_app.roster import Site
 
 
@@ -37,7 +37,6 @@ def ask(query: Query, sites: Sequence[Site], federation: Federation, exchange: E
     network, roster = federation.network, federation.roster
     models = models_record({"head": pack(network.head)} if query.with_model else {})
     frozen = FrozenInputs({"encoder": pack(network.backbone)} if query.with_model else {})
-    roster.await_sites([site.name for site in sites], quorum(federation.settings, len(sites)))
 
     def message(site: Site) -> tuple[str, Message]:
         order = federation.order(query.task, site, options=dict(query.options))

@@ -16,7 +16,7 @@ from fedltf_core.settings.schema import FederationSettings
 from server_app.checks import error_text
 from server_app.exchange import NO_NODE, Exchange
 
-_LOOK_AGAIN_SECONDS = 0.2
+_LOOK_AGAIN_SECONDS, _GREET_AGAIN_SECONDS = 0.2, 30
 
 
 @dataclass(frozen=True)
@@ -69,89 +69,111 @@ class DeployedRoster:
 
     def __init__(self, exchange: Exchange, settings: FederationSettings) -> None:
         self._exchange, self._settings = exchange, settings
+        self._keys: dict[int, str] = {}  # The online nodes, and the names of their keys.
         self._hellos: dict[int, Hello] = {}
-        self._online: dict[str, int] = {}
-        self._trouble: dict[int, str] = {}
+        self._nodes: dict[str, int] = {}
+        self._trouble: dict[int, tuple[float, str]] = {}
 
     def gather(self, expected: Collection[str], *, count: int, survey: bool) -> dict[str, Hello]:
         """Wait for the expected sites or, if none are named, for `count`; return their hellos."""
-        wanted = len(expected) or count
-        deadline = time.monotonic() + self._settings.join_timeout
+        wanted, settings = len(expected) or count, self._settings
+        deadline, joined, late = time.monotonic() + settings.join_timeout, dict[str, Hello](), False
         emit(
             Event("note", f"Waiting for {some(sorted(expected), 20) or f'{count} or more sites'}.")
         )
-        while True:
-            self._refresh(
-                self._settings.prepare_timeout if survey else self._settings.join_timeout,
-                survey=survey,
+        while len(joined) < wanted and not late:
+            # Judged before looking, since others may join while one site reads its images.
+            late = time.monotonic() > deadline
+            hellos = self._online(
+                settings.prepare_timeout if survey else settings.join_timeout, survey=survey
             )
-            joined = {
-                name: self._hellos[node]
-                for name, node in sorted(self._online.items())
-                if not expected or name in expected
-            }
-            if len(joined) >= wanted or time.monotonic() > deadline:
-                break
+            if expected:
+                hellos = {
+                    n: h
+                    for n, h in hellos.items()
+                    if h.site in expected or self._keys[n] in expected
+                }
+            self._nodes = _by_name(hellos, self._keys, expected)
+            joined = {name: hellos[node] for name, node in sorted(self._nodes.items())}
             time.sleep(_LOOK_AGAIN_SECONDS)
-        if len(joined) < min(wanted, self._settings.min_sites or wanted):
+        if len(joined) < min(wanted, settings.min_sites or wanted):
             missing = some([name for name in sorted(expected) if name not in joined], 20)
             raise RunError(
                 f"{missing or f'{wanted - len(joined)} of {wanted} sites'} did not join within "
-                f"federation.join_timeout={self._settings.join_timeout:g} s. Start every site, or "
+                f"federation.join_timeout={settings.join_timeout:g} s. Start every site, or "
                 "set federation.min_sites to go on with fewer."
-                + "".join(
-                    f" A node failed to answer: {why}." for why in set(self._trouble.values())
-                )
+                + "".join(f" No answer from {why}." for _, why in self._trouble.values())
             )
         if unfit := {name: hello.problem for name, hello in joined.items() if hello.problem}:
             raise DataError(" ".join(f"{name}: {problem}." for name, problem in unfit.items()))
         return joined
 
     def node_of(self, site: str) -> int:
-        return self._online.get(site, NO_NODE)
+        node = self._nodes.get(site, NO_NODE)
+        return node if node in self._keys else NO_NODE
 
     def await_sites(self, names: Collection[str], needed: int) -> None:
+        """Greet nodes only while a site is away, so that a stranger cannot disturb a run."""
         deadline, said = time.monotonic() + self._settings.join_timeout, False
         while True:
-            self._refresh(self._settings.join_timeout, survey=False)
-            away = [name for name in names if name not in self._online]
-            if len(names) - len(away) >= needed or time.monotonic() > deadline:
+            late = time.monotonic() > deadline
+            self._look()
+            if away := [name for name in names if self.node_of(name) == NO_NODE]:
+                for node, hello in self._online(self._settings.join_timeout, survey=False).items():
+                    if hello.site in away and hello.code == code_fingerprint():
+                        self._nodes[hello.site] = node
+                        away.remove(hello.site)
+            if len(names) - len(away) >= needed or late:
                 return
             if not said:
                 emit(Event("note", f"Waiting for {some(away)} to come back."))
             said = True
             time.sleep(_LOOK_AGAIN_SECONDS)
 
-    def _refresh(self, timeout: float, *, survey: bool) -> None:
-        nodes = {node.node_id: node.name for node in self._exchange.grid.get_nodes()}
-        # A node that could not answer gets another chance once it has been restarted.
-        self._trouble = {node: why for node, why in self._trouble.items() if node in nodes}
-        new = sorted(nodes.keys() - self._hellos.keys() - self._trouble.keys())
+    def _look(self) -> None:
+        self._keys = {
+            node.node_id: node.name or str(node.node_id) for node in self._exchange.grid.get_nodes()
+        }
+
+    def _online(self, timeout: float, *, survey: bool) -> dict[int, Hello]:
+        self._look()
+        resting = {node for node, (until, _) in self._trouble.items() if time.monotonic() < until}
+        new = sorted(self._keys.keys() - self._hellos.keys() - resting)
         for node, answer in zip(
             new, _greet(self._exchange, new, timeout, survey=survey), strict=True
         ):
             if isinstance(answer, str):
-                self._trouble[node] = f"{nodes[node] or node}: {answer}"
+                self._trouble[node] = (
+                    time.monotonic() + _GREET_AGAIN_SECONDS,
+                    f"{self._keys[node]}: {answer}",
+                )
             else:
                 self._hellos[node] = answer
-        self._online = _by_name(
-            {n: hello for n, hello in self._hellos.items() if n in nodes}, nodes
-        )
+                self._trouble.pop(node, None)
+        return {node: hello for node, hello in self._hellos.items() if node in self._keys}
 
 
-def _by_name(hellos: dict[int, Hello], registered_as: dict[int, str]) -> dict[str, int]:
+def _by_name(
+    hellos: dict[int, Hello], keys: dict[int, str], expected: Collection[str]
+) -> dict[str, int]:
     nodes: dict[str, int] = {}
     for node, hello in hellos.items():
         if not hello.site:
             raise SettingsError(
-                f"The node {registered_as[node] or node} gives no name. Start it with "
+                f"The node {keys[node]} gives no name. Start it with "
                 '--node-config \'site="NAME" data-path="..." work-dir="..."\'.'
             )
         _require_our_code(hello)
         if (other := nodes.setdefault(name_key(hello.site), node)) != node:
             raise SettingsError(
-                f"Two nodes call themselves {hello.site}: {registered_as[other] or other} and "
-                f"{registered_as[node] or node}. Give each site a name of its own."
+                f"Two nodes call themselves {hello.site}: {keys[other]} and {keys[node]}. "
+                "Give each site a name of its own."
+            )
+    for node, hello in hellos.items():
+        if keys[node] in expected and hello.site not in expected:
+            raise SettingsError(
+                f"The node with the key of {keys[node]} calls itself {hello.site}. "
+                f"Set site to {keys[node]} in its site.toml."
             )
     return {hellos[node].site: node for node in nodes.values()}
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -107,8 +107,9 @@ class RunFolder:
         """Correct the status of a run whose process could not, and clear up after it."""
         summary = self.read_summary()
         if summary and summary["status"] == "running" and not holder_of(self.path):
-            write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
-            self._clear_leftovers()
+            with suppress(OSError):  # A full disk may be why it ended, and is told already.
+                self._clear_leftovers()
+                write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
 
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
         save_model(self.path / "checkpoints" / f"{phase}.safetensors", network, spec)

@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Message
 from pydantic import JsonValue
 
 from fedltf_core.data.review import class_warnings, per_class
-from fedltf_core.errors import ChangedDataError
+from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.protocol import Models, Report
 from fedltf_core.weights import digest, pack
@@ -55,11 +55,16 @@ class Runner:
         strategies = [STRATEGIES[phase.type](name, self._federation) for name, phase in phases]
         work = [[step.work for step in strategy.rounds] for strategy in strategies]
         position = self._position
-        done = sum(map(sum, work[: position.phase])) + sum(work[position.phase][: position.steps])
+        done = sum(map(sum, work[: position.phase])) + sum(
+            [*work, []][position.phase][: position.steps]
+        )
         progress = Progress(sum(map(sum, work)), done)
         for strategy in strategies[position.phase :]:
             self._run_phase(strategy, progress)
             position.phase, position.steps = position.phase + 1, 0
+            if position.phase == len(strategies):
+                self._ledger.warn_of_neglected_classes()
+                self._save_checkpoint({}, {})
         self._close()
 
     def _open(self) -> None:
@@ -81,7 +86,7 @@ class Runner:
         self._require_enough(answers, "preparing its data")
         if not self._restored:
             self._enrol(answers.reports)
-            self._save_checkpoint({}, {})
+            self._save_checkpoint({}, {}, first=True)
 
     def _enrol(self, reports: dict[str, Report]) -> None:
         """Fix who takes part, and with how many images, for the rest of the run."""
@@ -185,11 +190,13 @@ class Runner:
             if digest(pack(module)) != frozen.digests[name]
         }
         state, arrays = strategy.snapshot()
-        self._position.number += 1
         self._save_checkpoint(state, arrays | moved_on)
 
-    def _save_checkpoint(self, state: dict[str, JsonValue], arrays: Models) -> None:
+    def _save_checkpoint(
+        self, state: dict[str, JsonValue], arrays: Models, *, first: bool = False
+    ) -> None:
         federation = self._federation
+        self._position.number += not first
         self._position.strategy = state
         record = Record(
             run_id=federation.run_id,
@@ -217,19 +224,34 @@ class Runner:
         trained_on = sum(site.labelled for site in federation.sites)
         timeout = self._settings.federation.prepare_timeout
         query = Query("close", timeout, True, {"noise_rate": ()}, {"trained_on": trained_on})
+        # This is a site's last chance of the model, so even one that is not needed is awaited.
+        remaining = [
+            site.name for site in federation.sites if site.name not in self._position.closed
+        ]
+        federation.roster.await_sites(remaining, len(remaining))
         answers = self._ask(query, federation.sites)
-        self._require_enough(answers, "taking the model and listing its suspects")
         self._ledger.add_noise_rates(answers.reports)
-        self._ledger.warn_of_neglected_classes()
+        try:
+            self._require_enough(answers, "taking the model and listing its suspects")
+        except RunError:
+            # The others may now correct their labels, which must not stand in a resume's way.
+            self._position.closed += answers.reports
+            self._save_checkpoint({}, {})
+            raise
 
     def _ask(self, query: Query, sites: Sequence[Site]) -> Answers:
+        closed = self._position.closed
+        needed = quorum(self._settings, len(sites)) - len(closed)
+        sites = [site for site in sites if site.name not in closed]
+        self._federation.roster.await_sites([site.name for site in sites], needed)
         answers = ask(query, sites, self._federation, self._exchange)
         if notes := {name: "; ".join(r.notes) for name, r in answers.reports.items() if r.notes}:
             self._ledger.warn(by_cause(notes))
         return answers
 
     def _require_enough(self, answers: Answers, doing: str) -> None:
-        asked = len(answers.reports) + len(answers.failures)
-        require_quorum(len(answers.reports), quorum(self._settings, asked), answers.failures, doing)
+        counted = len(answers.reports) + len(self._position.closed)
+        needed = quorum(self._settings, counted + len(answers.failures))
+        require_quorum(counted, needed, answers.failures, doing)
         if answers.failures:
             self._ledger.warn(f"Failed in {doing}: {by_cause(answers.failures)}")

@@ -150,8 +150,7 @@ def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
             )
 
         with closing(Started(stranger / "start.sh", images / "north")) as refused:
-            refused.wait_for("Failed to activate SuperNode")
-            refused.wait_for("trying again")
+            refused.wait_for("The server refused this key")
         outside = Control.create(tmp_path / "outside", port, authority)
         app = stage_app(tmp_path / "app", {"overrides": ""})
         for attempt in (

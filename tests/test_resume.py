@@ -21,7 +21,7 @@ JOB = (
     *("preset=smoke", "device=cpu", "model=lenet5", "data.train_images=80", "data.test_images=50"),
     *("aggregator=adam", "federation.fraction=0.75", "pretrain.rounds=4", "probe.standardise=true"),
 )
-CHECKPOINTS = 4 + 1 + 1 + 2 + 2
+CHECKPOINTS = 4 + 1 + 1 + 2 + 2 + 1
 
 
 def stopped(folder, monkeypatch, *overrides, before):

@@ -176,6 +176,27 @@ def test_a_site_comes_back_as_another_node_with_an_empty_folder(nodes, tmp_path,
     assert summary_of(folder)["counted_share"] == 1
 
 
+def test_a_newcomer_with_a_members_name_does_not_disturb_a_run(nodes):
+    nodes.before = lambda site, group: group and nodes.configs.update({50: nodes.configs[10]})
+    assert summary_of(nodes.train("method=fedavg"))["counted_share"] == 1
+
+
+def test_a_site_that_missed_the_end_gets_the_model_though_others_have_moved_on(nodes, tmp_path):
+    north = nodes.configs[10]
+    nodes.before = lambda site, group: (
+        (site, group) == ("west", "train-2") and nodes.configs.pop(10)
+    )
+    with pytest.raises(fedltf.RunError, match="taking the model"):
+        nodes.train("method=fedavg", "data.holdout=0", "federation.join_timeout=0.1")
+    (tmp_path / "images/south/bag/scan8.png").unlink()
+    nodes.configs[10] = north
+
+    folder = nodes.resume()
+
+    assert len(list(tmp_path.glob("*/runs/*/model.safetensors"))) == 3
+    assert None not in [site["estimated_noise_rate"] for site in summary_of(folder)["sites"]]
+
+
 def test_files_are_frozen_for_the_run_and_a_lost_site_can_be_done_without(
     nodes, tmp_path, monkeypatch
 ):

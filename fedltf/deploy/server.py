@@ -14,7 +14,7 @@ from fedltf.deploy.templates import nginx_conf
 from fedltf.processes import comes_up, is_listening, program, start, stop_processes_of
 from fedltf_core.errors import RunError, SettingsError
 
-_RENEW_WITHIN_DAYS = 30
+_RENEW_WITHIN_DAYS, _RETRY_SECONDS = 30, 30
 _NODE_ID = re.compile(r'"node-id": "?(\d+)')
 
 
@@ -74,7 +74,8 @@ class _Registry:
 
     def __init__(self, server: ServerFolder, control: Control) -> None:
         self._server, self._control = server, control
-        self._nodes: dict[tuple[str, bytes], str | None] = {}
+        self._nodes: dict[tuple[str, bytes], str] = {}
+        self._next_try: dict[tuple[str, bytes], float] = {}
 
     def update(self) -> None:
         files = self._server.keys()
@@ -83,13 +84,17 @@ class _Registry:
         except OSError:  # One is being replaced.
             return
         for key in self._nodes.keys() - present:
-            if node := self._nodes.pop(key):
-                self._control.output_of("supernode", "unregister", node)
-                say(f"Removed the site {key[0]}.")
+            self._control.output_of("supernode", "unregister", self._nodes.pop(key))
+            say(f"Removed the site {key[0]}.")
         for name, content in sorted(present - self._nodes.keys()):
+            if time.monotonic() < self._next_try.get((name, content), 0):
+                continue
             answer = self._control.output_of(
                 "supernode", "register", str(files[name]), f"--name={name}", "--format=json"
             )
-            found = _NODE_ID.search(answer)
-            self._nodes[name, content] = found[1] if found else None
-            say(f"Registered the site {name}." if found else f"{files[name]} was refused: {answer}")
+            if found := _NODE_ID.search(answer):
+                self._nodes[name, content] = found[1]
+                say(f"Registered the site {name}.")
+            else:
+                self._next_try[name, content] = time.monotonic() + _RETRY_SECONDS
+                say(f"{files[name]} was not registered, and will be tried again: {answer}")

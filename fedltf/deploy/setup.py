@@ -80,7 +80,9 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     for site in sites:
         name, equals, file = site.partition("=")
         require_site_name(name := tidy(name))
-        if name_key(name) in names or _handout(server, name).exists():
+        if name_key(name) not in names and (left := _handout(server, name)).exists():
+            raise SettingsError(f"{left} is left from an earlier site. Move it away first.")
+        if name_key(name) in names:
             raise SettingsError(f"There is already a site {name}. Give each a name of its own.")
         names.add(name_key(name))
         new[name] = key = certificates.read_public_key(Path(file).expanduser()) if equals else None

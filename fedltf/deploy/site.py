@@ -1,5 +1,6 @@
 """Keep a site's SuperNode connected."""
 
+import subprocess
 import time
 from pathlib import Path
 
@@ -31,18 +32,32 @@ def join(folder: Path, images: Path | None, labels: Path | None) -> None:
                 *(f"--root-certificates={folder / 'ca.crt'}", f"--node-config={config_file}"),
                 *(f"--auth-supernode-private-key={folder / 'node.key'}", f"--port={free_port()}"),
             ]
-            node = start(command, environment, empty)
+            node = start(
+                command, environment, empty, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
             try:
-                node.wait()
+                why = _follow(node)
             finally:
                 stop_gently(node)  # So that it signs off, and can come back at once.
             stop_processes_of(Path(environment["FLWR_HOME"]))
-            say(
-                f"The SuperNode has stopped; trying again in {_RETRY_SECONDS} s. If it says that it "
-                "failed to activate, the server refused this key: that is usual for a minute "
-                "after a crash, and otherwise the coordinator has to add it."
-            )
+            say(f"{why}; trying again in {_RETRY_SECONDS} s.")
             time.sleep(_RETRY_SECONDS)
+
+
+def _follow(node: "subprocess.Popen[str]") -> str:
+    """Pass the SuperNode's log on until it needs starting again, and say why it does."""
+    assert node.stdout is not None
+    for line in node.stdout:
+        print(line, end="", flush=True)
+        if "Failed to activate SuperNode" in line:
+            return (
+                "The server refused this key. That is usual for a minute after a crash; "
+                "otherwise the coordinator has to add it"
+            )
+        # After a freeze, it would wait for ever for the rest of a reply, and look alive.
+        if "Failed to push task output" in line:
+            return "The SuperNode has lost a reply"
+    return "The SuperNode has stopped"
 
 
 def _node_config(

@@ -24,6 +24,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FEDLTF_CACHE") or user_cache_path("fedltf")).expanduser().absolute()
 
 
+def is_in(data: PublicData, folder: Path) -> bool:
+    return _places(data, folder) is not None
+
+
 def needs_download(data: PublicData, path: Path | None) -> bool:
     return path is None and _installed(data) is None
 
