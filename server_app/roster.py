@@ -87,11 +87,11 @@ class DeployedRoster:
             hellos = self._online(
                 settings.prepare_timeout if survey else settings.join_timeout, survey=survey
             )
-            if expected:
+            if known := set(map(name_key, expected)):
                 hellos = {
                     n: h
                     for n, h in hellos.items()
-                    if h.site in expected or self._keys[n] in expected
+                    if known & {name_key(h.site), name_key(self._keys[n])}
                 }
             self._nodes = _by_name(hellos, self._keys, expected)
             joined = {name: hellos[node] for name, node in sorted(self._nodes.items())}
@@ -170,10 +170,10 @@ def _by_name(
                 "Give each site a name of its own."
             )
     for node, hello in hellos.items():
-        if keys[node] in expected and hello.site not in expected:
+        if expected and hello.site not in expected:
             raise SettingsError(
                 f"The node with the key of {keys[node]} calls itself {hello.site}. "
-                f"Set site to {keys[node]} in its site.toml."
+                f"Set site in its site.toml to one of {some(sorted(expected), 20)}."
             )
     return {hellos[node].site: node for node in nodes.values()}
 

@@ -60,7 +60,9 @@ class Nodes(InProcessGrid):
 
     def train(self, *overrides):
         settings = resolve_settings(
-            [*QUICK, "output_dir=run", *overrides], base_dir=self.root, deployed=True
+            [*QUICK, "output_dir=run", "federation.join_timeout=30", *overrides],
+            base_dir=self.root,
+            deployed=True,
         )
         run_method(self, Launch(settings, NAMES))
         return settings.output_dir

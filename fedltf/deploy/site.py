@@ -1,6 +1,7 @@
 """Keep a site's SuperNode connected."""
 
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -11,6 +12,12 @@ from fedltf.processes import free_port, start, stop_processes_of
 from fedltf_core.errors import DataError
 
 _RETRY_SECONDS = 5
+_SIGNS = {
+    "Failed to activate SuperNode": "The server refused this key. That is usual for a minute "
+    "after a crash; otherwise the coordinator has to add it",
+    # After a freeze, it would wait for ever for the rest of that reply, and look alive.
+    "Failed to push task output": "The SuperNode has lost a reply",
+}
 
 
 def join(folder: Path, images: Path | None, labels: Path | None) -> None:
@@ -46,18 +53,20 @@ def join(folder: Path, images: Path | None, labels: Path | None) -> None:
 
 def _follow(node: "subprocess.Popen[str]") -> str:
     """Pass the SuperNode's log on until it needs starting again, and say why it does."""
-    assert node.stdout is not None
-    for line in node.stdout:
-        print(line, end="", flush=True)
-        if "Failed to activate SuperNode" in line:
-            return (
-                "The server refused this key. That is usual for a minute after a crash; "
-                "otherwise the coordinator has to add it"
-            )
-        # After a freeze, it would wait for ever for the rest of a reply, and look alive.
-        if "Failed to push task output" in line:
-            return "The SuperNode has lost a reply"
-    return "The SuperNode has stopped"
+    reasons: list[str] = []
+
+    def read() -> None:
+        assert node.stdout is not None
+        for line in node.stdout:
+            print(line, end="", flush=True)
+            reasons.extend(reason for sign, reason in _SIGNS.items() if sign in line)
+
+    # In a thread, because a child of the SuperNode can keep the log open after it has ended.
+    (reader := threading.Thread(target=read, daemon=True)).start()
+    while node.poll() is None and not reasons:
+        time.sleep(0.2)
+    reader.join(0.5)
+    return reasons[0] if reasons else "The SuperNode has stopped"
 
 
 def _node_config(
