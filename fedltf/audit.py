@@ -20,7 +20,7 @@ from fedltf_core.hardware import choose_hardware
 from fedltf_core.model_file import read_model
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.names import UnknownClassesError, some
-from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 from fedltf_core.suspects.evidence import ShiftedFeatures
 from fedltf_core.suspects.files import Suspect, suspects_csv, suspects_of, suspects_page
@@ -68,7 +68,7 @@ def _settings(model: Path, overrides: Sequence[str], spec: ModelSpec) -> Setting
             )
     machine: dict[str, str] = {key: given[key] for key in ("device", "precision") if key in given}
     if "data" in given:
-        settings = resolve_settings(overrides, base_dir=Path.cwd())
+        settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
     elif model.is_dir() and given == machine:
         resolve_settings(overrides, base_dir=Path.cwd())  # Refuses a mistyped value.
         settings = RunFolder(model).read_settings().with_values(machine)

@@ -12,14 +12,14 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
 from fedltf_core.events import listening, printable, table
 from fedltf_core.files import FORMAT_VERSION
-from fedltf_core.settings.resolve import resolve_settings
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
 
 _MOST_COLUMNS = 12
 
 
 def check_data(overrides: Sequence[str], *, as_json: bool) -> None:
     """Print the findings. After that, raise DataError if a run would refuse the data."""
-    settings = resolve_settings(overrides, base_dir=Path.cwd())
+    settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
     with Display(quiet=as_json) as display, listening(display.show_progress):
         dataset = load_dataset.__wrapped__(settings.data)
     review = review_data(dataset, settings)

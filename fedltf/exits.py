@@ -1,5 +1,6 @@
 """Turn what ends a command into a message and an exit code."""
 
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from fedltf_core.events import printable
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

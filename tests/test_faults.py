@@ -41,6 +41,16 @@ def crash(report):
     raise MemoryError("out of memory")
 
 
+TOLERANT = ("method=fedavg", "model=lenet5", "federation.min_sites=3")
+
+
+@pytest.fixture(scope="module")
+def without_the_site(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        tamper(patch, "supervised", crash)
+        return fedltf.run(*TINY, *TOLERANT, f"output_dir={tmp_path_factory.mktemp('crashed')}")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -55,13 +65,12 @@ def crash(report):
         (lambda report: setattr(report, "images", "many"), "cannot be read"),
     ],
 )
-def test_a_bad_reply_is_left_out_as_if_its_site_had_crashed(train, monkeypatch, change, cause):
-    with monkeypatch.context() as patch:
-        tamper(patch, "supervised", crash)
-        without_the_site = train("method=fedavg", "federation.min_sites=3")
+def test_a_bad_reply_is_left_out_as_if_its_site_had_crashed(
+    train, without_the_site, monkeypatch, change, cause
+):
     tamper(monkeypatch, "supervised", change)
 
-    result = train("method=fedavg", "federation.min_sites=3")
+    result = train(*TOLERANT)
 
     assert same_weights(weights_of(result.folder), weights_of(without_the_site.folder))
     assert metrics_of(result.folder)[0]["sites"] == ["site-00", "site-01", "site-03"]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from own_data import QUICK, check, cli, make_classes, make_sites, pictures, problems, refusal, save
-from support import settings_for
+from support import BIN, command, settings_for
 
 from fedltf_core.names import agree_on_classes, name_key
 from fedltf_core.settings.lists import split_names
@@ -53,6 +53,19 @@ def test_spellings_merge_across_sites_and_the_test_set(tmp_path):
     assert "Merged ' BOOT ', 'Boot', 'boot' into the class 'boot'" in printed
     assert "Only one site has the class only here (north)" in printed
     assert "No site has the test class ghost" in printed
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelt_out(tmp_path):
+    make_classes(tmp_path, 1, names=("café", "a\x1b[2J", "b"))
+    result = command(
+        BIN / "fedltf",
+        "check",
+        "data=folder",
+        "data.path=.",
+        cwd=tmp_path,
+        PYTHONIOENCODING="ascii",
+    )
+    assert all(name in result.stdout for name in (r"caf\xe9", r"a\x1b[2J")), result.stderr
 
 
 def test_data_classes_fixes_the_list_and_refuses_others(tmp_path):

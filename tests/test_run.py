@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import BIN, command, metrics_of, same_weights, summary_of, weights_of
+from support import BIN, TINY, command, metrics_of, same_weights, summary_of, weights_of
 
 import fedltf
 from client_app import shares
@@ -156,6 +156,16 @@ def test_a_site_first_sampled_in_mid_phase_is_sent_what_it_lacks(train):
         assert any(sites != sampled[0] for sites in sampled)
 
 
+FEW = ("precision=fp32", "data.train_images=40", "data.test_images=10", "partition.sites=2")
+
+
+@pytest.fixture(scope="module")
+def in_fp32(tmp_path_factory):
+    return weights_of(
+        fedltf.run(*TINY, *FEW, f"output_dir={tmp_path_factory.mktemp('fp32')}").folder
+    )
+
+
 @pytest.mark.parametrize(
     "override",
     [
@@ -168,10 +178,8 @@ def test_a_site_first_sampled_in_mid_phase_is_sent_what_it_lacks(train):
         "pretrain.target_momentum=1",
     ],
 )
-def test_an_option_trains_and_changes_the_result(train, override):
-    plain, other = (
-        weights_of(train("precision=fp32", *extra).folder) for extra in ([], [override])
-    )
+def test_an_option_trains_and_changes_the_result(train, in_fp32, override):
+    plain, other = in_fp32, weights_of(train(*FEW, override).folder)
     assert all(tensor.isfinite().all() for tensor in other.values())
     assert not same_weights(plain, other)
 

@@ -108,7 +108,7 @@ def test_a_path_is_taken_as_typed(name):
         ("noise.rat=0.4", "Did you mean noise.rate?"),
         ("metod=fedavg", "Did you mean method?"),
         ("method=FedAVG", "Did you mean fedavg?"),
-        ("model=resnet", "The choices are lenet5, resnet18"),
+        ("model=resnet", "The choices are lenet5, pretrained, resnet18"),
         ("probe.optimizer=adamw", "Did you mean adam?"),
         ("runtime=rey", "Did you mean ray?"),
         ("device=gpu", "The choices are auto, cpu, cuda"),

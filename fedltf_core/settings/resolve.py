@@ -15,6 +15,7 @@ from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrid
 from fedltf_core.settings.schema import Settings, assign
 
 PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test")
+NO_RUN_FOLDER = f"output_dir={os.devnull}"  # For commands that may start among the images.
 RESUME_KEYS = (
     *("runtime", "device", "precision"),
     *(
