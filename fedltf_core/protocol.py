@@ -124,11 +124,11 @@ def read_order(content: RecordDict) -> tuple[Order, Models]:
 
 
 def with_frozen(
-    content: RecordDict, digests: Mapping[str, str], weights: Mapping[str, Weights]
+    content: RecordDict, digests: Mapping[str, str], attached: ArrayRecord
 ) -> RecordDict:
     """Name an order's frozen inputs by digest, and attach the weights of those given."""
     return RecordDict(
-        {**content, "frozen_digests": ConfigRecord(dict(digests)), "frozen": models_record(weights)}
+        {**content, "frozen_digests": ConfigRecord(dict(digests)), "frozen": attached}
     )
 
 

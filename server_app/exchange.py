@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.serverapp import Grid
 
-from fedltf_core.protocol import array_bytes, read_lacking, with_frozen
+from fedltf_core.protocol import array_bytes, models_record, read_lacking, with_frozen
 from fedltf_core.weights import Weights, digest
 from server_app.pulls import BackgroundPulls
 
@@ -29,10 +29,15 @@ class FrozenInputs:
     def __init__(self, weights: Mapping[str, Weights]) -> None:
         self.weights = weights
         self.digests = {name: digest(model) for name, model in weights.items()}
+        self._records: dict[frozenset[str], ArrayRecord] = {}
 
     def named_in(self, content: RecordDict, attach: Iterable[str] = ()) -> RecordDict:
-        attached = {name: self.weights[name] for name in attach if name in self.weights}
-        return with_frozen(content, self.digests, attached)
+        names = frozenset(attach) & frozenset(self.weights)
+        if names not in self._records:  # One copy serves the messages of all sites.
+            self._records[names] = models_record(
+                {name: self.weights[name] for name in sorted(names)}
+            )
+        return with_frozen(content, self.digests, self._records[names])
 
 
 @dataclass

@@ -11,7 +11,7 @@ from fedltf_core.errors import RunError
 from fedltf_core.events import Event, decode_event
 from fedltf_core.settings.schema import FederationSettings
 from server_app import roster
-from server_app.exchange import Exchange
+from server_app.exchange import Exchange, FrozenInputs
 
 
 def numbered_app(worked, on_work=lambda: None):
@@ -64,6 +64,12 @@ def test_the_wait_for_nodes_has_a_deadline(tmp_path, monkeypatch):
         roster.SimulatedRoster(
             Exchange(grid, tmp_path), FederationSettings(fraction=1, join_timeout=0.2)
         )
+
+
+def test_all_sites_are_sent_one_copy_of_a_frozen_model():
+    frozen = FrozenInputs({"teacher": {"float32": np.zeros(9, np.float32)}})
+    first, second = (frozen.named_in(RecordDict(), ["teacher"])["frozen"] for _ in range(2))
+    assert first["teacher/float32"].data is second["teacher/float32"].data
 
 
 def test_no_more_messages_are_under_way_than_the_window_allows(tmp_path):
