@@ -104,6 +104,7 @@ Environment={quoted(f"FEDLTF={fedltf}")}
 ExecStart={quoted(str(folder / "start.sh"))}
 Restart=always
 RestartSec=10
+SuccessExitStatus=130
 KillMode=mixed
 NoNewPrivileges=true
 
