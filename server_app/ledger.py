@@ -99,7 +99,8 @@ class Ledger:
         self.folder.write_summary(self.summary)
 
     def warn(self, text: str) -> None:
-        self.summary.warnings.append(text)
+        if text not in self.summary.warnings:  # A resume does some things again.
+            self.summary.warnings.append(text)
         emit(Event("warning", text))
 
     def add_round(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:

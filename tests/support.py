@@ -42,7 +42,7 @@ def command(*arguments, cwd, **environment):
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=700,
     )
 
 

@@ -17,7 +17,8 @@ def noisy(labels, kind, rate, classes=10, confusions=None, seed=0):
 
 
 def shares(*overrides, classes=10):
-    split = Split(np.zeros((2000, 1, 1, 1), np.uint8), np.arange(2000) % classes)
+    labels = np.arange(2000) % classes
+    split = Split(np.zeros((2000, 1, 1, 1), np.uint8), labels, true_labels=labels)
     return deal(Dataset(tuple(map(str, range(classes))), split, split), settings_for(*overrides))
 
 

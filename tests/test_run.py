@@ -224,6 +224,7 @@ def test_a_collapse_of_stage_one_is_warned_of(finished, train):
         "warnings"
     ]
 
-    assert len(warnings) == 1
-    assert "Stage 1 collapsed" in warnings[0]
+    collapse, consequence = warnings
+    assert "Stage 1 collapsed" in collapse
+    assert "never predicts" in consequence
     assert finished.summary["warnings"] == []

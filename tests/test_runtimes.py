@@ -129,7 +129,7 @@ def test_ray_stays_on_loopback_and_survives_an_interrupt_and_a_dead_worker(tmp_p
             [BIN / "fedltf", *arguments], cwd=tmp_path, env=environment, **pipes
         ) as run:
             try:
-                next(line for line in run.stdout if "train round" in line)
+                next(line for line in run.stdout if line.startswith("train round"))
                 family = psutil.Process(run.pid).children(recursive=True)
                 then(run, family)
                 errors = run.communicate(timeout=120)[1]
