@@ -18,16 +18,18 @@ import torch
 from measure import HAS_BF16, machine, verdict
 from torchvision import transforms
 
-from client_app.tasks.byol import Byol
+from client_app.objectives.byol import Byol
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.losses.byol import byol_loss
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.models.byol import OnlineNetwork
+from fedltf_core.models.online import OnlineNetwork
+from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.resolve import resolve_settings
-from fedltf_core.settings.schema import PretrainSettings
+from fedltf_core.settings.schema import SslSettings
 from fedltf_core.training import train_locally
 
 SIDE = 32
+BYOL = SslSettings(type="byol")
 
 
 def set_up(steps: int) -> tuple[PretrainSettings, OnlineNetwork, torch.Tensor]:
@@ -37,7 +39,7 @@ def set_up(steps: int) -> tuple[PretrainSettings, OnlineNetwork, torch.Tensor]:
     torch.manual_seed(0)
     network = Network(ModelSpec("resnet18", 3, SIDE, tuple("0123456789")))
     images = torch.randint(256, (steps * settings.batch_size, 3, SIDE, SIDE), dtype=torch.uint8)
-    return settings, OnlineNetwork(network, settings), images
+    return settings, OnlineNetwork(network, settings, BYOL), images
 
 
 def plain(steps: int, device: str, step_done: Callable[[], None]) -> None:
@@ -71,10 +73,10 @@ def ours(steps: int, device: str, step_done: Callable[[], None]) -> None:
     keep_freed_memory()
     settings, online, images = set_up(steps)
     hardware, generator = choose_hardware(device, "auto"), torch.Generator()
-    learner = Byol(hardware.place(online), settings, hardware, generator)
+    learner = Byol(hardware.place(online), settings, BYOL, hardware, generator)
 
     def after_step() -> None:
-        learner.update_target()
+        learner.after_step()
         step_done()
 
     train_locally(

@@ -15,8 +15,8 @@ from client_app.site_folder import SiteFolder, Tensors
 from fedltf_core.hardware import ModuleT, choose_hardware
 from fedltf_core.models import Network, blank
 from fedltf_core.protocol import Models, Order, Report
-from fedltf_core.seeds import torch_generator
-from fedltf_core.settings.schema import PhaseSettings
+from fedltf_core.seeds import derive_seed
+from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.training import train_locally
 from fedltf_core.weights import Weights, pack, unpack
 
@@ -55,8 +55,12 @@ class Job:
         return settings
 
     def generator(self, purpose: str) -> torch.Generator:
+        """Return a CPU generator, so that draws are the same whichever device trains."""
+        return torch.Generator().manual_seed(self.seed(purpose))
+
+    def seed(self, purpose: str) -> int:
         order = self.order
-        return torch_generator(order.settings.seed, purpose, order.site, order.phase, order.round)
+        return derive_seed(order.settings.seed, purpose, order.site, order.phase, order.round)
 
     @property
     def images(self) -> int:
@@ -68,6 +72,29 @@ class Job:
 
     def labels(self, rows: Tensor) -> Tensor:
         return self.data.labels[rows].to(self.hardware.device)
+
+    def given_labels(self) -> Tensor:
+        """Return a copy of the labels that this task trains on, on the device."""
+        return self.labels(torch.arange(self.images))
+
+    def label_shares(self) -> Tensor:
+        """Return each class's share of the given labels. An absent class counts as one image."""
+        counts = self.given_labels().bincount(minlength=len(self.order.model.classes)).clamp_min(1)
+        return counts / counts.sum()
+
+    def logits(self, network: nn.Module, rows: Tensor) -> Tensor:
+        return self.hardware.forward(network, self.pixels(rows))
+
+    def outputs(self, module: nn.Module) -> Tensor:
+        """Return what a module gives, in eval mode, for the plain images of this task."""
+        training = module.training
+        outputs = self.hardware.outputs(module, self.data.some(torch.arange(self.images)))
+        module.train(training)
+        return outputs.to(self.hardware.device)
+
+    def received(self, name: str = "network") -> Network:
+        """Return a whole network that came with the order."""
+        return self.loaded(self.network, self.models[name])
 
     def network(self) -> Network:
         return Network(self.order.model)
@@ -110,12 +137,11 @@ class Job:
 
     def remembered(self) -> Weights | None:
         """Return the state of the site's last round that counted, if it has one."""
-        order = self.order
-        if order.state_round is None:
+        if (last := self.order.last_state) is None:
             return None
-        state = self.folder.state(order.phase, order.state_round)
+        state = self.folder.state(*last)
         if state is None:
-            self.notes.append(f"its state of round {order.state_round} is gone; it starts afresh")
+            self.notes.append(f"its state of round {last[1]} is gone; it starts afresh")
         return state
 
     def remember(self, state: Weights) -> None:
@@ -127,15 +153,17 @@ class Job:
         module: nn.Module,
         batch_loss: Callable[[Tensor], Tensor],
         after_step: Callable[[], None] | None = None,
+        before_epoch: Callable[[int], None] | None = None,
     ) -> float:
         return train_locally(
             module,
             batch_loss,
             images=self.images,
             settings=self.phase(PhaseSettings),
-            round_number=self.order.round,
+            round_number=self.order.place_in_schedule or self.order.round,
             generator=self.generator("batches"),
             after_step=after_step,
+            before_epoch=before_epoch,
         )
 
     def report(self, modules: Mapping[str, nn.Module], **statistics: ArrayLike) -> Report:

@@ -15,6 +15,7 @@ device: auto
 precision: auto
 runtime: inprocess
 output_dir: null
+config_dir: null
 
 federation:
   fraction: 1.0

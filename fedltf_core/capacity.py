@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.settings.schema import PhaseSettings, Settings
+from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.settings.schema import Settings
 
 _COPIES_OF_WEIGHTS = 10  # Gradients, moments, a target or teacher, and the server's sums.
 _TEMPORARIES = 1.5  # What the backward pass needs, as a multiple of what the forward one keeps.

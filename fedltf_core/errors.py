@@ -17,6 +17,14 @@ class SettingsError(FedLTFError):
     exit_code = 2
 
 
+class IdleOverrideError(SettingsError):
+    """An override cannot affect this run, though it could another."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class DataError(FedLTFError):
     """A data set, an image or a model file is missing or cannot be read."""
 

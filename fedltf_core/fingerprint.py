@@ -1,6 +1,7 @@
 """A hash of the code that sites run, to catch a site that runs other code than the server."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
 
 import fedltf_core
@@ -8,9 +9,12 @@ import fedltf_core
 CODE_ROOT = Path(fedltf_core.__file__).resolve().parent.parent
 
 
-def code_fingerprint(root: Path = CODE_ROOT) -> str:
+@cache  # A process runs the code that it loaded, whatever becomes of the files.
+def code_fingerprint(
+    root: Path = CODE_ROOT, packages: tuple[str, ...] = ("client_app", "fedltf_core")
+) -> str:
     content = hashlib.sha256()
-    for package in ("client_app", "fedltf_core"):
+    for package in packages:
         files = {file.relative_to(root).as_posix(): file for file in (root / package).rglob("*.py")}
         for name in sorted(files):
             content.update(name.encode() + files[name].read_bytes().replace(b"\r\n", b"\n"))

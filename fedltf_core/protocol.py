@@ -49,6 +49,8 @@ class Order(BaseModel):
         round: Counts from 1 within the phase.
         data_digest: The hash of the site's data when the run began.
         state_rounds: The site's latest rounds that counted. It goes on from the last.
+        inherited_state: The phase and round of its last state before this phase, if that counts.
+        place_in_schedule: The round whose learning rate applies, if that is not `round`.
         labelled_only: The task trains on, and counts, only the images that have a label.
         options: What the strategy has to say to this site alone.
     """
@@ -63,12 +65,14 @@ class Order(BaseModel):
     phase: str = ""
     round: int = 0
     state_rounds: list[int] = []
+    inherited_state: tuple[str, int] | None = None
+    place_in_schedule: int | None = None
     labelled_only: bool = False
     options: dict[str, JsonValue] = {}
 
     @property
-    def state_round(self) -> int | None:
-        return self.state_rounds[-1] if self.state_rounds else None
+    def last_state(self) -> tuple[str, int] | None:
+        return (self.phase, self.state_rounds[-1]) if self.state_rounds else self.inherited_state
 
 
 @dataclass

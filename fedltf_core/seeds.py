@@ -19,11 +19,6 @@ def numpy_generator(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.default_rng(derive_seed(seed, *purpose))
 
 
-def torch_generator(seed: int, *purpose: str | int) -> torch.Generator:
-    """Return a CPU generator, so that draws are the same whichever device trains."""
-    return torch.Generator().manual_seed(derive_seed(seed, *purpose))
-
-
 @contextmanager
 def seeded_initialisation(seed: int, *purpose: str | int) -> Iterator[None]:
     """Seed the layers built inside, and leave the caller's global generator as it was."""

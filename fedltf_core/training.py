@@ -1,12 +1,11 @@
 """The one local training loop. A task supplies only its loss."""
 
 from collections.abc import Callable
-from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.settings.schema import PhaseSettings
+from fedltf_core.settings.phases import PhaseSettings
 
 
 def train_locally(
@@ -18,6 +17,7 @@ def train_locally(
     round_number: int,
     generator: torch.Generator,
     after_step: Callable[[], None] | None = None,
+    before_epoch: Callable[[int], None] | None = None,
 ) -> float:
     """Train one round with a new optimiser, and return the mean loss.
 
@@ -29,24 +29,26 @@ def train_locally(
         round_number: Counts from 1; places the round on the learning-rate schedule.
         generator: Decides the order of the rows.
         after_step: Called after every optimiser step.
+        before_epoch: Called with each epoch's number, from 0.
     """
     module.train()
     optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
-    epochs = (
-        islice(shuffled_batches(images, settings.batch_size, generator), settings.max_batches)
-        for _ in range(settings.local_epochs)
-    )
     sums, seen = [], 0
-    for rows in chain.from_iterable(epochs):
-        losses = batch_loss(rows)
-        losses.mean().backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        if after_step:
-            after_step()
-        # Read back once per round, not once per step.
-        sums.append(losses.detach().sum())
-        seen += len(rows)
+    for epoch in range(settings.local_epochs):
+        if before_epoch:
+            before_epoch(epoch)
+        batches = shuffled_batches(images, settings.batch_size, generator)
+        for rows in batches[: settings.max_batches]:
+            losses = batch_loss(rows)
+            if losses.requires_grad:  # A selector may have kept no image.
+                losses.mean().backward()
+                optimiser.step()
+                optimiser.zero_grad()
+            if after_step:
+                after_step()
+            # Read back once per round, not once per step.
+            sums.append(losses.detach().sum())
+            seen += len(rows)
     return torch.stack(sums).sum().item() / seen
 
 

@@ -51,3 +51,23 @@ def parameter_masks(module: nn.Module) -> dict[str, NDArray[np.bool_]]:
             is_parameter = np.full(tensor.numel(), isinstance(tensor, nn.Parameter))
             pieces[str(tensor.dtype).removeprefix("torch.")].append(is_parameter)
     return {dtype: np.concatenate(parts) for dtype, parts in pieces.items()}
+
+
+def tensor_sizes(module: nn.Module) -> dict[str, list[int]]:
+    """Give, for each packed floating-point array, the lengths of the tensors in it."""
+    return {
+        dtype: [tensor.numel() for tensor in tensors]
+        for dtype, tensors in _by_dtype(module).items()
+        if tensors[0].is_floating_point()
+    }
+
+
+def named(name: str, weights: Weights) -> Weights:
+    """Key weights so that they can share a site's state with others."""
+    return {f"{name}/{dtype}": array for dtype, array in weights.items()}
+
+
+def part(state: Weights, name: str) -> Weights:
+    """Undo `named`."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): a for key, a in state.items() if key.startswith(prefix)}

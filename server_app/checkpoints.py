@@ -14,6 +14,7 @@ from fedltf_core.files import read_tensors, write_tensors
 from fedltf_core.models import ModelSpec
 from fedltf_core.protocol import KEPT_ROUNDS, Models
 from server_app.roster import Site
+from server_app.strategies.rounds import Handover
 from server_app.summary import Summary
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
@@ -28,6 +29,7 @@ class Position(BaseModel):
         steps: How many of that phase's exchanges are done, training or not.
         lines: How many lines of metrics.jsonl belong to them and to earlier phases.
         strategy: What the phase's strategy remembers, apart from arrays.
+        handed: What it took on from the phase before.
         closed: The sites that have taken the final model, and are not asked again.
     """
 
@@ -36,6 +38,7 @@ class Position(BaseModel):
     steps: int = 0
     lines: int = 0
     strategy: dict[str, JsonValue] = {}
+    handed: Handover = Handover()
     closed: list[str] = []
 
 

@@ -23,9 +23,6 @@ class Federation:
     roster: Roster
     run_id: str
 
-    def __post_init__(self) -> None:
-        self._code = code_fingerprint()
-
     @property
     def folder(self) -> Path:
         return self.settings.output_dir
@@ -37,7 +34,7 @@ class Federation:
             settings=self.settings,
             model=self.model,
             run_id=self.run_id,
-            code=self._code,
+            code=code_fingerprint(),
             data_digest=site.data_digest,
             **details,
         )

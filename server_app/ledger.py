@@ -18,7 +18,7 @@ from server_app.narration import closing_text, plan_text
 from server_app.preflight import Plan
 from server_app.run_folder import RunFolder
 from server_app.scoring import Scorer
-from server_app.strategies.base import Outcome
+from server_app.strategies.rounds import Outcome
 from server_app.summary import PhaseSummary, Summary
 
 
@@ -118,6 +118,10 @@ class Ledger:
                 "test_accuracy": phase.test_accuracy,
             }
         )
+
+    def add_judgements(self, noisy: Mapping[str, bool]) -> None:
+        for site in self.summary.sites:
+            site.judged_noisy = noisy.get(site.name, site.judged_noisy)
 
     def score(self, network: Network, phase: PhaseSummary) -> None:
         if (agreement := self._scorer.agreement(network)) and agreement.percent is not None:

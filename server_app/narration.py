@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fedltf_core.events import clock, table
 from fedltf_core.model_file import MODEL_FILE
+from fedltf_core.names import some
+from fedltf_core.settings.phases import CoteachingSettings
 from fedltf_core.settings.schema import Settings
 from server_app.preflight import Plan
 from server_app.summary import PhaseSummary, Summary
@@ -45,11 +47,32 @@ def _noise_text(plan: Plan) -> str:
 
 
 def phases_text(settings: Settings) -> str:
+    epochs = {name: phase.rounds * phase.local_epochs for name, phase in settings.phases.items()}
     rows = [
-        [name, p.rounds, p.local_epochs, p.batch_size, f"{p.optimizer} {p.lr:g} {p.schedule}"]
+        [
+            name,
+            p.rounds,
+            p.local_epochs,
+            epochs[name],
+            p.batch_size,
+            f"{p.optimizer} {p.lr:g} {p.schedule}",
+        ]
         for name, p in settings.phases.items()
     ]
-    return table(["Phase", "Rounds", "Local epochs", "Batch", "Optimiser"], rows)
+    total = f"Total local epochs: {sum(epochs.values())}"
+    if shallow := sum(epochs[name] for name, p in settings.phases.items() if not p.views):
+        total += f", of which {shallow} train only the last layer"
+    if settings.federation.fraction < 1:
+        total += "; a site has fewer, since it is not in every round"
+    if any(phase.max_batches for phase in settings.phases.values()):
+        total += "; max_batches cuts them short"
+    told = [
+        f"{settings.method} is told the noise rate: {name}.forget_rate={phase.forget_rate:g}."
+        for name, phase in settings.phases.items()
+        if isinstance(phase, CoteachingSettings)
+    ]
+    header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
+    return "\n".join([table(header, rows), f"{total}.", *told])
 
 
 def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None) -> str:
@@ -78,6 +101,9 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     lines += summary.resumes[-5:]
     if summary.counted_share is not None and summary.counted_share < 1:
         lines.append(f"{summary.counted_share:.1%} of the images that were asked for counted.")
+    if any(site.judged_noisy is not None for site in summary.sites):
+        noisy = some([site.name for site in summary.sites if site.judged_noisy]) or "no site"
+        lines.append(f"{summary.method} took {noisy} for noisy.")
     lines += ["", _result(summary), f"Model    {folder / MODEL_FILE}"]
     if judged := [site for site in summary.sites if site.estimated_noise_rate is not None]:
         wrong = sum(site.images * (site.estimated_noise_rate or 0) for site in judged)

@@ -16,6 +16,7 @@ from fedltf_core.hardware import choose_hardware
 from fedltf_core.images import Traits
 from fedltf_core.models import blank_network
 from fedltf_core.names import agree_on_classes, some
+from fedltf_core.own_code import check_code
 from fedltf_core.protocol import Hello, Holdings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import unpack
@@ -77,6 +78,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
 
 def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
     """Take everything from the checkpoint but the test set, so that no hub is needed again."""
+    check_code(settings)
     record, dataset = checkpoint.record, load_dataset(settings.data)
     inventory = Inventory.of(dataset)
     inventory.require_same_as(RunFolder(settings.output_dir).inventory)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from fedltf_core.capacity import total_memory, weight_bytes, with_batches_that_fit
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Problem, Split
 from fedltf_core.data.review import problems_text, review_data
-from fedltf_core.data.shares import Share
+from fedltf_core.data.shares import Share, label_space
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.pretrained.fetch import fetch_pretrained
+from fedltf_core.own_code import check_code
 from fedltf_core.protocol import KEPT_ROUNDS
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.schema import Settings
@@ -77,6 +78,8 @@ def finished_plan(
     """Add the model to data and sites that are settled, and check that it all fits."""
     hardware = choose_hardware(settings.device, settings.precision)
     refuse_too_few_sites(settings, sites)
+    label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
+    check_code(settings)
     model, network = first_model(settings, dataset.classes, dataset.preprocessing)
     settings, notes = with_batches_that_fit(
         settings,

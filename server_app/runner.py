@@ -22,7 +22,8 @@ from server_app.progress import Progress
 from server_app.queries import Answers, Query, ask
 from server_app.roster import Roster, Site
 from server_app.strategies import STRATEGIES
-from server_app.strategies.base import Outcome, PhaseStrategy
+from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.rounds import Handover, Outcome
 from server_app.summary import PhaseSummary
 
 _FROZEN = "frozen-"
@@ -62,6 +63,8 @@ class Runner:
         for strategy in strategies[position.phase :]:
             self._run_phase(strategy, progress)
             position.phase, position.steps = position.phase + 1, 0
+            wanted = any(later.continues for later in strategies[position.phase :][:1])
+            position.handed = strategy.handover() if wanted else Handover()
             if position.phase == len(strategies):
                 self._ledger.warn_of_neglected_classes()
                 self._save_checkpoint({}, {})
@@ -94,6 +97,11 @@ class Runner:
         if self._settings.sites_bring_data:
             for site in self._summary.sites:
                 counts = reports[site.name].statistics["holdings"].astype(int).tolist()
+                if min(counts) < 0 or sum(counts[1:]) > counts[0]:
+                    raise RunError(
+                        f"{site.name} reports {counts[0]} images, {counts[1]} unlabelled and "
+                        f"{counts[2]} held out, which cannot be. Check its installation."
+                    )
                 site.images, site.unlabelled, site.held_out = counts
             classes = self._plan.model.classes
             by_site = {
@@ -113,6 +121,7 @@ class Runner:
     def _run_phase(self, strategy: PhaseStrategy, progress: Progress) -> None:
         ledger, network, position = self._ledger, self._federation.network, self._position
         kept: Models = {}
+        strategy.take_over(position.handed)
         if position.steps:
             strategy.restore(position.strategy, self._restored)
             kept = {
@@ -126,6 +135,8 @@ class Runner:
         frozen = FrozenInputs(
             {name: pack(module) for name, module in strategy.frozen().items()} | kept
         )
+        if not position.steps:
+            strategy.begin()
         began = time.monotonic() - phase.seconds
         self._exchange.bytes_up, self._exchange.bytes_down = phase.bytes_up, phase.bytes_down
 
@@ -179,6 +190,7 @@ class Runner:
             self._ledger.warn(f"Left out of {title}: {by_cause(outcome.left_out)}")
         for warning in outcome.warnings:
             self._ledger.warn(warning)
+        self._ledger.add_judgements(outcome.judged_noisy)
         strategy.adopt(number, arrays)
         return outcome
 

@@ -16,6 +16,7 @@ class SiteSummary(BaseModel):
     held_out: int = 0
     noise_rate: float | None = None
     estimated_noise_rate: float | None = None
+    judged_noisy: bool | None = None
     holdout_agreement: float | None = None
     rounds_missed: int = 0
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,3 +49,13 @@ def command(*arguments, cwd, **environment):
 
 def closed_port_url():
     return f"http://127.0.0.1:{free_port()}/"
+
+
+def documented_methods(parent):
+    """Write the files of docs/add-a-method.md, and return the override that names their folder."""
+    page = (ROOT / "docs" / "add-a-method.md").read_text()
+    for name, content in re.findall(r"`my-methods/(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        file = parent / "mes méthodes" / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content)
+    return f"config_dir={parent / 'mes méthodes'}"

@@ -14,7 +14,7 @@ from cryptography import x509
 from hypothesis import given
 from hypothesis import strategies as st
 from own_data import QUICK, cli, make_classes, make_sites, read_csv, refusal
-from support import BIN, command, same_weights, summary_of, weights_of
+from support import BIN, command, same_weights, settings_for, summary_of, weights_of
 
 import fedltf
 from fedltf.control import Control
@@ -152,7 +152,7 @@ def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
         with closing(Started(stranger / "start.sh", images / "north")) as refused:
             refused.wait_for("The server refused this key")
         outside = Control.create(tmp_path / "outside", port, authority)
-        app = stage_app(tmp_path / "app", {"overrides": ""})
+        app = stage_app(tmp_path / "app", settings_for(), {"overrides": ""})
         for attempt in (
             ("supernode", "register", str(tmp_path / "stranger.pub")),
             ("run", str(app)),

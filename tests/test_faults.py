@@ -169,7 +169,7 @@ def test_a_round_that_did_not_count_leaves_no_trace_in_the_sites_state(train, mo
     def lost_in_round_two(job):
         report = honest(job)
         if job.order.site == "site-02":
-            asked_for.append(job.order.state_round)
+            asked_for.append(job.order.last_state and job.order.last_state[1])
             if job.order.round == 2:
                 crash(report)
         return report

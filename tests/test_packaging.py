@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
-from support import ROOT, TINY, command, summary_of
+from support import ROOT, TINY, command, documented_methods, metrics_of, same_weights, weights_of
 
 import fedltf
 from fedltf.runtimes.staging import BUNDLED
@@ -35,7 +35,7 @@ def test_there_is_one_version():
 
 
 @pytest.mark.slow
-def test_the_installed_wheel_runs_outside_the_checkout(tmp_path):
+def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
     def succeeds(*arguments, cwd=tmp_path):
         result = command(*arguments, cwd=cwd)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -53,12 +53,11 @@ def test_the_installed_wheel_runs_outside_the_checkout(tmp_path):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     (tmp_path / "conf.py").write_text("raise SystemExit('the user has a conf.py')")
 
+    job = (*TINY, documented_methods(tmp_path), "method=gce", "train.options.q=0.5")
     script = (
-        f"import fedltf; print(fedltf.__file__); fedltf.run(*{TINY}, 'output_dir=api', quiet=True)"
+        f"import fedltf; print(fedltf.__file__); fedltf.run(*{job}, 'output_dir=api', quiet=True)"
     )
     assert succeeds(python, "-c", script).strip() == str(packages / "fedltf/__init__.py")
-    succeeds(tmp_path / "venv/bin/fedltf", "run", *TINY, "output_dir=cli")
-    assert (
-        summary_of(tmp_path / "cli")["test_accuracy"]
-        == summary_of(tmp_path / "api")["test_accuracy"]
-    )
+    succeeds(tmp_path / "venv/bin/fedltf", "run", *job, "output_dir=cli")
+    assert same_weights(weights_of(tmp_path / "cli"), weights_of(tmp_path / "api"))
+    assert 0 < metrics_of(tmp_path / "cli")[-1]["belief"] < 1

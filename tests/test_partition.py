@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.data.partition import partition
+from fedltf_core.data.partition import PARTITIONS, partition
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.schema import PartitionSettings
 
@@ -13,7 +13,7 @@ def split(labels, seed=0, **settings):
 
 
 @given(
-    kind=st.sampled_from(["iid", "dirichlet"]),
+    kind=st.sampled_from(list(PARTITIONS)),
     sites=st.integers(1, 12),
     classes=st.integers(1, 12),
     extra=st.integers(0, 99),
@@ -60,3 +60,35 @@ def test_too_many_sites_are_refused_with_the_most_that_fit():
 def test_an_impossible_dirichlet_split_is_refused(alpha):
     with pytest.raises(SettingsError, match=r"Raise partition\.alpha"):
         split(np.arange(600) % 3, type="dirichlet", sites=50, alpha=alpha)
+
+
+@given(sites=st.integers(1, 12), classes=st.integers(2, 12), data=st.data())
+def test_each_site_holds_its_number_of_classes_and_no_class_is_lost(sites, classes, data):
+    each = data.draw(st.integers(-(-classes // sites), classes))
+    labels = np.arange(1000 * classes) % classes
+
+    parts = split(labels, type="classes", sites=sites, alpha=10, classes_per_site=each)
+
+    assert [len(set(labels[part])) for part in parts] == [each] * sites
+    assert sum(map(len, parts)) == len(labels)
+
+
+def test_by_default_a_site_holds_half_the_classes_and_some_unlabelled_images():
+    labels = np.arange(1100) % 11 - 1
+    parts = split(labels, type="classes", sites=4, alpha=10)
+    assert all(len(set(labels[part])) == 6 and -1 in labels[part] for part in parts)
+
+
+@pytest.mark.parametrize("each", [2, 11])
+def test_a_number_of_classes_that_cannot_be_dealt_is_refused(each):
+    with pytest.raises(SettingsError, match="from 3 to 10"):
+        split(np.arange(1000) % 10, type="classes", sites=4, alpha=10, classes_per_site=each)
+
+
+def test_quantity_skew_changes_the_sizes_and_not_the_mix():
+    labels = np.arange(6000) % 10
+    counts = np.array(
+        [np.bincount(labels[p]) for p in split(labels, type="quantity", sites=8, alpha=1)]
+    )
+    assert np.ptp(counts, axis=1).max() == 0
+    assert counts.max() > 4 * counts.min()

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support import ROOT, settings_for
 
 from client_app.tasks import TASKS
-from fedltf_core.data.noise import NOISE_RULES
 from fedltf_core.data.own.survey import LISTERS
 from fedltf_core.data.partition import PARTITIONS
 from fedltf_core.data.public import PUBLIC_DATA
+from fedltf_core.data.shares import NOISE_MODELS
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import BACKBONES
 from fedltf_core.settings.catalogue import GROUPS, choices
@@ -18,6 +18,7 @@ from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import split_overrides
 from fedltf_core.settings.schema import LABEL_SETS, Settings
 from server_app.aggregators import AGGREGATORS
+from server_app.narration import phases_text
 
 EVERY_CHOICE = [f"{group}={choice}" for group in GROUPS for choice in choices(group)]
 NEEDS = {f"data={name}": [f"data.{'labels' if name == 'table' else 'path'}=x"] for name in LISTERS}
@@ -37,7 +38,7 @@ def test_every_choice_resolves_is_described_and_survives_the_wire(choice):
 
 def test_conf_and_the_tables_offer_the_same_names():
     assert choices("model").keys() == {"pretrained", *BACKBONES}
-    assert choices("noise").keys() == NOISE_RULES.keys()
+    assert choices("noise").keys() == NOISE_MODELS.keys()
     assert choices("partition").keys() == PARTITIONS.keys()
     assert choices("aggregator").keys() == AGGREGATORS.keys()
     assert choices("data").keys() == {"sample", *PUBLIC_DATA, *LISTERS, *LABEL_SETS}
@@ -126,18 +127,39 @@ def test_a_path_is_taken_as_typed(name):
         ("probe.rounds=1 probe.schedule=cosine", "needs probe.rounds above 1"),
         ("probe=3", "probe.rounds"),
         ("noise.type=none", "Write noise=NAME"),
-        ("partition.alpha=0.1", "needs partition=dirichlet"),
-        ("noise=none noise.rate=0.2", "needs noise=asymmetric or noise=symmetric"),
+        ("partition.alpha=0.1", "needs partition=classes or partition=dirichlet"),
+        ("noise=none noise.rate=0.2", "noise=per_site, noise=symmetric. Add that"),
         ("data.path=x", "data=mnist"),
-        ("train.lr=0.1", "needs method=fedavg"),
-        ("method=fedavg pretrain.rounds=3", "needs method=fedltf"),
-        ("method=fedltf_stage2 finetune.lr=0.1", "needs method=fedltf"),
+        ("train.lr=0.1", "method=fedavg"),
+        ("method=fedavg pretrain.rounds=3", "method=fedltf"),
+        ("method=fedltf_stage2 finetune.lr=0.1", "method=fedltf"),
         ("method=fedavg ssl=byol", "a pretrain phase"),
         ("pretrain.rounds=0 pretrain.lr=0.1", "needs pretrain.rounds above 0"),
         ("finetune.momentum=0.5", "needs finetune.optimizer=sgd"),
         ("pretrain.augment.hue=0.1", "colour images"),
         ("noise=asymmetric noise.blocks=true", "needs data=cifar100"),
         ("finetune.beta=0 finetune.temperature=4", "needs finetune.beta above 0"),
+        ("method=coteaching data=folder data.path=x", "train.forget_rate=0.2"),
+        ("method=coteaching data=cifar10n noise=symmetric", "must be told"),
+        ("method=fedcorr aggregator=momentum", "Set aggregator.phases=finetune,train"),
+        ("method=fedcorr aggregator=median", "Set aggregator.phases=train"),
+        ("method=fednoro aggregator=krum", "Set aggregator.phases=warmup"),
+        ("method=finetune_ce finetune.beta=1", "need a teacher"),
+        ("method=symmetric_ce train.alpha=0 train.beta=0", "leave no loss"),
+        ("method=fedcoravg train.who=mutual", "train.selector=none"),
+        ("method=fedcores train.features=pretrained", "needs train.selector=knn"),
+        ("method=fedknn train.features=pretrained", "has no encoder"),
+        ("method=fedknn_pretrain pretrain.rounds=0", "has no encoder"),
+        ("method=fedknn train.beta=1", "needs train.selector=cores"),
+        ("method=fedcores train.pull=1", "needs train.who=mutual"),
+        ("method=fedlsr train.form=paper train.entropy_weight=1", "needs train.form=code"),
+        ("ssl.temperature=0.1", "needs ssl=moco_v1 or ssl=moco_v2 or ssl=simclr"),
+        ("ssl=simclr pretrain.target_momentum=0.9", "a slow copy"),
+        ("ssl=fedema pretrain.reset_target=true", "needs ssl=byol"),
+        ("ssl=moco_v2 pretrain.hidden_width=8", "other than MoCo"),
+        ("noise=per_site noise.most=0.2", "noise.least=0.5 is above"),
+        ("noise=andc data=sites data.path=x", "already at sites"),
+        ("noise=asymmetric data=folder data.path=x", "noise.map=cat:dog"),
     ],
 )
 def test_a_bad_override_is_refused_with_its_remedy(overrides, message):
@@ -168,13 +190,36 @@ def test_it_can_be_called_from_a_hydra_application(tmp_path):
 
 
 def test_the_docs_name_every_setting():
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md"))
     runs = [
         ("data=cifar10n", "noise=asymmetric", "partition=dirichlet", "model=pretrained"),
         ("data=table", "data.labels=x", "aggregator=krum"),
-        ("aggregator=trimmed_mean",),
+        *((choice,) for choice in EVERY_CHOICE if not choice.startswith("data=")),
     ]
     names = {
         key.rpartition(".")[2] for run in runs for key in leaves(settings_for(*run).as_written())
     }
     assert [name for name in names - {"type", "phases"} if f"{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "told"),
+    [
+        ("noise.rate=0.3", 0.3),
+        ("noise=none", 0),
+        ("noise=per_site", 0.4 * 0.75),
+        ("train.forget_rate=0.1", 0.1),
+        ("data=folder data.path=x train.forget_rate=0.2", 0.2),
+    ],
+)
+def test_coteaching_is_told_the_nominal_rate_unless_given_another(overrides, told):
+    phase = settings_for("method=coteaching", *overrides.split()).phases["train"]
+    assert phase.forget_rate == pytest.approx(told)
+
+
+def test_the_plan_totals_the_local_epochs_and_owns_up_to_what_a_method_is_told():
+    assert "Total local epochs: 850, of which 100 train only" in phases_text(
+        settings_for("preset=paper")
+    )
+    text = phases_text(settings_for("preset=paper", "method=coteaching"))
+    assert "Total local epochs: 500.\ncoteaching is told the noise rate" in text

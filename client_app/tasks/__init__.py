@@ -3,17 +3,46 @@
 from collections.abc import Callable
 
 from client_app.job import Job
-from client_app.tasks import byol, calibrate, finetune, holdout, lifecycle, probe, supervised
+from client_app.objectives import OBJECTIVES
+from client_app.tasks import (
+    calibrate,
+    coteaching,
+    fedcorr,
+    feddual,
+    fedlsr,
+    fednoro,
+    finetune,
+    holdout,
+    lifecycle,
+    own,
+    pretrain,
+    probe,
+    supervised,
+)
 from fedltf_core.protocol import Report
 
 TASKS: dict[str, Callable[[Job], Report]] = {
     "prepare": lifecycle.prepare,
-    "byol": byol.byol,
+    **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
     "calibrate": calibrate.calibrate,
     "moments": probe.feature_moments,
     "probe": probe.probe,
     "finetune": finetune.finetune,
     "supervised": supervised.supervised,
+    "fedprox": supervised.fedprox,
+    "symmetric_ce": supervised.symmetric_ce,
+    "coteaching": coteaching.coteaching,
+    "fedlsr": fedlsr.fedlsr,
+    "fedcorr_preprocess": fedcorr.take_turn,
+    "relabel_worst": fedcorr.relabel_worst,
+    "fedcorr_finetune": fedcorr.train_on_corrected,
+    "relabel_all": fedcorr.relabel_all,
+    "fedcorr_train": fedcorr.train_on_corrected,
+    "fednoro_warmup": fednoro.train_adjusted,
+    "class_losses": fednoro.class_losses,
+    "fednoro_train": fednoro.train_robustly,
+    "feddual": feddual.feddual,
+    "own": own.own,
     "holdout": holdout.score_holdout,
     "close": lifecycle.close,
 }

@@ -1,30 +1,46 @@
 """Stage 3: train the whole network, held near the frozen stage-2 teacher."""
 
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
+from client_app.tasks.supervised import fit_labels
 from fedltf_core.losses.distillation import distillation_loss
 from fedltf_core.losses.rectified import rectified_cross_entropy
 from fedltf_core.protocol import Report
-from fedltf_core.settings.schema import FinetuneSettings
+from fedltf_core.selectors import relabelled
+from fedltf_core.settings.phases import FinetuneSettings
 
 
 def finetune(job: Job) -> Report:
     settings = job.phase(FinetuneSettings)
-    teacher_logits = job.frozen_outputs("teacher", job.network)
-    student = job.loaded(job.network, job.models["network"])
+    if not settings.has_teacher:
+        return fit_labels(
+            job,
+            job.received(),
+            lambda logits, labels: taught_loss(logits, logits, labels, settings),
+        )
+    teacher, labels = job.frozen_outputs("teacher", job.network)[: job.images], job.given_labels()
+    if settings.relabel_above is not None:
+        labels = relabelled(teacher, labels, above=settings.relabel_above)
+    student = job.received()
 
     def batch_loss(rows: Tensor) -> Tensor:
-        logits = job.hardware.forward(student, job.pixels(rows))
-        return taught_loss(logits, teacher_logits[rows], job.labels(rows), settings)
+        return taught_loss(job.logits(student, rows), teacher[rows], labels[rows], settings)
 
     loss = job.train(student, batch_loss)
-    return job.report({"network": student}, loss=loss)
+    if settings.relabel_above is None:
+        return job.report({"network": student}, loss=loss)
+    changed = (labels != job.given_labels()).float().mean().item()
+    return job.report({"network": student}, loss=loss, relabelled=changed)
 
 
 def taught_loss(
     student: Tensor, teacher: Tensor, labels: Tensor, settings: FinetuneSettings
 ) -> Tensor:
-    rectified = rectified_cross_entropy(student, teacher, labels)
+    if settings.rectify:
+        fit = rectified_cross_entropy(student, teacher, labels)
+    else:
+        fit = cross_entropy(student, labels, reduction="none")
     distilled = distillation_loss(student, teacher, temperature=settings.temperature)
-    return settings.alpha * rectified + settings.beta * distilled
+    return settings.alpha * fit + settings.beta * distilled

@@ -1,18 +1,38 @@
-"""Train the whole network on the given labels with cross-entropy."""
+"""Train the whole network on the given labels. These methods differ only in their loss."""
 
-from torch import Tensor
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
+from fedltf_core.losses.proximal import Drift
+from fedltf_core.losses.symmetric import symmetric_cross_entropy
 from fedltf_core.protocol import Report
+from fedltf_core.settings.phases import FedProxSettings, SymmetricSettings
+
+_plain = partial(cross_entropy, reduction="none")
+
+
+def fit_labels(job: Job, network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Report:
+    """`loss` takes logits and labels."""
+    mean = job.train(network, lambda rows: loss(job.logits(network, rows), job.labels(rows)))
+    return job.report({"network": network}, loss=mean)
 
 
 def supervised(job: Job) -> Report:
-    network = job.loaded(job.network, job.models["network"])
+    return fit_labels(job, job.received(), _plain)
 
-    def batch_loss(rows: Tensor) -> Tensor:
-        logits = job.hardware.forward(network, job.pixels(rows))
-        return cross_entropy(logits, job.labels(rows), reduction="none")
 
-    loss = job.train(network, batch_loss)
-    return job.report({"network": network}, loss=loss)
+def fedprox(job: Job) -> Report:
+    network, mu = job.received(), job.phase(FedProxSettings).mu
+    drift = Drift(network)
+    return fit_labels(
+        job, network, lambda logits, labels: _plain(logits, labels) + mu / 2 * drift.squared()
+    )
+
+
+def symmetric_ce(job: Job) -> Report:
+    weights = job.phase(SymmetricSettings).model_dump(include={"alpha", "beta", "log_zero"})
+    return fit_labels(job, job.received(), partial(symmetric_cross_entropy, **weights))

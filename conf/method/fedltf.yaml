@@ -54,6 +54,8 @@ finetune:
   alpha: 1.0
   beta: 1.0
   temperature: 2.0
+  rectify: true
+  relabel_above: null
 
 by_preset:
   quick:

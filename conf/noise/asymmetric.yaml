@@ -2,3 +2,4 @@
 type: asymmetric
 rate: 0.4
 blocks: false
+map: null

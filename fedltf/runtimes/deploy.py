@@ -39,7 +39,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
         control = Control.create(Path(scratch, "flwr-home"), port, server.authority)
         submission = Submission(control, folder)
         try:
-            submission.follow(stage_app(Path(scratch, "fedltf"), {**run_config, **ours}))
+            submission.follow(stage_app(Path(scratch, "fedltf"), settings, {**run_config, **ours}))
         except (KeyboardInterrupt, RunError):
             _stop(submission, control, server, folder)
             raise

@@ -71,7 +71,9 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
         tempfile.TemporaryDirectory(prefix="fedltf-", ignore_cleanup_errors=True) as scratch,
     ):
         app = stage_app(
-            Path(scratch, "fedltf"), {**run_config, "events": "encoded", "window": str(window)}
+            Path(scratch, "fedltf"),
+            settings,
+            {**run_config, "events": "encoded", "window": str(window)},
         )
         with private_superlink(Path(scratch), address) as control:
             Submission(control, folder).follow(app, "--federation-config", resources)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedltf_core.augment.colour import random_greyscale, random_jitter
 from fedltf_core.augment.crop import random_crop_and_flip
-from fedltf_core.settings.schema import AugmentSettings
+from fedltf_core.settings.phases import AugmentSettings
 
 
 def random_view(pixels: Tensor, settings: AugmentSettings, generator: torch.Generator) -> Tensor:

@@ -1,4 +1,4 @@
-"""Make some of a site's labels wrong."""
+"""Make some labels wrong."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,7 +8,12 @@ from fractions import Fraction
 import numpy as np
 
 from fedltf_core.data.dataset import Labels
+from fedltf_core.images import Pixels
+from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.schema import NoiseSettings
+
+_INSTANCE_DEVIATION = 0.1
+_IMAGES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,75 @@ class LabelSpace:
     confusions: Mapping[int, int]
 
 
-def corrupt(
-    labels: Labels, settings: NoiseSettings, space: LabelSpace, generator: np.random.Generator
-) -> Labels:
-    """Apply the noise rule to exactly floor(rate * count) labels, whatever their class."""
+def share_of(count: int, rate: float) -> int:
     # As written in decimal: in floating point 0.29 * 100 is just under 29.
-    count = math.floor(Fraction(str(settings.rate)) * len(labels))
-    picked = generator.permutation(len(labels))[:count]
+    return math.floor(Fraction(str(rate)) * count)
+
+
+def corrupt(
+    labels: Labels, rule: str, rate: float, space: LabelSpace, generator: np.random.Generator
+) -> Labels:
+    """Apply a rule to exactly floor(rate * count) labels, whatever their class."""
+    picked = generator.permutation(len(labels))[: share_of(len(labels), rate)]
     given = labels.copy()
-    given[picked] = NOISE_RULES[settings.type](labels[picked], space, generator)
+    given[picked] = NOISE_RULES[rule](labels[picked], space, generator)
+    return given
+
+
+def corrupt_within(
+    labels: Labels, settings: NoiseSettings, generator: np.random.Generator
+) -> Labels:
+    """Corrupt as if the classes among these labels were all that there are."""
+    held, local = np.unique(labels, return_inverse=True)
+    if len(held) < 2:
+        return labels.copy()
+    return held[corrupt(local, settings.kind, settings.rate, LabelSpace(len(held), {}), generator)]
+
+
+def site_levels(sites: int, settings: NoiseSettings, generator: np.random.Generator) -> list[float]:
+    """Draw the chance, at each site, that a label is redrawn. It is 0 at a clean site."""
+    if settings.exact:
+        noisy = generator.permutation(sites) < share_of(sites, settings.rate)
+    else:
+        noisy = generator.random(sites) < settings.rate
+    return list(noisy * generator.uniform(settings.least, settings.most, sites))
+
+
+def redrawn(labels: Labels, level: float, classes: int, generator: np.random.Generator) -> Labels:
+    """Redraw each label with the chance `level`, from all classes, its own included."""
+    picked = generator.random(len(labels)) < level
+    return np.where(picked, generator.integers(0, classes, len(labels)), labels)
+
+
+def corrupt_by_image(
+    labels: Labels,
+    images: Pixels,
+    rate: float,
+    classes: int,
+    generator: np.random.Generator,
+    *,
+    seed: int,
+) -> Labels:
+    """Let each image's pixels decide its wrong label (Xia et al., 2020).
+
+    `seed` alone decides the projections, so that all sites make the same kind of mistake.
+    """
+    given = labels.copy()
+    if not rate:
+        return given
+    chances = np.full(len(labels), -1.0)
+    while (outside := (chances < 0) | (chances > 1)).any():
+        chances[outside] = generator.normal(rate, _INSTANCE_DEVIATION, outside.sum())
+    flipped = generator.random(len(labels)) < chances
+    for label in np.unique(labels[flipped]).tolist():
+        shape = math.prod(images.shape[1:]), classes
+        projection = numpy_generator(seed, "instance noise", label).standard_normal(shape)
+        rows = np.flatnonzero(flipped & (labels == label))
+        for some in np.array_split(rows, math.ceil(len(rows) / _IMAGES_AT_ONCE)):
+            scores = images[some].reshape(len(some), -1) / 255 @ projection
+            scores[:, label] = -np.inf
+            # The largest score after Gumbel noise is a draw from their softmax.
+            given[some] = (scores + generator.gumbel(size=scores.shape)).argmax(axis=1)
     return given
 
 
@@ -43,8 +108,13 @@ def _confused_class(labels: Labels, space: LabelSpace, generator: np.random.Gene
     return np.array([space.confusions.get(label, label) for label in labels.tolist()], np.int64)
 
 
+def _next_class(labels: Labels, space: LabelSpace, generator: np.random.Generator) -> Labels:
+    return (labels + 1) % space.classes
+
+
 NOISE_RULES: dict[str, Callable[[Labels, LabelSpace, np.random.Generator], Labels]] = {
     "none": _unchanged,
     "symmetric": _any_other_class,
     "asymmetric": _confused_class,
+    "pairflip": _next_class,
 }

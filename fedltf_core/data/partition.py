@@ -1,15 +1,20 @@
 """Share a pooled data set among simulated sites."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedltf_core.data.dataset import Labels, Rows
+from fedltf_core.data.dataset import NO_LABEL, Labels, Rows
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.schema import PartitionSettings
 
 MIN_IMAGES_PER_SITE = 10
-_DIRICHLET_DRAWS = 100
+_DRAWS = 100
+
+Partition = Callable[[Labels, PartitionSettings, np.random.Generator, int], list[Rows]]
+Draw = Callable[[Labels, PartitionSettings, np.random.Generator], Rows | None]  # Each row's site.
 
 
 def partition(
@@ -47,44 +52,99 @@ def _iid(
     return np.array_split(generator.permutation(len(labels)), settings.sites)
 
 
-def _dirichlet(
-    labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
-) -> list[Rows]:
-    assert settings.alpha is not None
-    for _ in range(_DIRICHLET_DRAWS):
-        owners = _draw_owners(labels, settings.sites, settings.alpha, generator)
-        if owners is None:
-            continue
-        if np.bincount(owners, minlength=settings.sites).min() >= fewest:
-            return [np.flatnonzero(owners == site) for site in range(settings.sites)]
-    raise SettingsError(
-        f"None of {_DIRICHLET_DRAWS} Dirichlet splits gave all {settings.sites} sites at least "
-        f"{fewest} of the {len(labels)} images or groups. Raise partition.alpha "
-        f"(now {settings.alpha}) or lower partition.sites."
-    )
+def _redrawing(draw: Draw) -> Partition:
+    """Draw until every site has enough."""
+
+    def partition(
+        labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
+    ) -> list[Rows]:
+        for _ in range(_DRAWS):
+            owners = draw(labels, settings, generator)
+            if owners is not None and np.bincount(owners, minlength=settings.sites).min() >= fewest:
+                return [np.flatnonzero(owners == site) for site in range(settings.sites)]
+        raise SettingsError(
+            f"None of {_DRAWS} Dirichlet splits gave all {settings.sites} sites at least "
+            f"{fewest} of the {len(labels)} images or groups. Raise partition.alpha "
+            f"(now {settings.alpha}) or lower partition.sites."
+        )
+
+    return partition
 
 
-def _draw_owners(
-    labels: Labels, sites: int, alpha: float, generator: np.random.Generator
+def _by_class(
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator
 ) -> Rows | None:
     """Cut each class by Dirichlet shares, passing over sites that already have their part."""
     owners = np.zeros(len(labels), np.int64)
-    held = np.zeros(sites, np.int64)
+    held = np.zeros(settings.sites, np.int64)
     for label in np.unique(labels):
         rows = generator.permutation(np.flatnonzero(labels == label))
-        shares = generator.dirichlet(np.full(sites, alpha)) * (held < len(labels) / sites)
+        shares = _shares(settings, generator) * (held < len(labels) / settings.sites)
         if not shares.sum() > 0:  # A tiny alpha can put all of a class on a full site.
             return None
-        cumulative = shares.cumsum()
-        counts = np.diff((cumulative / cumulative[-1] * len(rows)).astype(np.int64), prepend=0)
-        owners[rows] = np.repeat(np.arange(sites), counts)
-        held += counts
+        owners[rows] = _cut(len(rows), shares)
+        held += np.bincount(owners[rows], minlength=settings.sites)
     return owners
 
 
-Partition = Callable[[Labels, PartitionSettings, np.random.Generator, int], list[Rows]]
+def _by_holders(
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator
+) -> Rows | None:
+    """Give each site some classes, and cut each among its holders. All get unlabelled images."""
+    classes = np.unique(labels[labels != NO_LABEL])
+    holds = _holdings(len(classes), settings, generator)
+    owners = generator.integers(settings.sites, size=len(labels))
+    for label, holders in zip(classes, holds.T, strict=True):
+        rows = generator.permutation(np.flatnonzero(labels == label))
+        if not (shares := _shares(settings, generator) * holders).sum() > 0:
+            return None
+        owners[rows] = _cut(len(rows), shares)
+    return owners
+
+
+def _holdings(
+    classes: int, settings: PartitionSettings, generator: np.random.Generator
+) -> NDArray[np.bool_]:
+    """Say which site holds which class. Each class is dealt once first, so none is left out."""
+    fewest = math.ceil(classes / settings.sites)
+    each = settings.classes_per_site or max(fewest, classes // 2)
+    if not fewest <= each <= classes:
+        raise SettingsError(
+            f"partition.classes_per_site={each} cannot deal {classes} classes to {settings.sites} "
+            f"sites. Give a number from {fewest} to {classes}."
+        )
+    priority = generator.random((settings.sites, classes))
+    priority[
+        np.resize(generator.permutation(settings.sites), classes), generator.permutation(classes)
+    ] = -1
+    return np.asarray(priority.argsort(axis=1).argsort(axis=1) < each)
+
+
+def _by_quantity(
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator
+) -> Rows | None:
+    owners, shares = np.zeros(len(labels), np.int64), _shares(settings, generator)
+    for label in np.unique(labels):
+        rows = generator.permutation(np.flatnonzero(labels == label))
+        owners[rows] = _cut(len(rows), shares)
+    return owners
+
+
+def _shares(settings: PartitionSettings, generator: np.random.Generator) -> NDArray[np.float64]:
+    assert settings.alpha is not None
+    return generator.dirichlet(np.full(settings.sites, settings.alpha))
+
+
+def _cut(count: int, shares: NDArray[np.float64]) -> Rows:
+    """Return the owners of `count` rows. The shares need not sum to 1."""
+    cumulative = shares.cumsum()
+    counts = np.diff((cumulative / cumulative[-1] * count).astype(np.int64), prepend=0)
+    return np.repeat(np.arange(len(shares)), counts)
+
 
 PARTITIONS: dict[str, Partition] = {
     "iid": _iid,
-    "dirichlet": _dirichlet,
+    "dirichlet": _redrawing(_by_class),
+    "classes": _redrawing(_by_holders),
+    "quantity": _redrawing(_by_quantity),
 }

@@ -8,7 +8,7 @@ import numpy as np
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem
 from fedltf_core.data.partition import MIN_IMAGES_PER_SITE
 from fedltf_core.data.shares import Share, deal, group_numbers
-from fedltf_core.errors import SettingsError
+from fedltf_core.errors import IdleOverrideError
 from fedltf_core.names import some
 from fedltf_core.settings.schema import Settings
 from fedltf_core.spreadsheet import as_path, as_text, csv_text
@@ -121,7 +121,7 @@ def _refuse_idle_overrides(dataset: Dataset, settings: Settings) -> None:
             cause = "there is no test set"
         else:
             continue
-        raise SettingsError(f"{key} cannot affect this run: {cause}. Drop it.")
+        raise IdleOverrideError(f"{key} cannot affect this run: {cause}. Drop it.", key)
 
 
 def _with_sites_that_fit(dataset: Dataset, settings: Settings) -> Settings:

@@ -1,16 +1,22 @@
 """What each simulated site holds. Server and sites each work it out from the settings."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedltf_core.data import noise
+from fedltf_core.data.class_map import read_class_map
 from fedltf_core.data.classes import CIFAR100_BLOCK_CONFUSIONS, CONFUSIONS
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Split
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split
 from fedltf_core.data.holdout import held_out
-from fedltf_core.data.noise import LabelSpace, corrupt
+from fedltf_core.data.noise import LabelSpace
 from fedltf_core.data.partition import partition, partition_groups
+from fedltf_core.errors import SettingsError
+from fedltf_core.images import Pixels
 from fedltf_core.seeds import numpy_generator
+from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
 
 
@@ -29,30 +35,89 @@ class Share:
         return float((self.given_labels != self.true_labels)[known].mean()) if known.any() else None
 
 
+@dataclass(frozen=True)
+class _Labelled:
+    """The labelled images of one site, with all that a noise model may look at."""
+
+    labels: Labels
+    images: Pixels
+    position: int
+    sites: int
+    space: LabelSpace
+    generator: np.random.Generator
+
+
 def deal(dataset: Dataset, settings: Settings, only: str | None = None) -> dict[str, Share]:
-    """Partition, then corrupt each site's labels. Returns shares by site name."""
-    train, parts = dataset.train, _parts(dataset.train, settings)
+    """Partition, and corrupt the labels. Returns shares by site name."""
+    train, space = dataset.train, label_space(dataset.classes, settings)
+    truth = train.true_labels
+    if truth is None:  # Noise that we add is measured against the labels as they were.
+        truth = np.full(len(train), NO_LABEL) if settings.noise.type == "none" else train.labels
+    if settings.noise.type == "andc":
+        train = _corrupted_as_one(train, settings, space)
+    parts = _parts(train, settings)
     if len(dataset.test):
         held = np.zeros(len(train), bool)
     else:
         held = held_out(train, parts, settings.data.holdout, settings.seed)
-    confusions = CONFUSIONS.get(settings.data.images_of, {})
-    space = LabelSpace(
-        len(dataset.classes), CIFAR100_BLOCK_CONFUSIONS if settings.noise.blocks else confusions
-    )
-    truth = train.true_labels
-    if truth is None:  # Noise that we add is measured against the labels as they were.
-        truth = np.full(len(train), NO_LABEL) if settings.noise.type == "none" else train.labels
+    everyone = {name: n for n, name in enumerate(settings.partition.names or parts)}
     shares = {}
     for name, rows in parts.items():
         if only not in (None, name):
             continue
         given = train.labels[rows]
-        labelled = given != NO_LABEL
+        known = given != NO_LABEL
+        images = Selection(train.images, rows[known])
         generator = numpy_generator(settings.seed, "noise", name)
-        given[labelled] = corrupt(given[labelled], settings.noise, space, generator)
+        site = _Labelled(given[known], images, everyone[name], len(everyone), space, generator)
+        given[known] = NOISE_MODELS[settings.noise.type](site, settings)
         shares[name] = Share(rows, given, truth[rows], held[rows])
     return shares
+
+
+def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:
+    if settings.noise.map:
+        return LabelSpace(len(classes), read_class_map(settings.noise.map, classes))
+    usual = CONFUSIONS.get(settings.data.images_of, {})
+    return LabelSpace(len(classes), CIFAR100_BLOCK_CONFUSIONS if settings.noise.blocks else usual)
+
+
+def _corrupted_as_one(train: Split, settings: Settings, space: LabelSpace) -> Split:
+    if train.sites is not None:
+        raise SettingsError(ANDC_NEEDS_A_POOL)
+    labels, known = train.labels.copy(), train.labels != NO_LABEL
+    generator, added = numpy_generator(settings.seed, "pooled noise"), settings.noise
+    labels[known] = noise.corrupt(labels[known], added.kind, added.rate, space, generator)
+    return replace(train, labels=labels)
+
+
+def _by_rule(site: _Labelled, settings: Settings) -> Labels:
+    added = settings.noise
+    return noise.corrupt(site.labels, added.type, added.rate, site.space, site.generator)
+
+
+def _by_site(site: _Labelled, settings: Settings) -> Labels:
+    draws = numpy_generator(settings.seed, "noisy sites")
+    level = noise.site_levels(site.sites, settings.noise, draws)[site.position]
+    return noise.redrawn(site.labels, level, site.space.classes, site.generator)
+
+
+def _by_image(site: _Labelled, settings: Settings) -> Labels:
+    rate, classes = settings.noise.rate, site.space.classes
+    return noise.corrupt_by_image(
+        site.labels, site.images, rate, classes, site.generator, seed=settings.seed
+    )
+
+
+NOISE_MODELS: dict[str, Callable[[_Labelled, Settings], Labels]] = {
+    **dict.fromkeys(noise.NOISE_RULES, _by_rule),
+    "per_site": _by_site,
+    "instance": _by_image,
+    "andc": lambda site, _: site.labels,  # They were corrupted before the partition.
+    "dcan": lambda site, settings: noise.corrupt_within(
+        site.labels, settings.noise, site.generator
+    ),
+}
 
 
 def _parts(train: Split, settings: Settings) -> dict[str, Rows]:

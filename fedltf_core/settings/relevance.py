@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from fedltf_core.errors import SettingsError, suggestion
-from fedltf_core.settings.schema import (
-    LABEL_SETS,
-    FinetuneSettings,
-    PhaseSettings,
-    PretrainSettings,
-    Settings,
-)
+from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
+from fedltf_core.settings.catalogue import choices
+from fedltf_core.settings.phase_rules import missing_in_phase, refuse_phase_conflicts
+from fedltf_core.settings.phases import OwnSettings, PretrainSettings
+from fedltf_core.settings.schema import LABEL_SETS, Settings
 
-_GREY_DATA = ("sample", "mnist", "fashion_mnist")
 _OWN_DATA = ("folder", "sites", "table", "clothing1m")
+ANDC_NEEDS_A_POOL = (
+    "noise=andc deals images by their wrong labels, and these are already at sites. "
+    "Use noise=symmetric, noise=pairflip or noise=dcan."
+)
 
 
 def refuse_conflicts(settings: Settings) -> None:
@@ -27,12 +27,12 @@ def refuse_conflicts(settings: Settings) -> None:
             f"device={settings.device} cannot be used on Ray, which numbers its workers' GPUs "
             "itself. Use device=cuda, and choose the GPU with CUDA_VISIBLE_DEVICES."
         )
-    for name, phase in settings.phases.items():
-        if isinstance(phase, FinetuneSettings) and phase.alpha == phase.beta == 0:
-            raise SettingsError(
-                f"{name}.alpha=0 and {name}.beta=0 leave no loss. "
-                f"Raise one, or skip the phase with {name}.rounds=0."
-            )
+    if settings.noise.least > settings.noise.most:
+        raise SettingsError(
+            f"noise.least={settings.noise.least:g} is above noise.most={settings.noise.most:g}. "
+            "Lower it."
+        )
+    refuse_phase_conflicts(settings)
 
 
 def _refuse_data_conflicts(settings: Settings) -> None:
@@ -52,10 +52,13 @@ def _refuse_data_conflicts(settings: Settings) -> None:
     key, example = ("labels", "labels.csv") if data.type == "table" else ("path", "images")
     if getattr(data, key) is None and not settings.sites_bring_data:
         raise SettingsError(f"data={data.type} needs data.{key}, as in data.{key}={example}.")
-    if settings.noise.type == "asymmetric":
+    if settings.noise.type == "asymmetric" and not settings.noise.map:
         raise SettingsError(
-            f"noise=asymmetric has no class map for data={data.type}. Use noise=symmetric."
+            f"noise=asymmetric has no class map for data={data.type}. Give one, as in "
+            "noise.map=cat:dog,dog:cat, or use noise=symmetric."
         )
+    if settings.noise.type == "andc" and data.type == "sites":
+        raise SettingsError(ANDC_NEEDS_A_POOL)
     read = [data.test, data.path if data.type in ("folder", "sites") else None]
     for folder in filter(None, read):
         if settings.output_dir.is_relative_to(folder):
@@ -68,21 +71,26 @@ def _refuse_data_conflicts(settings: Settings) -> None:
 def refuse_idle_overrides(keys: Iterable[str], settings: Settings) -> None:
     for key in keys:
         if missing := _missing_for(key, settings):
-            raise SettingsError(
-                f"{key} cannot affect this run: it needs {missing}. Add that, or drop it."
+            raise IdleOverrideError(
+                f"{key} cannot affect this run: it needs {missing}. Add that, or drop it.", key
             )
 
 
 def _missing_for(key: str, settings: Settings) -> str | None:
     block, _, name = key.partition(".")
     if block in settings.phases:
-        return _missing_in_phase(block, name, settings.phases[block], settings)
-    if key == "ssl" and not any(
+        return missing_in_phase(block, name, settings)
+    if block == "ssl" and not any(
         isinstance(phase, PretrainSettings) and phase.rounds for phase in settings.phases.values()
     ):
         return "a method with a pretrain phase, such as method=fedltf, and pretrain.rounds above 0"
     if key == "noise.blocks" and settings.data.images_of != "cifar100":
         return "data=cifar100"
+    if key == "noise.blocks" and settings.noise.map:
+        return "the data's own class map, not noise.map"
+    own_code = any(isinstance(phase, OwnSettings) for phase in settings.phases.values())
+    if key == "config_dir" and settings.method in choices("method") and not own_code:
+        return "method= with the name of a file in its method/"
     if block == "ray" and settings.runtime != "ray":
         return "runtime=ray"
     if key == "data.train_images" and settings.sites_bring_data:
@@ -95,23 +103,4 @@ def _missing_for(key: str, settings: Settings) -> str | None:
         return "data that is not yet at sites, such as data=folder"
     if key in ("partition.alpha", "federation.fraction") and settings.partition.sites == 1:
         return "partition.sites above 1"
-    return None
-
-
-def _missing_in_phase(
-    block: str, name: str, phase: PhaseSettings, settings: Settings
-) -> str | None:
-    if phase.rounds == 0 and name != "rounds":
-        return f"{block}.rounds above 0"
-    if name == "schedule" and phase.rounds == 1:
-        return f"{block}.rounds above 1"
-    if name == "momentum" and phase.optimizer != "sgd":
-        return f"{block}.optimizer=sgd"
-    if isinstance(phase, FinetuneSettings) and name == "temperature" and phase.beta == 0:
-        return f"{block}.beta above 0"
-    if isinstance(phase, PretrainSettings):
-        if name in ("augment.hue", "augment.greyscale") and settings.data.type in _GREY_DATA:
-            return "colour images, such as data=cifar10"
-        if name in ("augment.hue", "augment.jitter_strength") and phase.augment.jitter == 0:
-            return f"{block}.augment.jitter above 0"
     return None

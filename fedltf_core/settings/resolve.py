@@ -2,19 +2,24 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
+from fedltf_core.own_code import code_digest, code_file
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import Tree, defaults_for, leaves
+from fedltf_core.settings.own_methods import OwnMethods, read_own_methods
+from fedltf_core.settings.phase_rules import with_noise_rate_told
+from fedltf_core.settings.phases import OwnSettings
 from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
 from fedltf_core.settings.schema import Settings, assign
 
-PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test")
+PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test", "config_dir", "pretrain.from")
 NO_RUN_FOLDER = f"output_dir={os.devnull}"  # For commands that may start among the images.
 RESUME_KEYS = (
     *("runtime", "device", "precision"),
@@ -24,6 +29,12 @@ RESUME_KEYS = (
     ),
     *(f"ray.{key}" for key in ("address", "workers", "cpus", "gpus")),
 )
+_FAULTS_OF_A_FILE = {
+    "missing": "lacks {key}. Add it.",
+    "extra_forbidden": "has {key}, which is no setting there. Remove it, or correct its name.",
+    "union_tag_not_found": "lacks {key}.type. Add it.",
+    "union_tag_invalid": "has an unknown {key}.type. The types are {kinds}.",
+}
 
 
 def resolve_settings(
@@ -43,23 +54,28 @@ def resolve_settings(
     if deployed:
         given.setdefault("data", "sites")
     chosen = {key: value for key, value in given.items() if key in GROUPS}
+    config_dir = _value("config_dir", given.get("config_dir", "null"), base_dir)
+    own = read_own_methods(Path(config_dir) if config_dir else None)
     for group, choice in chosen.items():
-        if choice not in choices(group):
-            raise SettingsError(
-                f"There is no {group}={choice}. {suggestion(choice, choices(group))}"
-            )
+        if choice not in (known := _choices(group, own)):
+            raise SettingsError(f"There is no {group}={choice}. {suggestion(choice, known)}")
 
     # Values bypass Hydra's grammar, which rejects ./é and reads the name 1e3 as a number.
-    tree = defaults_for(chosen)
+    tree = defaults_for(chosen, own)
     settable = _settable(tree)
     for key, text in given.items():
         if key in GROUPS:
             continue
         if key not in settable:
-            raise SettingsError(_why_unknown(key, chosen, settable))
+            raise _unknown(key, chosen, own, settable)
         if text == "null" and settable[key] is not None and not key.endswith(".max_batches"):
             raise SettingsError(f"{key} cannot be null. Leave it out to get {settable[key]}.")
-        assign(tree, key, _value(key, text, base_dir))
+        is_option = key.split(".")[1:2] == ["options"]
+        assign(
+            tree,
+            key,
+            _option(key, text, settable[key]) if is_option else _value(key, text, base_dir),
+        )
     if deployed:
         tree |= {"runtime": "deploy", "deployment": deployment}
     if tree["output_dir"] is None:
@@ -68,6 +84,7 @@ def resolve_settings(
         tree["data"]["path"] = Path(tree["data"]["labels"]).parent
 
     settings = _validated({**tree, "named": tuple(given)}, given)
+    settings = _with_code_pinned(with_noise_rate_told(settings))
     refuse_conflicts(settings)
     refuse_idle_overrides(given, settings)
     return settings
@@ -112,6 +129,27 @@ def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
     return given
 
 
+def _choices(group: str, own: OwnMethods) -> list[str]:
+    return [*choices(group), *(name for name, _ in own if group == "method")]
+
+
+def _with_code_pinned(settings: Settings) -> Settings:
+    for name, phase in settings.phases.items():
+        if isinstance(phase, OwnSettings):
+            source = code_file(phase.code, settings.config_dir).read_bytes()
+            settings = settings.with_values({f"{name}.digest": code_digest(source)})
+    return settings
+
+
+def _option(key: str, text: str, default: object) -> object:
+    """Give an option of a user's method the type of its default, which has no schema."""
+    readings: dict[type, list[type]] = {bool: [bool], int: [int, float], float: [float]}
+    for kind in readings.get(type(default), [str]):
+        with suppress(ValidationError):
+            return TypeAdapter(kind, config={"allow_inf_nan": False}).validate_python(text)
+    raise SettingsError(f"{key}={text} is not allowed. Give a value like {default}.")
+
+
 def _settable(tree: Tree) -> Tree:
     return {
         key: value
@@ -135,20 +173,27 @@ def _names_a_folder(text: str, base_dir: Path) -> bool:
     return text.startswith((".", "~")) or os.path.isdir(base_dir / text)
 
 
-def _why_unknown(key: str, chosen: Mapping[str, str], settable: Tree) -> str:
+def _unknown(key: str, chosen: Mapping[str, str], own: OwnMethods, settable: Tree) -> SettingsError:
     block = key.partition(".")[0]
     if block in GROUPS and key == f"{block}.type":
-        return f"{key} cannot be set. Write {block}=NAME; `fedltf list` shows the names."
-    group = block if block in GROUPS else "method"
-    by_choice = {c: _settable(defaults_for({**chosen, group: c})) for c in choices(group)}
-    if needed := [f"{group}={choice}" for choice, keys in by_choice.items() if key in keys]:
-        return (
-            f"{key} cannot affect this run: it needs {' or '.join(needed)}. Add that, or drop it."
+        return SettingsError(
+            f"{key} cannot be set. Write {block}=NAME; `fedltf list` shows the names."
         )
     if inside := [known for known in settable if known.startswith(f"{key}.")]:
-        return f"{key} is a block of settings. Set one of {', '.join(inside)}."
+        return SettingsError(f"{key} is a block of settings. Set one of {', '.join(inside)}.")
+    group, by_choice = block if block in GROUPS else "method", {}
+    for choice in _choices(group, own):
+        with suppress(SettingsError):  # Another of the user's methods may be unfinished.
+            by_choice[choice] = _settable(defaults_for({**chosen, group: choice}, own))
+    if needed := [f"{group}={choice}" for choice, keys in by_choice.items() if key in keys]:
+        options = " or ".join(needed) if len(needed) < 4 else f"one of {', '.join(needed)}"
+        return IdleOverrideError(
+            f"{key} cannot affect this run: it needs {options}. Add that, or drop it.", key
+        )
     nearest = suggestion(key, {*GROUPS, *settable}.union(*by_choice.values()), list_all=False)
-    return f"There is no setting {key}. {nearest or '`fedltf run --dry-run` shows them all.'}"
+    return SettingsError(
+        f"There is no setting {key}. {nearest or '`fedltf run --dry-run` shows them all.'}"
+    )
 
 
 def _unused_run_folder(parent: Path, method: str) -> Path:
@@ -166,6 +211,11 @@ def _validated(tree: Tree, given: Mapping[str, str]) -> Settings:
         if location[0] == "phases":
             location = [location[1], *location[3:]]  # Skips the union's tag.
         key = ".".join(location)
+        if fault := _FAULTS_OF_A_FILE.get(problem["type"]):
+            kinds = problem.get("ctx", {}).get("expected_tags", "")
+            raise SettingsError(
+                f"{tree['method']}.yaml {fault.format(key=key, kinds=kinds)}"
+            ) from None
         text = given.get(key, str(problem["input"]))
         if key == "device":
             remedy = "The choices are auto, cpu, cuda, cuda:N and mps; auto takes a GPU if it can."

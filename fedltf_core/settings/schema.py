@@ -1,19 +1,14 @@
-"""Every setting, with its type and range. The defaults are in conf/."""
+"""The settings of a run, with their types and ranges. The defaults are in conf/."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
+from fedltf_core.settings.blocks import Block, Choice, Count, Fraction, Positive
 from fedltf_core.settings.lists import split_names
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Count = Annotated[int, Field(ge=1)]
-
+from fedltf_core.settings.phases import AnyPhase
 
 SMALLEST_IMAGE = 8
 _DEPLOYED_ROUND_SECONDS = 3600
@@ -31,16 +26,6 @@ LABEL_SETS = {
 
 def _as_number(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
-
-
-class Block(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Choice(Block):
-    """One option of a Hydra group. `type` is its name in the table that builds it."""
-
-    type: str
 
 
 class DataSettings(Choice):
@@ -70,12 +55,31 @@ class ModelSettings(Choice):
 class PartitionSettings(Choice):
     sites: Count
     alpha: Positive | None = None
+    classes_per_site: Count | None = None
     names: tuple[str, ...] | None = None  # Those of the deployed sites; no user sets it.
 
 
 class NoiseSettings(Choice):
     rate: Fraction = 0.0
     blocks: bool = False
+    map: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    kind: Literal["symmetric", "pairflip"] = "symmetric"
+    least: Fraction = 0.5
+    most: Fraction = 1.0
+    exact: bool = False
+
+    @property
+    def nominal_rate(self) -> float:
+        """The share of all labels that the rule is applied to. Fewer may end up wrong."""
+        return self.rate * (self.least + self.most) / 2 if self.type == "per_site" else self.rate
+
+
+class SslSettings(Choice):
+    temperature: Positive = 1.0
+    queue: Count = 4096
+    hidden_width: Count | None = None
+    key_width: Annotated[int, Field(ge=2)] = 128
+    local_share: Fraction = 0.7
 
 
 class FederationSettings(Block):
@@ -108,75 +112,6 @@ class AggregatorSettings(Choice):
         return self if phase in (self.phases or [phase]) else AggregatorSettings(type="mean")
 
 
-class AugmentSettings(Block):
-    min_crop_area: Annotated[float, Field(gt=0, le=1)]
-    flip: Fraction
-    jitter: Fraction
-    jitter_strength: Fraction
-    hue: Annotated[float, Field(ge=0, le=0.5)]
-    greyscale: Fraction
-
-
-class PhaseSettings(Choice):
-    """What every phase has: its length, and how a site optimises."""
-
-    views: ClassVar[int] = 1  # Passes through the backbone, with gradients, for each image.
-    teaches_backbone_labels: ClassVar[bool] = True
-
-    rounds: Annotated[int, Field(ge=0)]
-    local_epochs: Count
-    max_batches: Count | None
-    batch_size: Annotated[int, Field(ge=2)]  # BatchNorm cannot train on one image.
-    optimizer: Literal["sgd", "adam"]
-    lr: Positive
-    schedule: Literal["constant", "cosine"]
-    momentum: Annotated[float, Field(ge=0, lt=1)]
-    weight_decay: NonNegative
-
-    def lr_in_round(self, number: int) -> float:
-        """Return the learning rate of a round, counting from 1."""
-        if self.schedule == "constant":
-            return self.lr
-        return self.lr * (1 + math.cos(math.pi * (number - 1) / self.rounds)) / 2
-
-
-class PretrainSettings(PhaseSettings):
-    views = 2
-    teaches_backbone_labels = False
-
-    type: Literal["pretrain"]
-    hidden_width: Count
-    projection_width: Annotated[int, Field(ge=2)]
-    target_momentum: Fraction
-    reset_target: bool
-    augment: AugmentSettings
-
-
-class ProbeSettings(PhaseSettings):
-    views = 0
-    teaches_backbone_labels = False
-
-    type: Literal["probe"]
-    standardise: bool = False
-
-
-class FinetuneSettings(PhaseSettings):
-    type: Literal["finetune"]
-    alpha: NonNegative
-    beta: NonNegative
-    temperature: Positive
-
-
-class SupervisedSettings(PhaseSettings):
-    type: Literal["supervised"]
-
-
-AnyPhase = Annotated[
-    PretrainSettings | ProbeSettings | FinetuneSettings | SupervisedSettings,
-    Field(discriminator="type"),
-]
-
-
 class Settings(Block):
     """One run, resolved: paths are absolute, and `phases` is in running order.
 
@@ -194,12 +129,13 @@ class Settings(Block):
     partition: PartitionSettings
     noise: NoiseSettings
     model: ModelSettings
-    ssl: Choice
+    ssl: SslSettings
     aggregator: AggregatorSettings
     federation: FederationSettings
     phases: dict[str, AnyPhase]
     ray: RaySettings = RaySettings()
     deployment: Path | None = None
+    config_dir: Path | None = None
     named: tuple[str, ...] = ()
     resumed: bool = False
 

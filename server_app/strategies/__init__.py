@@ -1,7 +1,12 @@
 """The server's side of each kind of phase, by the `type` that a method file gives it."""
 
 from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.coteaching import CoteachingStrategy
+from server_app.strategies.fedcorr import CleanSitesStrategy, CorrectedStrategy, PassStrategy
+from server_app.strategies.feddual import DualStrategy
+from server_app.strategies.fednoro import FedNoRoStrategy
 from server_app.strategies.finetune import FinetuneStrategy
+from server_app.strategies.own import OwnStrategy
 from server_app.strategies.pretrain import PretrainStrategy
 from server_app.strategies.probe import ProbeStrategy
 from server_app.strategies.supervised import SupervisedStrategy
@@ -11,4 +16,15 @@ STRATEGIES: dict[str, type[PhaseStrategy]] = {
     "probe": ProbeStrategy,
     "finetune": FinetuneStrategy,
     "supervised": SupervisedStrategy,
+    "fedprox": SupervisedStrategy,
+    "symmetric_ce": SupervisedStrategy,
+    "coteaching": CoteachingStrategy,
+    "fedlsr": SupervisedStrategy,
+    "fedcorr_preprocess": PassStrategy,
+    "fedcorr_finetune": CleanSitesStrategy,
+    "fedcorr_train": CorrectedStrategy,
+    "fednoro_warmup": SupervisedStrategy,
+    "fednoro_train": FedNoRoStrategy,
+    "feddual": DualStrategy,
+    "own": OwnStrategy,
 }

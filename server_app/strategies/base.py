@@ -1,8 +1,8 @@
 """The Flower Strategy that every phase derives from, stating only how it differs."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from logging import INFO
 from pathlib import Path
@@ -34,42 +34,7 @@ from server_app.checks import Expected, Form, RefusedReply, checked_report
 from server_app.exchange import SPOOL_PREFIX
 from server_app.federation import Federation, quorum, require_quorum, sites_per_round
 from server_app.roster import Site
-
-
-@dataclass(frozen=True)
-class Round:
-    """One exchange with the sites.
-
-    Attributes:
-        number: Counts from 1.
-        models: The modules that are sent, and that take the aggregate of the replies.
-        statistics: The name and shape of every other array that a reply must hold.
-        work: The cost, in supervised epochs; it only serves the estimate of time left.
-        trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.
-    """
-
-    number: int
-    task: str
-    models: Mapping[str, nn.Module]
-    statistics: Mapping[str, tuple[int, ...]]
-    work: float
-    trains: bool = True
-
-
-@dataclass
-class Outcome:
-    """How the latest round went. `left_out` gives the reason for each site that it names."""
-
-    counted: list[str] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    statistics: Statistics = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    images_asked: int = 0
-    images_counted: int = 0
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self.statistics.items() if value.ndim == 0}
+from server_app.strategies.rounds import Handover, Outcome, Round
 
 
 class PhaseStrategy(Strategy):
@@ -81,6 +46,7 @@ class PhaseStrategy(Strategy):
 
     classifies = True  # Whether the network's predictions mean anything during this phase.
     needs_labels = True
+    continues = False  # Whether it and its sites take on the state of the phase before.
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name = name
@@ -90,6 +56,7 @@ class PhaseStrategy(Strategy):
         self.state: dict[str, JsonValue] = {}  # Whatever is kept here survives a resume.
         self.asked: list[Site] = []
         self._counted_rounds: dict[str, list[int]] = {}
+        self._inherited_states: dict[str, tuple[str, int]] = {}
         self._aggregator_memory: Models = {}
         self._sent: dict[str, Form] = {}
 
@@ -104,9 +71,14 @@ class PhaseStrategy(Strategy):
     def images_at(self, site: Site) -> int:
         return site.labelled if self.needs_labels else site.trainable
 
+    def begin(self) -> None:
+        """Act once before the first round, when the frozen inputs have been copied."""
+
+    def eligible_sites(self) -> list[Site]:
+        return [site for site in self.federation.sites if self.images_at(site)]
+
     def choose_sites(self, step: Round) -> list[Site]:
-        settings = self.federation.settings
-        sites = [site for site in self.federation.sites if self.images_at(site)]
+        settings, sites = self.federation.settings, self.eligible_sites()
         count = sites_per_round(settings, len(sites))
         order = numpy_generator(settings.seed, "sampling", self.name, step.number).permutation(
             len(sites)
@@ -117,18 +89,31 @@ class PhaseStrategy(Strategy):
         """Say something to one site alone."""
         return {}
 
+    def weight(self, site: Site, report: Report) -> float:
+        return report.images
+
+    def sites_needed(self, step: Round) -> int:
+        """Return how many of the sites that were asked must count."""
+        if not self.asked:
+            return 0
+        return quorum(self.federation.settings, len(self.asked), "" if step.query else self.name)
+
     def combine(
         self, step: Round, reports: Iterable[tuple[Site, Report]]
     ) -> tuple[Models, Statistics]:
-        """Combine checked reports, weighting each site by its images."""
-        with TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.federation.folder) as scratch:
-            models = {name: self._aggregator(step, name, Path(scratch)) for name in step.models}
+        """Combine checked reports. Statistics are always weighted by the sites' images."""
+        with self.scratch() as scratch:
+            returned = () if step.query else step.models
+            models = {name: self._aggregator(step, name, Path(scratch)) for name in returned}
             statistics = WeightedMean()
-            for _, report in reports:
+            for site, report in reports:
                 for name, weights in report.models.items():
-                    models[name].add(weights, report.images)
+                    models[name].add(weights, self.weight(site, report))
                 statistics.add(report.statistics, report.images)
             return {name: model.result() for name, model in models.items()}, statistics.result()
+
+    def scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.federation.folder)
 
     def review(self, step: Round, statistics: Statistics) -> list[str]:
         """Take in a round's combined statistics, and return what a person should be warned of."""
@@ -155,6 +140,13 @@ class PhaseStrategy(Strategy):
         if not step.trains:
             return f"{self.name} ({step.task})"
         return f"{self.name} round {step.number}/{self.settings.rounds}"
+
+    def take_over(self, handed: Handover) -> None:
+        self.state, self._inherited_states = copy.deepcopy(handed.state), handed.site_states
+
+    def handover(self) -> Handover:
+        latest = {site: (self.name, rounds[-1]) for site, rounds in self._counted_rounds.items()}
+        return Handover(state=self.state, site_states=self._inherited_states | latest)
 
     def snapshot(self) -> tuple[dict[str, JsonValue], Models]:
         """Return all that the phase needs to go on, apart from the network."""
@@ -186,7 +178,7 @@ class PhaseStrategy(Strategy):
         step = self.rounds[server_round - 1]
         self.asked = self.choose_sites(step)
         roster = self.federation.roster
-        roster.await_sites([site.name for site in self.asked], self._quorum())
+        roster.await_sites([site.name for site in self.asked], self.sites_needed(step))
         self._sent = {name: (tuple(array.shape), array.dtype) for name, array in arrays.items()}
         return [
             Message(
@@ -224,25 +216,15 @@ class PhaseStrategy(Strategy):
         parts = set(self.federation.network.modules())
         return {n: m for step in self.rounds for n, m in step.models.items() if m not in parts}
 
-    def _quorum(self) -> int:
-        return quorum(self.federation.settings, len(self.asked), self.name)
-
     def _aggregator(self, step: Round, model: str, scratch: Path) -> Aggregator:
-        settings, module = (
-            self.federation.settings.aggregator.in_phase(self.name),
-            step.models[model],
-        )
+        settings = self.federation.settings.aggregator.in_phase(self.name)
+        if settings.type == "mean":  # It needs no copy of the model.
+            return WeightedMean()
+        module, memory = step.models[model], self._aggregator_memory.setdefault(model, {})
         (scratch / model).mkdir()
-        memory = self._aggregator_memory.setdefault(model, {})
+        previous, masks = pack(module), parameter_masks(module)
         return AGGREGATORS[settings.type](
-            Situation(
-                settings,
-                pack(module),
-                parameter_masks(module),
-                step.trains,
-                memory,
-                scratch / model,
-            )
+            Situation(settings, previous, masks, step.trains, memory, scratch / model)
         )
 
     def _order(self, step: Round, site: Site) -> Order:
@@ -252,16 +234,19 @@ class PhaseStrategy(Strategy):
             phase=self.name,
             round=step.number,
             state_rounds=self._counted_rounds.get(site.name, []),
+            inherited_state=self._inherited_states.get(site.name),
+            place_in_schedule=step.place_in_schedule,
             labelled_only=self.needs_labels,
             options=self.options(step, site),
         )
 
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
+        forms = {} if step.query else self._sent
         for site, reply in zip(self.asked, replies, strict=True):
             self.outcome.images_asked += self.images_at(site)
             try:
                 report = checked_report(
-                    reply, Expected(self.images_at(site), self._sent, step.statistics)
+                    reply, Expected(self.images_at(site), forms, step.statistics)
                 )
             except RefusedReply as refusal:
                 self.outcome.left_out[site.name] = str(refusal)
@@ -269,10 +254,14 @@ class PhaseStrategy(Strategy):
             self.outcome.counted.append(site.name)
             self.outcome.warnings += [f"{site.name}: {note}." for note in report.notes]
             self.outcome.images_counted += report.images
-            if step.trains:
+            self.outcome.by_site[site.name] = report.statistics
+            if step.trains or step.changes_state:
                 counted = [*self._counted_rounds.get(site.name, []), step.number]
                 self._counted_rounds[site.name] = counted[-KEPT_ROUNDS:]
             yield site, report
         require_quorum(
-            len(self.outcome.counted), self._quorum(), self.outcome.left_out, self.title(step)
+            len(self.outcome.counted),
+            self.sites_needed(step),
+            self.outcome.left_out,
+            self.title(step),
         )

@@ -2,12 +2,15 @@
 
 from torch import nn
 
-from server_app.strategies.base import PhaseStrategy, Round
+from fedltf_core.settings.phases import FinetuneSettings
+from server_app.strategies.supervised import SupervisedStrategy
 
 
-class FinetuneStrategy(PhaseStrategy):
-    def plan_rounds(self) -> list[Round]:
-        return self.training_rounds("finetune", {"network": self.federation.network})
+class FinetuneStrategy(SupervisedStrategy):
+    settings: FinetuneSettings
+
+    def metrics(self) -> tuple[str, ...]:
+        return ("loss",) if self.settings.relabel_above is None else ("loss", "relabelled")
 
     def frozen(self) -> dict[str, nn.Module]:
-        return {"teacher": self.federation.network}
+        return {"teacher": self.federation.network} if self.settings.has_teacher else {}

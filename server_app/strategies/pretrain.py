@@ -1,13 +1,15 @@
-"""Stage 1: the online network travels, and each site keeps its own target."""
+"""Stage 1: the online network travels. A target or a queue stays at its site."""
 
-from fedltf_core.models.byol import OnlineNetwork
+from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.protocol import Statistics
 from fedltf_core.seeds import seeded_initialisation
-from fedltf_core.settings.schema import PretrainSettings
-from server_app.strategies.base import PhaseStrategy, Round
+from fedltf_core.settings.phase_rules import missing_in_phase
+from fedltf_core.settings.phases import PretrainSettings
+from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.rounds import Round
 
 _COLLAPSED_BELOW = 0.1
-_BYOL_EPOCH_COST = 2.9  # Two views, each through the online network and the target.
+_EPOCH_COST = 2.9  # Two views, each through the online network and, mostly, a target.
 
 
 class PretrainStrategy(PhaseStrategy):
@@ -19,12 +21,12 @@ class PretrainStrategy(PhaseStrategy):
         if self.federation.model.pretrained and not self.settings.rounds:
             return []  # Frozen as it came, statistics included.
         with seeded_initialisation(run.seed, "heads", self.name):
-            online = OnlineNetwork(network, self.settings)
+            online = OnlineNetwork(network, self.settings, run.ssl)
         online.to(network.head.weight.device)
         training = self.training_rounds(
             run.ssl.type,
             {"online": online},
-            epoch_cost=_BYOL_EPOCH_COST,
+            epoch_cost=_EPOCH_COST,
             metrics=("loss", "spread"),
         )
         # Also after zero rounds, so that a random encoder is a fair control.
@@ -48,8 +50,10 @@ class PretrainStrategy(PhaseStrategy):
         )
         if was_collapsed or spread >= _COLLAPSED_BELOW:
             return []
+        slower = f", or raise {self.name}.target_momentum"
+        if missing_in_phase(self.name, "target_momentum", self.federation.settings):
+            slower = ""
         return [
             f"Stage 1 collapsed in round {step.number}: all images get nearly the same features "
-            f"(spread {spread:.3f}). Lower {self.name}.lr or {self.name}.weight_decay, "
-            f"or raise {self.name}.target_momentum."
+            f"(spread {spread:.3f}). Lower {self.name}.lr or {self.name}.weight_decay{slower}."
         ]

@@ -6,9 +6,10 @@ from pydantic import JsonValue
 from torch import nn
 
 from fedltf_core.protocol import Statistics
-from fedltf_core.settings.schema import ProbeSettings
+from fedltf_core.settings.phases import ProbeSettings
 from server_app.roster import Site
-from server_app.strategies.base import PhaseStrategy, Round
+from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.rounds import Round
 
 _STANDARD_LENGTH = 10.0
 _INFERENCE_COST = 0.3

@@ -1,8 +1,19 @@
-"""FedAvg (McMahan et al., 2017)."""
+"""FedAvg (McMahan et al., 2017), and the methods that change only what a site does."""
 
-from server_app.strategies.base import PhaseStrategy, Round
+from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.rounds import Round
 
 
 class SupervisedStrategy(PhaseStrategy):
+    """The whole network travels, and the task has the name of the phase's type."""
+
+    def metrics(self) -> tuple[str, ...]:
+        return ("loss",)
+
     def plan_rounds(self) -> list[Round]:
-        return self.training_rounds("supervised", {"network": self.federation.network})
+        return self.training_rounds(
+            self.settings.type,
+            {"network": self.federation.network},
+            epoch_cost=self.settings.views,
+            metrics=self.metrics(),
+        )

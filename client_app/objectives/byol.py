@@ -1,0 +1,39 @@
+"""BYOL (Grill et al., 2020, arXiv:2006.07733). Each site keeps its own target."""
+
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from client_app.job import Job
+from client_app.objectives.base import Objective
+from fedltf_core.losses.byol import byol_loss
+from fedltf_core.models.online import follow, slow_copy
+from fedltf_core.weights import pack, unpack
+
+
+class WithTarget(Objective):
+    """An objective with a slowly following copy of the encoder, made when it is first needed."""
+
+    @cached_property
+    def target(self) -> nn.Module:
+        return slow_copy(self.online.encoder)
+
+    def after_step(self) -> None:
+        follow(self.target, self.online.encoder, momentum=self.settings.target_momentum)
+
+
+class Byol(WithTarget):
+    def loss(self, pixels: Tensor) -> Tensor:
+        """Have each view predict the target's projection of the other; sum both directions."""
+        views = self.views(pixels)
+        targets = self.through(self.target, views)
+        first, second = self.through(self.online.predictor, self.projections(views))
+        return byol_loss(first, targets[1]) + byol_loss(second, targets[0])
+
+    def recall(self, job: Job) -> None:
+        if not self.settings.reset_target and (kept := job.remembered()) is not None:
+            unpack(kept, self.target)
+
+    def keep(self, job: Job) -> None:
+        if not self.settings.reset_target:
+            job.remember(pack(self.target))

@@ -1,0 +1,45 @@
+"""FedEMA (Zhuang, Wen and Zhang, 2022): BYOL whose sites take the global weights only in part."""
+
+import numpy as np
+
+from client_app.job import Job
+from client_app.objectives.byol import Byol
+from fedltf_core.weights import Weights, named, pack, parameter_masks, part, unpack
+
+
+class FedEma(Byol):
+    _scale = 0.0  # Until the site's first distance fixes it.
+
+    def recall(self, job: Job) -> None:
+        if (kept := job.remembered()) is None:
+            return
+        self._scale = float(kept["scale"][0])
+        if job.order.state_rounds[-1:] != [job.order.round - 1]:
+            return
+        unpack(part(kept, "target"), self.target)
+        encoder, masks = pack(self.online.encoder), parameter_masks(self.online.encoder)
+        changes = [(encoder[d] - kept[f"encoder/{d}"])[mask] for d, mask in masks.items()]
+        distance = float(np.linalg.norm(np.concatenate(changes).astype(np.float64)))
+        self._scale, share = local_share(distance, self._scale, self.ssl.local_share)
+        for name, module in self.online.named_children():
+            unpack(blended(part(kept, name), pack(module), share), module)
+
+    def keep(self, job: Job) -> None:
+        state: Weights = {"scale": np.array([self._scale])}
+        for name, module in (*self.online.named_children(), ("target", self.target)):
+            state |= named(name, pack(module))
+        job.remember(state)
+
+
+def local_share(distance: float, scale: float, first_share: float) -> tuple[float, float]:
+    """Return the site's scale, which its first distance fixes, and the share of itself to keep."""
+    if not scale and distance:
+        scale = first_share / distance
+    return scale, min(scale * distance, 1)
+
+
+def blended(local: Weights, shared: Weights, share: float) -> Weights:
+    return {
+        dtype: share * local[dtype] + (1 - share) * array if array.dtype.kind == "f" else array
+        for dtype, array in shared.items()
+    }

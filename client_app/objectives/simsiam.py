@@ -1,0 +1,13 @@
+"""SimSiam (Chen and He, 2021): BYOL with the encoder as its own target. A site keeps nothing."""
+
+from torch import Tensor
+
+from client_app.objectives.base import Objective
+from fedltf_core.losses.simsiam import simsiam_loss
+
+
+class SimSiam(Objective):
+    def loss(self, pixels: Tensor) -> Tensor:
+        projections = self.projections(self.views(pixels))
+        first, second = self.through(self.online.predictor, projections)
+        return simsiam_loss(first, projections[1]) + simsiam_loss(second, projections[0])

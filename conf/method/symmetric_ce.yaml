@@ -1,0 +1,12 @@
+# @package _global_
+# FedAvg with symmetric cross-entropy, which limits the pull of a wrong label
+defaults:
+  - fedavg
+  - _self_
+
+method: symmetric_ce
+train:
+  type: symmetric_ce
+  alpha: 0.1
+  beta: 1.0
+  log_zero: -9.210340371976184  # ln 0.0001

@@ -1,0 +1,3 @@
+# About noise.rate of the labels become a class that depends on the image
+type: instance
+rate: 0.4

@@ -1,0 +1,49 @@
+"""What travels in stage 1: the backbone under the heads of a self-supervised objective."""
+
+import copy
+
+import torch
+from torch import nn
+
+from fedltf_core.models import Network
+from fedltf_core.settings.phases import PretrainSettings
+from fedltf_core.settings.schema import SslSettings
+
+_WITH_PREDICTOR = ("byol", "fedema", "simsiam")
+
+
+class OnlineNetwork(nn.Module):
+    """The encoder is backbone and projector. An objective without a predictor has the identity."""
+
+    def __init__(self, network: Network, settings: PretrainSettings, ssl: SslSettings) -> None:
+        super().__init__()
+        hidden: int | None = settings.hidden_width
+        width = settings.projection_width
+        if ssl.type.startswith("moco"):
+            hidden, width = ssl.hidden_width, ssl.key_width
+        self.encoder = nn.Sequential(network.backbone, _head(network.features, hidden, width))
+        predicts = ssl.type in _WITH_PREDICTOR
+        self.predictor = _head(width, hidden, width) if predicts else nn.Identity()
+
+
+def _head(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
+    if hidden is None:
+        return nn.Linear(inputs, outputs)
+    return nn.Sequential(
+        nn.Linear(inputs, hidden),
+        nn.BatchNorm1d(hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, outputs),
+    )
+
+
+def slow_copy(encoder: nn.Module) -> nn.Module:
+    """In training mode, so that it keeps BatchNorm statistics of its own."""
+    return copy.deepcopy(encoder).requires_grad_(False).train()
+
+
+@torch.no_grad()
+def follow(target: nn.Module, online: nn.Module, *, momentum: float) -> None:
+    """Move the target's parameters towards the online ones; its buffers stay its own."""
+    for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+        slow.lerp_(fast, 1 - momentum)

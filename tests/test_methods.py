@@ -1,0 +1,152 @@
+"""What holds for every method and objective."""
+
+import math
+import os
+from functools import cache
+from itertools import count
+
+import pytest
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
+from own_data import make_classes
+from support import metrics_of, weights_of
+
+import fedltf
+from client_app.tasks import TASKS
+from fedltf.runtimes.inprocess import InProcessGrid
+from fedltf_core.settings.catalogue import choices
+from fedltf_core.weights import digest
+from server_app.checkpoints import Checkpoints
+
+METHODS = [f"method={name}" for name in choices("method")]
+VARIANTS = METHODS + [f"ssl={name}" for name in choices("ssl") if name != "byol"]
+SMALL = (
+    *("preset=smoke", "device=cpu", "data.image_size=8", "partition.sites=3"),
+    *("data.train_images=90", "data.test_images=20"),
+)
+CONDITIONS = {
+    "iid": (),
+    "dirichlet": ("partition=dirichlet",),
+    "partial": ("federation.fraction=0.6",),
+}
+# A network so little trained is sure of nothing, so the usual threshold changes no label.
+NEEDS = {"method=fedltf_label_correction": ("finetune.relabel_above=0.1",)}
+
+
+def fingerprint(folder):
+    return digest({name: tensor.numpy() for name, tensor in weights_of(folder).items()})
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory):
+    @cache
+    def run(variant, condition):
+        overrides = (*SMALL, variant, *NEEDS.get(variant, ()), *CONDITIONS[condition])
+        return overrides, fedltf.run(*overrides, f"output_dir={tmp_path_factory.mktemp('run')}")
+
+    return run
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_all_finish_and_no_two_give_the_same_weights(smoke, condition):
+    by_weights = {}
+    for variant in VARIANTS:
+        _, (summary, folder) = smoke(variant, condition)
+        assert summary["status"] == "completed"
+        assert all(math.isfinite(line["loss"]) for line in metrics_of(folder))
+        assert by_weights.setdefault(fingerprint(folder), variant) == variant
+
+
+def in_a_new_process(reply_to):
+    """Answer each message in a child that then ends, as a deployed site does."""
+
+    def forked(grid, message):
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            try:
+                with open(writing, "wb") as pipe:
+                    pipe.write(message_to_proto(reply_to(grid, message)).SerializeToString())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            content = pipe.read()
+        os.waitpid(child, 0)
+        return message_from_proto(MessageProto.FromString(content))
+
+    return forked
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_ends_the_same_with_new_site_processes_and_a_stop_in_every_round(
+    smoke, tmp_path, monkeypatch, variant
+):
+    overrides, straight = smoke(variant, "partial")
+    honest, stopped_at = Checkpoints.save, set()
+
+    def stop_once_before_saving(self, checkpoint):
+        if (number := checkpoint.record.position.number) not in stopped_at:
+            stopped_at.add(number)
+            raise KeyboardInterrupt
+        honest(self, checkpoint)
+
+    def trains(message):
+        return message.metadata.message_type == "train"
+
+    here = InProcessGrid._reply_to
+    there = in_a_new_process(here)
+    monkeypatch.setattr(
+        InProcessGrid, "_reply_to", lambda g, m: (there if trains(m) else here)(g, m)
+    )
+    monkeypatch.setattr(Checkpoints, "save", stop_once_before_saving)
+    for attempt in count():
+        try:
+            fedltf.resume(tmp_path) if attempt else fedltf.run(*overrides, f"output_dir={tmp_path}")
+            break
+        except KeyboardInterrupt:
+            continue
+
+    assert attempt > len(metrics_of(tmp_path))
+    assert fingerprint(tmp_path) == fingerprint(straight.folder)
+    assert [line["loss"] for line in metrics_of(tmp_path)] == [
+        line["loss"] for line in metrics_of(straight.folder)
+    ]
+
+
+@pytest.fixture(scope="module")
+def odd_sites(tmp_path_factory):
+    root = tmp_path_factory.mktemp("odd")
+    make_classes(root / "ordinary", count=4)
+    make_classes(root / "one class", count=4, start=10, kinds=["bag"])
+    make_classes(root / "one image", count=1, start=20, kinds=["boot"])
+    return root
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp_path, variant):
+    told = ["train.forget_rate=0.5"] * (variant == "method=coteaching")
+    data = ("data=sites", f"data.path={odd_sites}", "data.holdout=0", "data.image_size=8")
+
+    summary, _ = fedltf.run("preset=smoke", *data, variant, *told, f"output_dir={tmp_path}")
+
+    assert summary["counted_share"] == 1
+    assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
+
+
+def test_fedcorr_passes_over_a_failed_turn_only_while_the_quorum_allows(tmp_path, monkeypatch):
+    honest = TASKS["fedcorr_preprocess"]
+
+    def fails_at_one_site(job):
+        if job.order.site == "site-01":
+            raise MemoryError
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, "fedcorr_preprocess", fails_at_one_site)
+    with pytest.raises(fedltf.RunError, match=r"preprocess pass 1/2, turn ./3\. site-01: Memory"):
+        fedltf.run(*SMALL, "method=fedcorr", f"output_dir={tmp_path}")
+
+    summary, _ = fedltf.resume(tmp_path, "federation.min_sites=2")
+
+    assert [site["rounds_missed"] for site in summary["sites"]] == [0, 2, 0]
+    assert summary["sites"][1]["judged_noisy"] is None
