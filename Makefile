@@ -27,5 +27,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -e '.[dev,pretrained,onnx]'
+	$(BIN)/python -m pip install -e '.[dev,pretrained,onnx,tensorboard]'
 	@touch $@ $(VENV)/.installed

@@ -23,7 +23,10 @@ from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.settings.schema import DataSettings
 
 _ROWS = {"train": np.arange(50_000, 53_000), "test": np.arange(53_000, 55_000)}
-_SETTING = ("data=folder", "partition.sites=5", "noise=symmetric", "seed=7", "device=cpu")
+_SETTING = (
+    *("data=folder", "partition.sites=5", "noise=symmetric", "seed=7"),
+    *("device=cpu", "report.draw=false"),
+)
 
 
 def write_images(data: Path, folder: Path) -> None:
@@ -37,10 +40,10 @@ def write_images(data: Path, folder: Path) -> None:
 def score(out: Path, trial: str) -> None:
     torch.set_num_threads(1)
     overrides = [*_SETTING, f"data.path={out / 'images'}", *trial.split()]
-    phases = resolve_settings(overrides, base_dir=out).phases
-    overrides += [f"{name}.rounds={math.ceil(each.rounds / 2)}" for name, each in phases.items()]
     folder = out / hashlib.sha256(trial.encode()).hexdigest()[:12]
     try:
+        for name, phase in resolve_settings(overrides, base_dir=out).phases.items():
+            overrides.append(f"{name}.rounds={math.ceil(phase.rounds / 2)}")
         summary = fedltf.run(*overrides, f"output_dir={folder}", quiet=True).summary
     except fedltf.FedLTFError as error:
         print(f"{trial}: {error}", flush=True)

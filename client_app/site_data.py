@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,8 +98,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
 
 
 def _manifest(train: Split, share: Share) -> Manifest:
-    run_of = np.where(share.held_out, 2, share.given_labels == NO_LABEL)
-    order = np.argsort(run_of, kind="stable")
+    order, trained = share.order(), ~share.held_out
 
     def listed(column: Texts | None) -> list[str]:
         return [] if column is None else list(column[share.rows[order]])
@@ -108,8 +106,8 @@ def _manifest(train: Split, share: Share) -> Manifest:
     return Manifest(
         paths=listed(train.paths),
         labels=share.given_labels[order].tolist(),
-        labelled=int((run_of == 0).sum()),
-        trainable=int((run_of < 2).sum()),
+        labelled=int((trained & (share.given_labels != NO_LABEL)).sum()),
+        trainable=int(trained.sum()),
         files=listed(train.files),
         digests=listed(train.digests),
     )

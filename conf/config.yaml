@@ -1,7 +1,7 @@
 # A preset comes last, so that it can choose the data and the model.
+# The method is composed apart, and laid over this.
 defaults:
   - _self_
-  - method: fedltf
   - ssl: byol
   - aggregator: mean
   - model: small_cnn
@@ -16,6 +16,11 @@ precision: auto
 runtime: inprocess
 output_dir: null
 config_dir: null
+tensorboard: false
+
+report:
+  draw: true
+  tsne_images: 2000
 
 federation:
   fraction: 1.0

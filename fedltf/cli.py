@@ -80,13 +80,15 @@ def resume(
 @app.command("list")
 def list_choices() -> None:
     """Show every choice of every group."""
-    from fedltf_core.settings.catalogue import GROUPS, choices
+    from fedltf.compare.experiment import EXPERIMENTS
+    from fedltf_core.settings.catalogue import GROUPS, choices, described_in
 
-    for group in GROUPS:
-        for choice, description in choices(group).items():
-            print(f"{f'{group}={choice}':26}{description}")
+    groups = {group: choices(group) for group in GROUPS} | {"experiment": described_in(EXPERIMENTS)}
+    for group, described in groups.items():
+        for choice, description in described.items():
+            print(f"{f'{group}={choice}':36}{description}")
         print()
-    print("`fedltf run --dry-run` shows the other settings and their values.")
+    print("`fedltf run --dry-run` shows the other settings. experiment= is for `fedltf compare`.")
 
 
 @app.command()
@@ -132,6 +134,52 @@ def audit(
         from fedltf.audit import audit_labels
 
         audit_labels(model, overrides or [], out)
+
+
+@app.command()
+def compare(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OVERRIDE]...", help="Such as method=fedavg,fedltf seed=0,1,2"),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the runs and estimate their time.")
+    ] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="How many runs to train at once.")] = 1,
+) -> None:
+    """Run every combination of comma lists, or experiment=NAME, and write tables and a report."""
+    with exit_codes():
+        from fedltf.compare import compare_runs
+
+        compare_runs(overrides or [], dry_run=dry_run, jobs=jobs)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    overrides: Overrides = None,
+    protocol: Annotated[
+        str | None,
+        typer.Option(metavar="linear|semi|finetune", help="Judge the encoder, by training on it."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a trained model on its run's test set, or on the data that is named."""
+    with exit_codes():
+        from fedltf.evaluate import print_evaluation
+
+        print_evaluation(model, overrides or [], protocol, as_json=as_json)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
+) -> None:
+    """Write a run's report.html again."""
+    with exit_codes():
+        from fedltf.report import report_run
+
+        report_run(folder)
 
 
 @app.command()

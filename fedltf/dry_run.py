@@ -10,14 +10,12 @@ from fedltf_core.settings.resolve import resolve_settings
 def describe_run(overrides: Sequence[str]) -> str:
     """Make a run's checks, short of a download, and leave no run folder."""
     settings = resolve_settings(overrides, base_dir=Path.cwd())
-    from fedltf_core.data.sources import load_dataset, must_download
+    from fedltf_core.data.sources import load_dataset, must_fetch
     from server_app.narration import phases_text, plan_text
     from server_app.preflight import check_machine, preflight
     from server_app.run_folder import settings_yaml
 
-    name = settings.model.name
-    from_hub = name if name and not Path(name).is_absolute() else None
-    if fetched := settings.data.type if must_download(settings.data) else from_hub:
+    if fetched := must_fetch(settings):
         check_machine(settings)
         plan = f"{phases_text(settings)}\n\nThe run would download {fetched} first.\n"
     else:

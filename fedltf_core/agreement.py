@@ -39,6 +39,15 @@ class Agreement:
             else None
         )
 
+    def per_class(self) -> list[dict[str, float | None]]:
+        def share(part: float, whole: float) -> float | None:
+            return round(100 * part / whole, 2) if whole else None
+
+        return [
+            {"images": int(n), "accuracy": share(both, n), "precision": share(both, predicted)}
+            for n, predicted, both in self.counts.T.tolist()
+        ]
+
     @property
     def unscored(self) -> list[int]:
         return [int(number) for number in np.flatnonzero(self.counts[0] == 0)]

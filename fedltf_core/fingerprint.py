@@ -19,3 +19,8 @@ def code_fingerprint(
         for name in sorted(files):
             content.update(name.encode() + files[name].read_bytes().replace(b"\r\n", b"\n"))
     return content.hexdigest()[:12]
+
+
+def run_fingerprint() -> str:
+    """Cover the server too: all the code that a run's weights depend on."""
+    return code_fingerprint(packages=("client_app", "fedltf_core", "server_app"))

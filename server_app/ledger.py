@@ -1,5 +1,6 @@
 """Keep a run's summary and metrics current, and say what a person should hear."""
 
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedltf_core.agreement import Agreement
+from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import FedLTFError
 from fedltf_core.events import Event, emit
 from fedltf_core.models import Network
@@ -16,10 +18,13 @@ from fedltf_core.protocol import Report
 from server_app.checkpoints import Record
 from server_app.narration import closing_text, plan_text
 from server_app.preflight import Plan
+from server_app.report.diagnostics import Diagnostics, measure
+from server_app.reuse import Reused
 from server_app.run_folder import RunFolder
 from server_app.scoring import Scorer
 from server_app.strategies.rounds import Outcome
 from server_app.summary import PhaseSummary, Summary
+from server_app.tensorboard_log import TensorBoardLog
 
 
 class Ledger:
@@ -33,6 +38,8 @@ class Ledger:
         )
         self._plan, self._started = plan, started
         self._scorer = Scorer(plan.test, plan.hardware.device)
+        self._watchers = {n: Scorer(each, plan.hardware.device) for n, each in plan.watched.items()}
+        self._board: TensorBoardLog | None = None
         self._latest: Agreement | None = None
         self._opening_warnings = list(plan.warnings)
 
@@ -69,6 +76,11 @@ class Ledger:
         try:
             self.save()
             self._plan.inventory.write(self.folder.inventory)
+            if self._plan.recipe:
+                self._plan.recipe.write(self.folder.recipe)
+            if self._plan.settings.tensorboard:
+                board = self.folder.path / "tensorboard"
+                self._board = TensorBoardLog(board, self.folder.read_metrics())
             if self._plan.problems:
                 self.folder.write_problems(self._plan.problems)
             emit(Event("note", plan_text(self._plan)))
@@ -84,7 +96,12 @@ class Ledger:
             with suppress(OSError):  # A full disk is the likely cause, and is told already.
                 self.save()
             raise
+        finally:
+            if self._board:
+                self._board.close()
         self.folder.clear_resume_files()
+        if self._plan.settings.report.draw:
+            self._draw_report()
         emit(
             Event(
                 "note",
@@ -93,6 +110,27 @@ class Ledger:
                 ),
             )
         )
+
+    def _draw_report(self) -> None:
+        """The run is complete on disk by now, so nothing that goes wrong here can cost it."""
+        settings = self._plan.settings
+        emit(Event("tick", "Drawing the report", 1.0))
+        try:
+            from server_app.report.of_run import write_report
+
+            try:
+                measure(
+                    self.folder, settings, load_dataset(settings.data), self._plan.hardware.device
+                )
+            finally:
+                write_report(self.folder)
+        except Exception as error:
+            self.warn(
+                f"The report could not be drawn in full ({error!r:.200}). The model is saved. "
+                f"To try again: fedltf report {shlex.quote(str(self.folder.path))}"
+            )
+            with suppress(OSError):
+                self.folder.write_summary(self.summary)
 
     def save(self) -> None:
         self.summary.seconds = round(time.monotonic() - self._started, 2)
@@ -103,21 +141,45 @@ class Ledger:
             self.summary.warnings.append(text)
         emit(Event("warning", text))
 
-    def add_round(self, phase: PhaseSummary, outcome: Outcome, seconds: float) -> None:
+    def add_round(
+        self, phase: PhaseSummary, outcome: Outcome, began: float, classifier: Network | None
+    ) -> None:
+        watched = {}
+        if classifier:
+            self.score(classifier, phase)
+            watched = {name: scorer.loss(classifier) for name, scorer in self._watchers.items()}
         self.summary.count_images(phase, outcome.images_counted, outcome.images_asked)
         for site in self.summary.sites:
             site.rounds_missed += site.name in outcome.left_out
-        self.folder.add_round(
+        self._add_line(
             {
                 "phase": phase.name,
                 "round": phase.rounds,
-                "seconds": round(seconds, 3),
+                "seconds": round(time.monotonic() - began, 3),
                 "sites": outcome.counted,
                 "left_out": outcome.left_out,
                 **outcome.metrics,
                 "test_accuracy": phase.test_accuracy,
+                **watched,
             }
         )
+
+    def add_reused(self, reused: Reused, network: Network) -> None:
+        self.summary.phases.append(reused.phase)
+        self.summary.count_images(reused.phase, 0, 0)
+        for line in reused.lines:
+            self._add_line(line)
+        self.score_features(network, reused.phase)
+        self.folder.save_phase(reused.phase.name, network, self._plan.model)
+
+    def add_holdings(self, reports: Mapping[str, Report]) -> None:
+        counts = {n: r.statistics["per_class"].astype(int).tolist() for n, r in reports.items()}
+        Diagnostics(given_counts=counts).write(self.folder.diagnostics)
+
+    def _add_line(self, line: Mapping[str, Any]) -> None:
+        self.folder.add_round(line)
+        if self._board:
+            self._board.add(line)
 
     def add_judgements(self, noisy: Mapping[str, bool]) -> None:
         for site in self.summary.sites:
@@ -143,6 +205,9 @@ class Ledger:
             self._latest = total = Agreement(np.sum(list(counts.values()), axis=0))
             self.summary.holdout_agreement = phase.holdout_agreement = total.percent
             self.summary.balanced_holdout_agreement = total.balanced_percent
+            found = Diagnostics.of(self.folder)
+            found.holdout = total.counts.tolist()
+            found.write(self.folder.diagnostics)
 
     def add_noise_rates(self, reports: Mapping[str, Report]) -> None:
         for site in (each for each in self.summary.sites if each.name in reports):

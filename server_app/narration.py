@@ -1,6 +1,6 @@
 """The plan and the closing table, as plain text that any runtime's log can carry."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedltf_core.events import clock, table
@@ -9,7 +9,7 @@ from fedltf_core.names import some
 from fedltf_core.settings.phases import CoteachingSettings
 from fedltf_core.settings.schema import Settings
 from server_app.preflight import Plan
-from server_app.summary import PhaseSummary, Summary
+from server_app.summary import PhaseSummary, SiteSummary, Summary
 
 _MOST_SITES_LISTED = 24
 
@@ -28,7 +28,7 @@ def plan_text(plan: Plan) -> str:
         f"seed {settings.seed}\n"
         f"Data     {settings.data.type}: {images:,} training {scored_on}, "
         f"{len(model.classes)} classes, {model.image_size} px\n"
-        f"Sites    {len(plan.sites)}, {plan.partition}; {_noise_text(plan)}\n"
+        f"Sites    {len(plan.sites)}, {plan.partition}; {noise_text(settings, plan.sites)}\n"
         f"Runs on  {plan.hardware} ({settings.runtime})\n"
         f"Folder   {settings.output_dir}"
     )
@@ -36,10 +36,10 @@ def plan_text(plan: Plan) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _noise_text(plan: Plan) -> str:
-    kind = plan.settings.noise.type
+def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
+    kind = settings.noise.type
     added = "no noise added" if kind == "none" else f"noise {kind}"
-    known = [(site.images, site.noise_rate) for site in plan.sites if site.noise_rate is not None]
+    known = [(site.images, site.noise_rate) for site in sites if site.noise_rate is not None]
     if not known:
         return added
     wrong = sum(images * rate for images, rate in known) / sum(images for images, _ in known)
@@ -66,13 +66,16 @@ def phases_text(settings: Settings) -> str:
         total += "; a site has fewer, since it is not in every round"
     if any(phase.max_batches for phase in settings.phases.values()):
         total += "; max_batches cuts them short"
-    told = [
+    header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
+    return "\n".join([table(header, rows), f"{total}.", *told_text(settings)])
+
+
+def told_text(settings: Settings) -> list[str]:
+    return [
         f"{settings.method} is told the noise rate: {name}.forget_rate={phase.forget_rate:g}."
         for name, phase in settings.phases.items()
         if isinstance(phase, CoteachingSettings)
     ]
-    header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
-    return "\n".join([table(header, rows), f"{total}.", *told])
 
 
 def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None) -> str:
@@ -116,6 +119,8 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
             f"Suspects {where}; about "
             f"{wrong / sum(site.images for site in judged):.0%} of the labels look wrong"
         )
+    if (folder / "report.html").is_file():
+        lines.append(f"Report   {folder / 'report.html'}")
     lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")
     return "\n".join(lines)
 

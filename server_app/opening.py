@@ -3,17 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from statistics import median_low
 
 from fedltf_core.data.locate import cache_folder
 from fedltf_core.data.own.cache import ImageCache
-from fedltf_core.data.own.form import choose_preprocessing, depth_warnings
+from fedltf_core.data.own.form import choose_preprocessing, depth_warnings, typical
 from fedltf_core.data.own.survey import survey_data
 from fedltf_core.data.review import problems_text, too_many_unreadable
+from fedltf_core.data.shares import deal
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
-from fedltf_core.hardware import choose_hardware
-from fedltf_core.images import Traits
 from fedltf_core.models import blank_network
 from fedltf_core.names import agree_on_classes, some
 from fedltf_core.own_code import check_code
@@ -22,8 +20,9 @@ from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import unpack
 from server_app.checkpoints import Checkpoint
 from server_app.inventory import Inventory
-from server_app.preflight import Plan, finished_plan, preflight
+from server_app.preflight import Plan, check_machine, finished_plan, preflight
 from server_app.run_folder import RunFolder
+from server_app.scoring import watched_images
 from server_app.summary import SiteSummary
 
 
@@ -43,12 +42,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
             f"The sites have no class but {some(classes.names) or 'none'}, and a classifier needs "
             "two. Check that each data-path names the folder just above the class folders."
         )
-    traits = Traits(
-        median_low(each.traits.longer_side for each in holdings.values()),
-        any(each.traits.colour for each in holdings.values()),
-        max(each.traits.peak for each in holdings.values()),
-    )
-    form = choose_preprocessing(settings.data, traits)
+    form = choose_preprocessing(settings.data, typical([each.traits for each in holdings.values()]))
     shared |= {
         "data.classes": classes.names,
         "data.channels": form.channels,
@@ -84,14 +78,14 @@ def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
     inventory.require_same_as(RunFolder(settings.output_dir).inventory)
     network = blank_network(record.model)
     unpack(checkpoint.arrays["network"], network)
-    hardware = choose_hardware(settings.device, settings.precision)
     return Plan(
         settings,
-        hardware,
+        check_machine(settings),
         record.model,
         network,
         record.summary.sites,
         dataset.test,
         inventory,
         "as before",
+        {} if settings.sites_bring_data else watched_images(dataset.train, deal(dataset, settings)),
     )

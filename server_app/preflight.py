@@ -20,16 +20,19 @@ from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.schema import Settings
 from server_app.federation import refuse_unreachable_quorum
 from server_app.inventory import Inventory
+from server_app.reuse import Recipe, Reused, reuse, source_of
 from server_app.run_folder import refuse_used_folder
+from server_app.scoring import watched_images
 from server_app.strategies import STRATEGIES
 from server_app.summary import SiteSummary
+from server_app.tensorboard_log import require_tensorboard
 
 _CLOTHING1M_CROP = 224 / 256
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start. Only the scorer is given `test`.
+    """A run that is ready to start. Only the scorer is given `test` and `watched`.
 
     `settings` differ from those asked for where a default did not suit the data or the machine.
     """
@@ -42,6 +45,9 @@ class Plan:
     test: Split
     inventory: Inventory
     partition: str
+    watched: dict[str, Split] = field(default_factory=dict)
+    recipe: Recipe | None = None
+    reused: Reused | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -50,6 +56,8 @@ class Plan:
 def check_machine(settings: Settings) -> Hardware:
     if not settings.resumed:
         refuse_used_folder(settings.output_dir)
+    if settings.tensorboard:
+        require_tensorboard()
     return choose_hardware(settings.device, settings.precision)
 
 
@@ -69,7 +77,21 @@ def preflight(settings: Settings, memory: int | None = None) -> Plan:
             "The run folder's problems.csv lists them all."
         )
     notes = [*dataset.findings.notes, *plan.notes]
-    return replace(plan, problems=review.problems, notes=notes, warnings=warnings)
+    recipe = Recipe.of(plan.settings, plan.model, plan.network, dataset.train, review.shares)
+    reused = None
+    if source := source_of(settings):
+        reused = reuse(source, recipe, str(plan.hardware))
+        notes.append(f"Stage 1 is taken from {source}.")
+        warnings += reused.warnings
+    return replace(
+        plan,
+        watched=watched_images(dataset.train, review.shares),
+        recipe=recipe,
+        reused=reused,
+        problems=review.problems,
+        notes=notes,
+        warnings=warnings,
+    )
 
 
 def finished_plan(

@@ -32,6 +32,8 @@ class RunFolder:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.inventory = path / "checkpoints" / "data.json"
+        self.recipe = path / "checkpoints" / "pretrain.json"
+        self.diagnostics = path / "diagnostics.json"
 
     @contextmanager
     def claimed(self, settings: Settings) -> Iterator[None]:
@@ -93,6 +95,22 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())  # The round's checkpoint will count on this line.
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Leave out a last line that a kill cut short."""
+        file = self.path / _METRICS
+        try:
+            return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
+        except (OSError, ValueError) as error:
+            raise DataError(f"{file} is missing or damaged. Copy it again from its run.") from error
+
+    def summary(self) -> Summary:
+        try:
+            return Summary.model_validate(self.read_summary())
+        except ValueError:
+            raise DataError(
+                f"{self.path / _SUMMARY} is missing or damaged. Copy it again, or resume the run."
+            ) from None
+
     def write_summary(self, summary: Summary) -> None:
         write_json(self.path / _SUMMARY, summary.model_dump(mode="json"))
 
@@ -111,8 +129,11 @@ class RunFolder:
                 self._clear_leftovers()
                 write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
 
+    def phase_model(self, phase: str) -> Path:
+        return self.path / "checkpoints" / f"{phase}.safetensors"
+
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
-        save_model(self.path / "checkpoints" / f"{phase}.safetensors", network, spec)
+        save_model(self.phase_model(phase), network, spec)
 
     def save_result(self, network: Network, spec: ModelSpec) -> None:
         save_model(self.path / MODEL_FILE, network, spec)

@@ -11,7 +11,7 @@ from fedltf_core.data.review import class_warnings, per_class
 from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.protocol import Models, Report
-from fedltf_core.weights import digest, pack
+from fedltf_core.weights import digest, pack, unpack
 from server_app.checkpoints import Checkpoint, Position, Record
 from server_app.exchange import Exchange, FrozenInputs
 from server_app.federation import Federation, by_cause, quorum, require_quorum
@@ -89,6 +89,10 @@ class Runner:
         self._require_enough(answers, "preparing its data")
         if not self._restored:
             self._enrol(answers.reports)
+            if reused := self._plan.reused:
+                unpack(reused.backbone, federation.network.backbone)
+                self._ledger.add_reused(reused, federation.network)
+                self._position.phase, self._position.lines = 1, len(reused.lines)
             self._save_checkpoint({}, {}, first=True)
 
     def _enrol(self, reports: dict[str, Report]) -> None:
@@ -112,6 +116,7 @@ class Runner:
                 by_site, per_class(self._plan.test.labels, classes), real_sites=True
             ):
                 self._ledger.warn(warning)
+        self._ledger.add_holdings(reports)
         refuse_too_few_sites(self._settings, self._summary.sites)
         self._federation.sites = [
             Site(site.name, site.trainable, site.labelled, reports[site.name].data_digest)
@@ -146,9 +151,8 @@ class Runner:
             outcome = self._run_round(strategy, frozen, progress)
             if step.trains:
                 phase.rounds, position.lines = phase.rounds + 1, position.lines + 1
-                if strategy.classifies:
-                    ledger.score(network, phase)
-                ledger.add_round(phase, outcome, time.monotonic() - round_began)
+                classifier = network if strategy.classifies else None
+                ledger.add_round(phase, outcome, round_began, classifier)
             phase.bytes_up, phase.bytes_down = self._exchange.bytes_up, self._exchange.bytes_down
             phase.seconds = round(time.monotonic() - began, 2)
             ledger.save()

@@ -1,32 +1,60 @@
-"""Scores on the test set. They are reported, and nothing in training depends on them."""
+"""Scores that need true labels. They are reported, and nothing in training depends on them."""
 
+import math
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from fedltf_core.agreement import Agreement
-from fedltf_core.data.dataset import Split
+from fedltf_core.data.dataset import NO_LABEL, Split
+from fedltf_core.data.shares import Share
 from fedltf_core.hardware import Hardware
 from fedltf_core.models import Network
 from fedltf_core.weights import digest, pack
 
 _NEIGHBOURS = 10
+_WATCHED_IMAGES = 256
+
+
+def watched_images(train: Split, shares: Mapping[str, Share]) -> dict[str, Split]:
+    """Sample the training images with right labels and those with wrong ones, if there are any."""
+    if not any(share.noise_rate for share in shares.values()):
+        return {}
+    rows, given, true, held = (
+        np.concatenate([getattr(share, column) for share in shares.values()])
+        for column in ("rows", "given_labels", "true_labels", "held_out")
+    )
+    known, watched = (given != NO_LABEL) & (true != NO_LABEL) & ~held, {}
+    for name, chosen in {"clean_loss": given == true, "corrupted_loss": given != true}.items():
+        some = np.random.default_rng(0).permutation(np.flatnonzero(known & chosen))[
+            :_WATCHED_IMAGES
+        ]
+        watched[name] = Split(train.take(rows[some]).images, given[some])
+    return watched
 
 
 class Scorer:
-    """Every score is None if there is no test set."""
+    """Scores one set of images. Every score is None if it is empty."""
 
-    def __init__(self, test: Split, device: torch.device) -> None:
-        self._images, self._labels = test.images, torch.tensor(test.labels)
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self._images, self._labels = split.images, torch.tensor(split.labels)
         self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
         self._features_of: tuple[str, Tensor] | None = None
 
-    @torch.no_grad()
     def agreement(self, network: Network) -> Agreement | None:
         if not len(self._labels):
             return None
-        logits = network.head(self._features(network).to(self._hardware.device))
-        return Agreement.between(logits.argmax(dim=1).cpu(), self._labels, logits.shape[1])
+        logits = self._logits(network)
+        return Agreement.between(logits.argmax(dim=1), self._labels, logits.shape[1])
+
+    def loss(self, network: Network) -> float | None:
+        if not len(self._labels):
+            return None
+        loss = cross_entropy(self._logits(network), self._labels).item()
+        return round(loss, 4) if math.isfinite(loss) else None
 
     def neighbour_accuracy(self, network: Network) -> float | None:
         """Score features that have no classifier: each test image's neighbours vote."""
@@ -42,8 +70,13 @@ class Scorer:
             votes.append(one_hot(nearest).sum(dim=1).argmax(dim=1))
         return Agreement.between(torch.cat(votes), self._labels, network.head.out_features).percent
 
+    @torch.no_grad()
+    def _logits(self, network: Network) -> Tensor:
+        logits: Tensor = network.head(self._features(network).to(self._hardware.device))
+        return logits.cpu()
+
     def _features(self, network: Network) -> Tensor:
-        """Compute the test features, unless the backbone is as it was last time."""
+        """Compute the features, unless the backbone is as it was last time."""
         backbone = digest(pack(network.backbone))
         if self._features_of is None or self._features_of[0] != backbone:
             self._features_of = backbone, self._hardware.outputs(network.backbone, self._images)

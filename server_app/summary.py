@@ -42,6 +42,7 @@ class PhaseSummary(BaseModel):
     bytes_down: int = 0
     images_asked: int = 0
     images_counted: int = 0
+    reused_from: str | None = None
 
     def add_accuracy(self, accuracy: float) -> None:
         self.test_accuracy = accuracy

@@ -6,13 +6,14 @@ from functools import cache
 
 import numpy as np
 from PIL import Image
+from support import NO_REPORT
 from typer.testing import CliRunner
 
 from fedltf.cli import app
 from fedltf_core.data.sample import read_sample
 
 KINDS = {"bag": 8, "boot": 9, "trouser": 1}
-QUICK = ("preset=smoke", "device=cpu")
+QUICK = ("preset=smoke", "device=cpu", NO_REPORT)
 
 
 @cache

@@ -13,7 +13,8 @@ from fedltf_core.settings.resolve import resolve_settings
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
-TINY = ("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu")
+NO_REPORT = "report.draw=false"  # Drawing takes longer than a tiny run.
+TINY = ("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu", NO_REPORT)
 
 
 def settings_for(*overrides):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import settings_for
+from support import NO_REPORT, settings_for
 
 import fedltf
 from client_app.job import Job
@@ -13,7 +13,7 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.losses import coteaching
 
 # Small images keep this quick, and still teach the network something.
-DATA = ("device=cpu", "data.image_size=8", "data.test_images=20")
+DATA = ("device=cpu", NO_REPORT, "data.image_size=8", "data.test_images=20")
 PER_SITE = ("noise=per_site", "noise.exact=true", "noise.least=0.7", "partition.sites=5")
 UNIFORM = ("noise.rate=0.4", "partition.sites=2", "data.train_images=800")
 

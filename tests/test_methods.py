@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
-from own_data import make_classes
+from own_data import QUICK, make_classes
 from support import metrics_of, weights_of
 
 import fedltf
@@ -21,7 +21,7 @@ from server_app.checkpoints import Checkpoints
 METHODS = [f"method={name}" for name in choices("method")]
 VARIANTS = METHODS + [f"ssl={name}" for name in choices("ssl") if name != "byol"]
 SMALL = (
-    *("preset=smoke", "device=cpu", "data.image_size=8", "partition.sites=3"),
+    *(*QUICK, "data.image_size=8", "partition.sites=3"),
     *("data.train_images=90", "data.test_images=20"),
 )
 CONDITIONS = {
@@ -128,7 +128,7 @@ def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp
     told = ["train.forget_rate=0.5"] * (variant == "method=coteaching")
     data = ("data=sites", f"data.path={odd_sites}", "data.holdout=0", "data.image_size=8")
 
-    summary, _ = fedltf.run("preset=smoke", *data, variant, *told, f"output_dir={tmp_path}")
+    summary, _ = fedltf.run(*QUICK, *data, variant, *told, f"output_dir={tmp_path}")
 
     assert summary["counted_share"] == 1
     assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())

@@ -59,5 +59,7 @@ def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
     )
     assert succeeds(python, "-c", script).strip() == str(packages / "fedltf/__init__.py")
     succeeds(tmp_path / "venv/bin/fedltf", "run", *job, "output_dir=cli")
+    assert "experiment=table1" in succeeds(tmp_path / "venv/bin/fedltf", "list")
+    assert (packages / "fedltf/compare/published.csv").is_file()
     assert same_weights(weights_of(tmp_path / "cli"), weights_of(tmp_path / "api"))
     assert 0 < metrics_of(tmp_path / "cli")[-1]["belief"] < 1

@@ -18,7 +18,7 @@ from server_app.checkpoints import Checkpoints
 
 # Everything that has a memory: BYOL's targets, the aggregator, the probe's scale, the teacher.
 JOB = (
-    *("preset=smoke", "device=cpu", "model=lenet5", "data.train_images=80", "data.test_images=50"),
+    *(*QUICK, "model=lenet5", "data.train_images=80", "data.test_images=50"),
     *("aggregator=adam", "federation.fraction=0.75", "pretrain.rounds=4", "probe.standardise=true"),
 )
 CHECKPOINTS = 4 + 1 + 1 + 2 + 2 + 1

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import BIN, TINY, command, metrics_of, same_weights, summary_of, weights_of
+from support import BIN, NO_REPORT, TINY, command, metrics_of, same_weights, summary_of, weights_of
 
 import fedltf
 from client_app import shares
@@ -189,7 +189,7 @@ def test_a_short_run_learns(tmp_path, method):
     sizes = ("data.train_images=2000", "data.test_images=500")
     longer = ["train.rounds=4"] if method == "fedavg" else []
     result = fedltf.run(
-        "preset=smoke", f"method={method}", *sizes, *longer, f"output_dir={tmp_path}"
+        "preset=smoke", NO_REPORT, f"method={method}", *sizes, *longer, f"output_dir={tmp_path}"
     )
     assert result.summary["test_accuracy"] > 50
 

@@ -98,7 +98,7 @@ def test_audit_refuses_what_the_model_cannot_judge(memoriser, tmp_path):
     for overrides, message in [
         (("data=folder", f"data.path={tmp_path / 'images'}"), "does not know: hat"),
         (("data=sample",), "does not know: T-shirt"),
-        (("probe.lr=1",), "cannot affect an audit"),
+        (("probe.lr=1",), "cannot affect `fedltf audit`"),
     ]:
         assert message in refusal(
             "audit", memoriser.folder, *overrides, "--out", tmp_path / "a.csv"

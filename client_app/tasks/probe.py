@@ -1,10 +1,10 @@
 """Stage 2: train one linear layer on the frozen encoder's features."""
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
+from fedltf_core.models.standard_scale import read_raw_features, read_standard_features
 from fedltf_core.protocol import Report
 
 
@@ -21,19 +21,12 @@ def probe(job: Job) -> Report:
     if standardised := "centre" in job.order.options:
         centre, scale = (features.new_tensor(job.order.options[key]) for key in ("centre", "scale"))
         features = (features - centre) / scale
-        _read_other_inputs(head, centre, scale)
+        read_standard_features(head, centre, scale)
 
     def batch_loss(rows: Tensor) -> Tensor:
         return cross_entropy(head(features[rows]), job.labels(rows), reduction="none")
 
     loss = job.train(head, batch_loss)
     if standardised:
-        _read_other_inputs(head, -centre / scale, 1 / scale)
+        read_raw_features(head, centre, scale)
     return job.report({"head": head}, loss=loss)
-
-
-@torch.no_grad()
-def _read_other_inputs(head: nn.Linear, centre: Tensor, scale: Tensor) -> None:
-    """Make the layer give for (x - centre) / scale what it gave for x."""
-    head.bias.add_(head.weight @ centre)
-    head.weight.mul_(scale)

@@ -6,6 +6,7 @@ phases: [pretrain, probe, finetune]
 # The blocks hold the values of preset=paper; by_preset holds the others' differences.
 pretrain:
   type: pretrain
+  from: null
   rounds: 100
   local_epochs: 5
   max_batches: null

@@ -3,3 +3,5 @@
 preset: quick
 partition:
   sites: 10
+report:
+  tsne_images: 1000

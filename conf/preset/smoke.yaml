@@ -3,3 +3,5 @@
 preset: smoke
 partition:
   sites: 4
+report:
+  tsne_images: 100

@@ -29,6 +29,10 @@ class Share:
     true_labels: Labels
     held_out: NDArray[np.bool_]
 
+    def order(self) -> Rows:
+        """Return the site's own order: labelled images, unlabelled ones, and those held out."""
+        return np.argsort(np.where(self.held_out, 2, self.given_labels == NO_LABEL), kind="stable")
+
     @property
     def noise_rate(self) -> float | None:
         known = (self.given_labels != NO_LABEL) & (self.true_labels != NO_LABEL)

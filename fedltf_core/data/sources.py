@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -16,7 +17,7 @@ from fedltf_core.data.public import PUBLIC_DATA
 from fedltf_core.data.sample import read_sample
 from fedltf_core.data.subset import subset_rows
 from fedltf_core.images import Pixels, Preprocessing, decode
-from fedltf_core.settings.schema import LABEL_SETS, DataSettings
+from fedltf_core.settings.schema import LABEL_SETS, DataSettings, Settings
 
 
 @lru_cache(maxsize=1)  # Simulated sites that share a process share one reading.
@@ -49,6 +50,13 @@ def load_dataset(settings: DataSettings) -> Dataset:
 def must_download(settings: DataSettings) -> bool:
     data = PUBLIC_DATA.get(settings.images_of)
     return data is not None and needs_download(data, settings.path)
+
+
+def must_fetch(settings: Settings) -> str | None:
+    """Name what a run may have to download before its checks can be made."""
+    name = settings.model.name
+    from_hub = name if name and not Path(name).is_absolute() else None
+    return settings.data.type if must_download(settings.data) else from_hub
 
 
 def _read_public(settings: DataSettings) -> Dataset:

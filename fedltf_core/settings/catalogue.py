@@ -1,5 +1,6 @@
 """What conf/ offers."""
 
+from functools import cache
 from pathlib import Path
 
 import fedltf_core
@@ -10,8 +11,13 @@ GROUPS = ("preset", "method", "ssl", "aggregator", "model", "data", "partition",
 
 
 def choices(group: str) -> dict[str, str]:
-    """Map each choice of a group to its description, the first comment of its file."""
-    return {file.stem: _description(file) for file in sorted((CONF_DIR / group).glob("*.yaml"))}
+    return described_in(CONF_DIR / group)
+
+
+@cache
+def described_in(folder: Path) -> dict[str, str]:
+    """Map the name of each YAML file to its description, which is its first comment."""
+    return {file.stem: _description(file) for file in sorted(folder.glob("*.yaml"))}
 
 
 def _description(file: Path) -> str:

@@ -5,7 +5,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -23,52 +23,71 @@ from fedltf_core.settings.schema import Settings
 
 Tree = dict[str, Any]
 
+DEFAULT_METHOD = "fedltf"
 _TABLES = ("by_preset", "by_model")
 _HYDRA_LOCK = threading.Lock()
 
 
 def defaults_for(chosen: Mapping[str, str], own: OwnMethods = ()) -> Tree:
     """Compose conf/, apply the method's values for the preset and model, and keep its phases."""
-    method = chosen.get("method", "")
-    layers = list(own_layers(method, dict(own)))
-    try:
-        tree, tables = copy.deepcopy(_composed(tuple(chosen.items()), own if layers else ()))
-        merged = OmegaConf.merge(tree, *_for_this_run(tables, tree))
-        # What a user's file says wins over the presets of the method that it derives from.
-        said: set[str] = set()
-        for layer in layers:
-            tables = {name: layer.pop(name, {}) for name in _TABLES}
-            values = [layer, *_for_this_run(tables, tree)]
-            merged = OmegaConf.merge(merged, *values, {"method": method})
-            said = {str(key) for each in values for key in each}
-        tree = cast(Tree, OmegaConf.to_container(merged, resolve=True))
-    except (HydraException, OmegaConfBaseException, AttributeError, TypeError, ValueError) as error:
-        if not layers:
-            raise
-        cause = str(error).strip().partition("\n")[0]
-        raise SettingsError(f"{method}.yaml cannot be used. Correct it: {cause}") from None
-    if layers:
-        _require_phases(tree, method, said)
+    method = chosen.get("method", DEFAULT_METHOD)
+    # Apart, so that a sweep composes each method once, not once for every other choice.
+    rest = _composed(
+        "config", tuple(sorted(f"{g}={c}" for g, c in chosen.items() if g != "method"))
+    )
+    tree = (
+        _with_own(rest, method, own) if method in dict(own) else _with(rest, _method(method), rest)
+    )
     # A derived method inherits the blocks of phases that it does not run.
     return {
-        key: value
+        key: copy.deepcopy(value)
         for key, value in tree.items()
         if key in tree["phases"] or not (isinstance(value, dict) and "rounds" in value)
     }
 
 
+def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
+    """What a user's file says wins over the presets of the methods that it derives from."""
+    layers = list(own_layers(method, dict(own)))
+    try:
+        tree = _with(rest, _method(method, own), rest)
+        for layer in layers:
+            tree = _with(tree, layer, rest)
+        said = set(map(str, _with({}, layers[-1], rest)))
+        resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except (HydraException, OmegaConfBaseException, AttributeError, TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SettingsError(f"{method}.yaml cannot be used. Correct it: {cause}") from None
+    tree = {**cast(Tree, resolved), "method": method}
+    _require_phases(tree, method, said)
+    return tree
+
+
+def _with(tree: Tree, method: Tree, run: Tree) -> Tree:
+    """Lay a method's blocks over a tree, and then its values for this run's choices."""
+    blocks = {key: value for key, value in method.items() if key not in _TABLES}
+    by_preset = dict(method.get("by_preset", {}).get(run["preset"], {}))
+    by_ssl = by_preset.pop("by_ssl", {}).get(run["ssl"]["type"], {})
+    by_model = method.get("by_model", {}).get(run["model"]["type"], {})
+    return reduce(_merged, [blocks, by_preset, by_ssl, by_model], tree)
+
+
+def _merged(under: Tree, over: Tree) -> Tree:
+    def value(key: str) -> object:
+        both = isinstance(under.get(key), dict) and isinstance(over[key], dict)
+        return _merged(under[key], over[key]) if both else over[key]
+
+    return under | {key: value(key) for key in over}
+
+
+def _method(name: str, own: OwnMethods = ()) -> Tree:
+    return _composed(None, (f"+method='{name}'",), own)
+
+
 @cache
-def _composed(chosen: tuple[tuple[str, str], ...], own: OwnMethods) -> tuple[Tree, Tree]:
+def _composed(name: str | None, overrides: tuple[str, ...], own: OwnMethods = ()) -> Tree:
     with _conf_with(own) as folder, _own_hydra(folder):
-        config = compose("config", [f"{group}='{choice}'" for group, choice in chosen])
-        tree = cast(Tree, OmegaConf.to_container(config, resolve=True))
-    return tree, {name: tree.pop(name, {}) for name in _TABLES}
-
-
-def _for_this_run(tables: Tree, tree: Tree) -> list[Tree]:
-    by_preset = dict(tables["by_preset"].get(tree["preset"], {}))
-    by_ssl = by_preset.pop("by_ssl", {}).get(tree["ssl"]["type"], {})
-    return [by_preset, by_ssl, tables["by_model"].get(tree["model"]["type"], {})]
+        return cast(Tree, OmegaConf.to_container(compose(name, list(overrides))))
 
 
 def _require_phases(tree: Tree, method: str, said: set[str]) -> None:

@@ -138,6 +138,8 @@ def _missing_in_pretrain(
         return "colour images, such as data=cifar10"
     if name in ("augment.hue", "augment.jitter_strength") and phase.augment.jitter == 0:
         return f"{block}.augment.jitter above 0"
+    if name == "from" and settings.sites_bring_data:
+        return "images that the server can check, which those of deployed sites are not"
     if name == "reset_target" and objective != "byol":
         return "ssl=byol"
     if name == "target_momentum" and objective in ("simclr", "simsiam"):

@@ -36,6 +36,11 @@ class PhaseSettings(Choice):
     momentum: Annotated[float, Field(ge=0, lt=1)]
     weight_decay: NonNegative
 
+    @property
+    def epoch_cost(self) -> float:
+        """Roughly, in epochs of FedAvg. It only serves estimates of time."""
+        return self.views or 0.02
+
     def lr_in_round(self, number: int) -> float:
         """Return the learning rate of a round, counting from 1."""
         if self.schedule == "constant":
@@ -58,6 +63,10 @@ class PretrainSettings(PhaseSettings):
     reset_target: bool
     augment: AugmentSettings
     source: Path | None = Field(None, alias="from")
+
+    @property
+    def epoch_cost(self) -> float:
+        return 2.9  # Two views, each through the online network and, mostly, a target.
 
 
 class ProbeSettings(PhaseSettings):
@@ -164,6 +173,10 @@ class DualSettings(PhaseSettings):
     ramp: Fraction
     neighbours: Count
     pull: NonNegative
+
+    @property
+    def epoch_cost(self) -> float:
+        return (1 if self.who == "global" else 2) * (1.3 if self.selector == "knn" else 1)
 
     @property
     def warmup_rounds(self) -> int:

@@ -91,6 +91,8 @@ def _missing_for(key: str, settings: Settings) -> str | None:
     own_code = any(isinstance(phase, OwnSettings) for phase in settings.phases.values())
     if key == "config_dir" and settings.method in choices("method") and not own_code:
         return "method= with the name of a file in its method/"
+    if key == "report.tsne_images" and not settings.report.draw:
+        return "report.draw=true"
     if block == "ray" and settings.runtime != "ray":
         return "runtime=ray"
     if key == "data.train_images" and settings.sites_bring_data:

@@ -83,7 +83,8 @@ def resolve_settings(
     if tree["data"]["type"] == "table" and tree["data"]["labels"] and not tree["data"]["path"]:
         tree["data"]["path"] = Path(tree["data"]["labels"]).parent
 
-    settings = _validated({**tree, "named": tuple(given)}, given)
+    typed = tuple(f"{key}={_value(key, text, base_dir) or text}" for key, text in given.items())
+    settings = _validated({**tree, "named": tuple(given), "overrides": typed}, given)
     settings = _with_code_pinned(with_noise_rate_told(settings))
     refuse_conflicts(settings)
     refuse_idle_overrides(given, settings)

@@ -90,6 +90,11 @@ class FederationSettings(Block):
     prepare_timeout: Positive = 21600
 
 
+class ReportSettings(Block):
+    draw: bool = True
+    tsne_images: Annotated[int, Field(ge=0)] = 2000
+
+
 class RaySettings(Block):
     address: str | None = None
     workers: Count | None = None
@@ -115,7 +120,8 @@ class AggregatorSettings(Choice):
 class Settings(Block):
     """One run, resolved: paths are absolute, and `phases` is in running order.
 
-    `named` has the keys that the user gave. The others may be changed to suit the data.
+    `overrides` are those that began it. `named` has the keys that the user gave.
+    The others may be changed to suit the data.
     """
 
     preset: str
@@ -136,6 +142,9 @@ class Settings(Block):
     ray: RaySettings = RaySettings()
     deployment: Path | None = None
     config_dir: Path | None = None
+    report: ReportSettings = ReportSettings()
+    tensorboard: bool = False
+    overrides: tuple[str, ...] | None = None
     named: tuple[str, ...] = ()
     resumed: bool = False
 

@@ -128,12 +128,12 @@ class PhaseStrategy(Strategy):
         task: str,
         models: Mapping[str, nn.Module],
         *,
-        epoch_cost: float = 1.0,
+        epoch_cost: float | None = None,
         metrics: Iterable[str] = ("loss",),
     ) -> list[Round]:
         """Make the phase's `rounds` rounds of one task."""
         statistics = dict.fromkeys(metrics, ())
-        work = epoch_cost * self.settings.local_epochs
+        work = (epoch_cost or self.settings.epoch_cost) * self.settings.local_epochs
         return [Round(n + 1, task, models, statistics, work) for n in range(self.settings.rounds)]
 
     def title(self, step: Round) -> str:

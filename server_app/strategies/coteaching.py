@@ -16,7 +16,7 @@ class CoteachingStrategy(PhaseStrategy):
 
     def plan_rounds(self) -> list[Round]:
         models = {"network": self.federation.network, "peer": self._peer}
-        return self.training_rounds("coteaching", models, epoch_cost=2)
+        return self.training_rounds("coteaching", models)
 
     def begin(self) -> None:
         first = next(iter(self.federation.settings.phases)) == self.name

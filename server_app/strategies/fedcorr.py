@@ -16,10 +16,8 @@ from fedltf_core.settings.phases import FedCorrCleanSettings
 from server_app.federation import quorum
 from server_app.roster import Site
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Round
+from server_app.strategies.rounds import INFERENCE_COST, Round
 from server_app.strategies.supervised import SupervisedStrategy
-
-_INFERENCE_COST = 0.3
 
 
 class PassStrategy(PhaseStrategy):
@@ -29,7 +27,7 @@ class PassStrategy(PhaseStrategy):
 
     def plan_rounds(self) -> list[Round]:
         network, sites, steps = {"network": self.federation.network}, self._sites, list[Round]()
-        work = (self.settings.local_epochs + _INFERENCE_COST) / sites
+        work = (self.settings.local_epochs + INFERENCE_COST) / sites
         for number in range(1, self.settings.rounds + 1):
             measured = dict.fromkeys(("loss", "dimension"), ())
             steps += [
@@ -137,7 +135,7 @@ def _query(
         task,
         network,
         statistics,
-        _INFERENCE_COST / 2,
+        INFERENCE_COST / 2,
         False,
         query=True,
         changes_state=True,

@@ -16,7 +16,6 @@ class DualStrategy(PhaseStrategy):
         return self.training_rounds(
             "feddual",
             {"network": self.federation.network},
-            epoch_cost=1 if self.settings.who == "global" else 2,
             metrics=("loss", "kept"),
         )
 

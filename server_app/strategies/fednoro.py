@@ -13,7 +13,7 @@ from fedltf_core.protocol import Models, Report, Statistics
 from fedltf_core.seeds import derive_seed
 from fedltf_core.weights import Weights, tensor_sizes
 from server_app.roster import Site
-from server_app.strategies.rounds import Round
+from server_app.strategies.rounds import INFERENCE_COST, Round
 from server_app.strategies.supervised import SupervisedStrategy
 
 _STARTS = 9
@@ -25,7 +25,9 @@ class FedNoRoStrategy(SupervisedStrategy):
     def plan_rounds(self) -> list[Round]:
         training, network = super().plan_rounds(), {"network": self.federation.network}
         losses = {"class_losses": (len(self.federation.model.classes),)}
-        survey = Round(0, "class_losses", network, losses, work=0.3, trains=False, query=True)
+        survey = Round(
+            0, "class_losses", network, losses, work=INFERENCE_COST, trains=False, query=True
+        )
         return training and [survey, *training]
 
     def choose_sites(self, step: Round) -> list[Site]:

@@ -9,7 +9,6 @@ from server_app.strategies.base import PhaseStrategy
 from server_app.strategies.rounds import Round
 
 _COLLAPSED_BELOW = 0.1
-_EPOCH_COST = 2.9  # Two views, each through the online network and, mostly, a target.
 
 
 class PretrainStrategy(PhaseStrategy):
@@ -26,7 +25,6 @@ class PretrainStrategy(PhaseStrategy):
         training = self.training_rounds(
             run.ssl.type,
             {"online": online},
-            epoch_cost=_EPOCH_COST,
             metrics=("loss", "spread"),
         )
         # Also after zero rounds, so that a random encoder is a fair control.

@@ -1,18 +1,14 @@
 """Stage 2: the encoder is frozen, and only the linear layer travels."""
 
-import math
-
 from pydantic import JsonValue
 from torch import nn
 
+from fedltf_core.models.standard_scale import standard_scale
 from fedltf_core.protocol import Statistics
 from fedltf_core.settings.phases import ProbeSettings
 from server_app.roster import Site
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Round
-
-_STANDARD_LENGTH = 10.0
-_INFERENCE_COST = 0.3
+from server_app.strategies.rounds import INFERENCE_COST, Round
 
 
 class ProbeStrategy(PhaseStrategy):
@@ -20,12 +16,12 @@ class ProbeStrategy(PhaseStrategy):
 
     def plan_rounds(self) -> list[Round]:
         network = self.federation.network
-        cost = 0.0003 if self.federation.model.pretrained else 0.02
+        cost = 0.0003 if self.federation.model.pretrained else None
         training = self.training_rounds("probe", {"head": network.head}, epoch_cost=cost)
         if not (training and self.settings.standardise):
             return training
         moments = {"mean": (network.features,), "square": ()}
-        return [Round(0, "moments", {}, moments, work=_INFERENCE_COST, trains=False), *training]
+        return [Round(0, "moments", {}, moments, work=INFERENCE_COST, trains=False), *training]
 
     def frozen(self) -> dict[str, nn.Module]:
         return {"encoder": self.federation.network.backbone}
@@ -33,8 +29,8 @@ class ProbeStrategy(PhaseStrategy):
     def review(self, step: Round, statistics: Statistics) -> list[str]:
         if not step.trains:
             mean = statistics["mean"]
-            length = math.sqrt(max(float(statistics["square"] - mean @ mean), 1e-12))
-            self.state |= {"centre": mean.tolist(), "scale": length / _STANDARD_LENGTH}
+            scale = standard_scale(float(statistics["square"] - mean @ mean))
+            self.state |= {"centre": mean.tolist(), "scale": scale}
             # Its random weights were drawn for features of another scale.
             for parameter in self.federation.network.head.parameters():
                 nn.init.zeros_(parameter)

@@ -8,6 +8,8 @@ from torch import nn
 
 from fedltf_core.protocol import Statistics
 
+INFERENCE_COST = 0.3  # Of a pass without gradients, in supervised epochs.
+
 
 @dataclass(frozen=True)
 class Round:

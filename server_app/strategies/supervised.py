@@ -14,6 +14,5 @@ class SupervisedStrategy(PhaseStrategy):
         return self.training_rounds(
             self.settings.type,
             {"network": self.federation.network},
-            epoch_cost=self.settings.views,
             metrics=self.metrics(),
         )

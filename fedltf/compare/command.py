@@ -1,0 +1,151 @@
+"""Carry out a sweep, or say what that would take."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+
+from fedltf.compare.estimate import Estimator
+from fedltf.compare.grid import Cell, Sweep
+from fedltf.compare.markup import latex, markdown
+from fedltf.compare.report import verdict, write_sweep_report
+from fedltf.compare.results import Result, headline, results_csv, table_notes, tables
+from fedltf.compare.runs import Run, label_of, planned
+from fedltf.compare.scheduler import threads_for, train_all
+from fedltf.display import Display
+from fedltf_core.data.sources import load_dataset, must_fetch
+from fedltf_core.errors import RunError
+from fedltf_core.events import Event, clock, emit, listening, table
+from fedltf_core.files import write_json, write_text
+from server_app.report.page import REPORT_FILE, percent
+from server_app.reuse import finished_recipe
+from server_app.run_folder import refuse_used_folder
+from server_app.run_lock import holding
+
+_SWEEP_FILE = "sweep.json"
+
+
+def run_sweep(sweep: Sweep, jobs: int) -> None:
+    with _shown(sweep):
+        runs = [planned(sweep, cell)[0] for cell in _checking(sweep)]
+        load_dataset.cache_clear()
+        if all(run.error for run in runs):
+            raise runs[0].error or RunError()
+        try:
+            sweep.folder.mkdir(parents=True, exist_ok=True)
+            with holding(sweep.folder):
+                _train(sweep, runs, jobs)
+        except OSError as error:
+            raise RunError(
+                f"{sweep.folder} could not be written ({error}). Check its space and permissions, "
+                "and run the same command again."
+            ) from error
+    if failed := [run for run in runs if run.error]:
+        raise RunError(
+            f"{len(failed)} of {len(runs)} runs failed; results.csv says why. "
+            "The same command tries them again."
+        )
+
+
+def describe_sweep(sweep: Sweep, jobs: int) -> None:
+    rows, total, unknown, estimator = [], 0.0, 0, Estimator()
+    with _shown(sweep), _threads(threads_for(jobs)):
+        recipes = [finished_recipe(each) for each in sweep.folder.glob("*/")]
+        for cell in _checking(sweep):
+            if fetched := must_fetch(cell.settings):
+                rows.append([label_of(sweep, cell), f"downloads {fetched}", "?"])
+                unknown += 1
+                continue
+            run, plan = planned(sweep, cell)
+            if plan is None or run.status == "completed":
+                rows.append([run.label, "would fail" if run.error else "completed", "-"])
+                if run.error:
+                    emit(Event("warning", f"{run.label}: {run.error}"))
+                continue
+            shares = bool(plan.reused or (run.recipe and run.recipe in recipes))
+            recipes.append(run.recipe)
+            seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares)
+            total += seconds
+            state = "resumes" if run.status == "unfinished" else "new"
+            rows.append([run.label, state + ", shares stage 1" * shares, clock(seconds)])
+        load_dataset.cache_clear()
+        rest = f", without the {unknown} that need a download" if unknown else ""
+        whole = clock(total / min(jobs, len(rows)))
+        ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {whole}{rest}."
+        _say(table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
+
+
+def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
+    write_json(sweep.folder / _SWEEP_FILE, {"overrides": sweep.typed, "keys": sweep.keys})
+    to_do = [run for run in runs if run.status in ("pending", "unfinished")]
+    finished = sum(run.status == "completed" for run in runs)
+    _say(f"{len(runs)} runs in {sweep.folder}; {finished} are finished already.")
+
+    def write_results() -> list[Result]:
+        results = [Result.of(run) for run in runs]
+        write_text(sweep.folder / "results.csv", results_csv(sweep, results))
+        return results
+
+    def ended(run: Run) -> None:
+        write_results()
+        if run.error:
+            emit(Event("warning", f"{run.label} failed: {run.error}"))
+            return
+        _, measure = headline([result := Result.of(run)])
+        warnings = len(run.summary["warnings"])
+        warned = f"  (warnings in its summary.json: {warnings})" * bool(warnings)
+        _say(f"{run.label}  {percent(measure(result))}  {clock(result.seconds or 0)}{warned}")
+
+    write_results()
+    for run in runs:
+        if run.error:
+            ended(run)
+    try:
+        train_all(to_do, sweep.folder, jobs, ended)
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):
+            write_results()
+        stop.add_note("The same command goes on from here.")
+        raise
+    _conclude(sweep, write_results())
+
+
+def _conclude(sweep: Sweep, results: Sequence[Result]) -> None:
+    shown, notes = tables(sweep, results), table_notes(results)
+    write_text(sweep.folder / "results.md", markdown(shown, notes))
+    write_text(sweep.folder / "results.tex", latex(shown, notes))
+    where = [f"Results  {sweep.folder / 'results.csv'}, beside results.md and results.tex"]
+    try:
+        write_sweep_report(sweep, results)
+        where.append(f"Report   {sweep.folder / REPORT_FILE}")
+    except Exception as error:
+        emit(Event("warning", f"The report could not be drawn ({error!r:.200})."))
+    first = table(shown[0].header, shown[0].rows)
+    _say("", *filter(None, [shown[0].title]), first, *notes, "", verdict(sweep, results), *where)
+
+
+@contextmanager
+def _shown(sweep: Sweep) -> Iterator[None]:
+    refuse_used_folder(sweep.folder)
+    with Display(quiet=False) as display, listening(display.show):
+        yield
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _checking(sweep: Sweep) -> Iterator[Cell]:
+    for number, cell in enumerate(sweep.cells):
+        emit(Event("tick", "Checking the runs", number / len(sweep.cells)))
+        yield cell
+
+
+def _say(*lines: str) -> None:
+    emit(Event("note", "\n".join(lines)))

@@ -1,0 +1,65 @@
+"""The named sweeps: the tables and figures of the two papers."""
+
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.settings.catalogue import described_in
+
+EXPERIMENTS = Path(__file__).with_name("experiments")
+
+Values = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The default is no experiment: one cell, with nothing set.
+
+    Attributes:
+        cells: The overrides of each run.
+        by_data: More of them, by the name of the data, for the runs that they can affect.
+        at_paper: The same, for preset=paper alone.
+        source: Its name in published.csv.
+        panels: The figures of each run that the report sets side by side.
+    """
+
+    name: str = ""
+    description: str = ""
+    cells: list[Values] = field(default_factory=lambda: [{}])
+    by_data: dict[str, Values] = field(default_factory=dict)
+    at_paper: dict[str, Values] = field(default_factory=dict)
+    source: str = ""
+    panels: tuple[str, ...] = ()
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """A file's `grid` is a list of factors, and each factor a list of alternatives."""
+        known = described_in(EXPERIMENTS)
+        if name not in known:
+            raise SettingsError(f"There is no experiment={name}. {suggestion(name, known)}")
+        content = yaml.safe_load((EXPERIMENTS / f"{name}.yaml").read_bytes())
+        factors = [[c for each in factor for c in _crossed(each)] for factor in content["grid"]]
+        cells = [{k: v for part in parts for k, v in part.items()} for parts in product(*factors)]
+        left_out = [cell for each in content.get("without", []) for cell in _crossed(each)]
+        return cls(
+            name,
+            known[name],
+            [cell for cell in cells if not any(out.items() <= cell.items() for out in left_out)],
+            _by_data(content.get("by_data", {})),
+            _by_data(content.get("at_paper", {})),
+            content.get("source", ""),
+            tuple(content.get("panels", ())),
+        )
+
+
+def _by_data(table: dict[str, Any]) -> dict[str, Values]:
+    return {data: _crossed(values)[0] for data, values in table.items()}
+
+
+def _crossed(lists: dict[str, Any]) -> list[Values]:
+    choices = [each if isinstance(each, list) else [each] for each in lists.values()]
+    return [dict(zip(lists, map(str, chosen), strict=True)) for chosen in product(*choices)]

@@ -1,0 +1,162 @@
+"""From a command's overrides to the distinct runs that it asks for."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from fedltf.compare.experiment import Experiment, Values
+from fedltf.compare.published import key_of, published_figures
+from fedltf.compare.values import same_value, split_values
+from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
+from fedltf_core.settings.defaults import leaves
+from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.schema import Settings
+
+PROTOCOL_NAMES = ("linear", "semi", "finetune")
+# What may differ from an experiment's own run without making it another experiment.
+_INCIDENTAL = (
+    "seed",
+    "device",
+    "precision",
+    "runtime",
+    "ray",
+    "report",
+    "tensorboard",
+    "data.path",
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run. `values` leaves out the overrides that cannot affect it."""
+
+    values: Values
+    settings: Settings
+    published: float | None = None
+    comparable: bool = False
+
+    @property
+    def protocol(self) -> str | None:
+        return self.values.get("protocol")
+
+    @property
+    def overrides(self) -> list[str]:
+        return _as_overrides(self.values)
+
+    @property
+    def identity(self) -> str:
+        return json.dumps([_content(self.settings), self.protocol], sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`keys` are those that vary. `typed` is the command, without its output_dir."""
+
+    cells: list[Cell]
+    keys: list[str]
+    folder: Path
+    experiment: Experiment
+    typed: list[str]
+
+
+def read_sweep(overrides: Sequence[str]) -> Sweep:
+    given = split_overrides(overrides)
+    output_dir = given.pop("output_dir", None)
+    typed = [f"{key}={text}" for key, text in given.items()]
+    experiment = (
+        Experiment.named(given.pop("experiment")) if "experiment" in given else Experiment()
+    )
+    lists = {key: split_values(key, text) for key, text in given.items()}
+    if wrong := [name for name in lists.get("protocol", []) if name not in PROTOCOL_NAMES]:
+        raise SettingsError(
+            f"There is no protocol={wrong[0]}. {suggestion(wrong[0], PROTOCOL_NAMES)}"
+        )
+    # The same command finds the same folder, and so goes on where it stopped.
+    name = experiment.name or "sweep"
+    stamp = hashlib.sha256(json.dumps(sorted(typed)).encode()).hexdigest()[:8]
+    place = resolve_settings(
+        [f"output_dir={output_dir or f'runs/{name}-{stamp}'}"], base_dir=Path.cwd()
+    )
+
+    cells: dict[str, Cell] = {}
+    idle: dict[tuple[str, str], IdleOverrideError] = {}
+    used: set[tuple[str, str]] = set()
+    for own, chosen in _combinations(experiment, lists):
+        cell = _cell(experiment, own, chosen, place.output_dir, idle)
+        used |= cell.values.items()
+        cells.setdefault(cell.identity, cell)
+    if not cells:
+        raise SettingsError(
+            f"experiment={name} has no run with all of {' '.join(typed)}. Drop one."
+        )
+    for pair in ((key, value) for key, values in lists.items() for value in values):
+        if pair in idle and pair not in used:
+            raise SettingsError(str(idle[pair]).replace("this run", "any of these runs", 1))
+    return Sweep(
+        list(cells.values()), _varying(experiment, lists), place.output_dir, experiment, typed
+    )
+
+
+def _combinations(
+    experiment: Experiment, lists: Mapping[str, list[str]]
+) -> Iterator[tuple[Values, Values]]:
+    """Pair each of the experiment's cells with the user's values.
+
+    A value that the experiment has picks out its cells. Any other replaces the experiment's.
+    """
+
+    def picks_others(own: Values, key: str, value: str) -> bool:
+        has_it = [cell for cell in experiment.cells if same_value(cell.get(key, ""), value)]
+        return bool(has_it) and key in own and own not in has_it
+
+    for own, values in product(experiment.cells, product(*lists.values())):
+        chosen = dict(zip(lists, values, strict=True))
+        if not any(picks_others(own, key, value) for key, value in chosen.items()):
+            yield own, chosen
+
+
+def _cell(
+    experiment: Experiment,
+    own: Values,
+    chosen: Values,
+    folder: Path,
+    idle: dict[tuple[str, str], IdleOverrideError],
+) -> Cell:
+    def resolved(theirs: Values) -> tuple[Values, Settings]:
+        values = own | theirs
+        data = values.get("data", "")
+        at_paper = experiment.at_paper.get(data, {}) if values.get("preset") == "paper" else {}
+        values = experiment.by_data.get(data, {}) | at_paper | values
+        while True:
+            try:
+                overrides = [*_as_overrides(values), f"output_dir={folder}"]
+                return values, resolve_settings(overrides, base_dir=Path.cwd())
+            except IdleOverrideError as error:
+                idle[error.key, values.pop(error.key)] = error
+
+    values, settings = resolved(chosen)
+    figure = published_figures().get(key_of(experiment.source, settings, values.get("protocol")))
+    if figure is None or settings.preset != "paper":
+        return Cell(values, settings, figure)
+    incidental = {
+        k: v for k, v in chosen.items() if {k, k.split(".")[0]} & {*_INCIDENTAL, "preset"}
+    }
+    return Cell(values, settings, figure, _content(resolved(incidental)[1]) == _content(settings))
+
+
+def _varying(experiment: Experiment, lists: Mapping[str, list[str]]) -> list[str]:
+    named = dict.fromkeys(key for cell in experiment.cells for key in cell)
+    ours = [key for key in named if len({cell.get(key) for cell in experiment.cells}) > 1]
+    return list(dict.fromkeys([*ours, *(key for key, values in lists.items() if values[1:])]))
+
+
+def _as_overrides(values: Values) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items() if key != "protocol"]
+
+
+def _content(settings: Settings) -> dict[str, object]:
+    written = leaves(settings.as_written())
+    return {key: value for key, value in written.items() if key not in ("output_dir", "overrides")}

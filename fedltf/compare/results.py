@@ -1,0 +1,161 @@
+"""What the runs of a sweep scored: a row each, and their means over the seeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Self
+
+from fedltf.compare.grid import Sweep
+from fedltf.compare.runs import Run
+from fedltf_core.spreadsheet import as_path, as_text, csv_text
+from server_app.narration import told_text
+from server_app.report.page import Table
+
+_NOT_COMPARABLE = "†"
+
+
+@dataclass(frozen=True)
+class Result:
+    """`seconds` includes a stage 1 that was shared, so that it is what the run would take alone."""
+
+    run: Run
+    status: str
+    test_accuracy: float | None = None
+    best_test_accuracy: float | None = None
+    holdout_agreement: float | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        if (status := run.status) != "completed":
+            return cls(run, status)
+        summary = run.summary
+        phases = summary["phases"]
+        seconds = round(
+            summary["seconds"] + sum(p["seconds"] for p in phases if p["reused_from"]), 2
+        )
+        if run.cell.protocol:
+            return cls(run, status, run.evaluation["test_accuracy"], seconds=seconds)
+        bests = [p["best_test_accuracy"] for p in phases if p["best_test_accuracy"] is not None]
+        best = max(bests, default=None)
+        return cls(
+            run, status, summary["test_accuracy"], best, summary["holdout_agreement"], seconds
+        )
+
+    def values_of(self, keys: Sequence[str]) -> tuple[str, ...]:
+        return tuple(self.run.cell.values.get(key, "") for key in keys)
+
+
+Measure = Callable[[Result], float | None]
+
+
+def results_csv(sweep: Sweep, results: Sequence[Result]) -> str:
+    figures = ("test_accuracy", "seconds", "best_test_accuracy", "holdout_agreement")
+
+    def row(result: Result) -> list[str]:
+        run, cell = result.run, result.run.cell
+        numbers = [*(getattr(result, name) for name in figures), cell.published]
+        return [
+            *map(as_text, result.values_of(sweep.keys)),
+            result.status,
+            *("" if number is None else str(number) for number in numbers),
+            "" if cell.published is None else str(cell.comparable).lower(),
+            as_path(run.folder.path.name) if run.folder else "",
+            as_text(str(run.error or "")),
+        ]
+
+    header = [*sweep.keys, "status", *figures, "published", "comparable", "folder", "error"]
+    return csv_text(header, map(row, results))
+
+
+def headline(results: Sequence[Result]) -> tuple[str, Measure]:
+    if any(each.holdout_agreement is not None for each in results) and all(
+        each.test_accuracy is None for each in results
+    ):
+        return "Holdout agreement", lambda result: result.holdout_agreement
+    return "Test accuracy", lambda result: result.test_accuracy
+
+
+def grouped(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, ...], list[Result]]:
+    groups: dict[tuple[str, ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.values_of(keys), []).append(result)
+    return groups
+
+
+def spread_of(results: Sequence[Result], measure: Measure) -> tuple[float, float, int] | None:
+    """Return the mean, the sample deviation and n of those that have a value."""
+    values = [value for value in map(measure, results) if value is not None]
+    return (fmean(values), stdev(values) if values[1:] else 0, len(values)) if values else None
+
+
+def tables(sweep: Sweep, results: Sequence[Result]) -> list[Table]:
+    """With several kinds of noise, each has a column and each measure a table."""
+    across = [key for key in sweep.keys if key.partition(".")[0] == "noise"]
+    down = [key for key in sweep.keys if key not in (*across, "seed")]
+    columns, rows = grouped(results, across), grouped(results, down)
+    name, measure = headline(results)
+    measures: dict[str, Callable[[Sequence[Result]], str]] = {
+        f"{name} (%)": lambda some: _mean_text(some, measure, 2) + _published_text(some),
+        "Best round (%)": lambda some: _mean_text(some, lambda r: r.best_test_accuracy, 2),
+        "Seconds": lambda some: _mean_text(some, lambda r: r.seconds, 0),
+    }
+    if all(each.best_test_accuracy is None for each in results):
+        del measures["Best round (%)"]
+    names = {
+        values: list(values) or [some[0].run.cell.settings.method] for values, some in rows.items()
+    }
+    header = down or ["method"]
+    if len(columns) == 1:
+        body = [
+            [*names[v], *(text(some) for text in measures.values())] for v, some in rows.items()
+        ]
+        return [Table([*header, *measures], body, text_columns=len(header))]
+    titles = [_column_title(across, values) for values in columns]
+    return [
+        Table(
+            [*header, *titles],
+            [
+                [*names[values], *(text(grouped(some, across).get(c, [])) for c in columns)]
+                for values, some in rows.items()
+            ],
+            title,
+            len(header),
+        )
+        for title, text in measures.items()
+    ]
+
+
+def table_notes(results: Sequence[Result]) -> list[str]:
+    notes = ["Each cell is the mean ± the sample deviation over n seeds, after the last round."]
+    if any(each.best_test_accuracy is not None for each in results):
+        notes.append("The best round can be picked only with the test set.")
+    cells = [each.run.cell for each in results if each.run.cell.published is not None]
+    if cells:
+        notes.append("In brackets is the figure of Zhan et al. (ACML 2024).")
+    if not all(cell.comparable for cell in cells):
+        notes.append(f"{_NOT_COMPARABLE} Not comparable: that needs preset=paper, unchanged.")
+    told = {r.run.cell.settings.method for r in results if told_text(r.run.cell.settings)}
+    return notes + [f"{method} is told the noise rate." for method in sorted(told)]
+
+
+def _column_title(keys: Sequence[str], values: Sequence[str]) -> str:
+    plain = ("noise", "noise.kind") + ("noise.rate",) * ("noise" in keys)
+    words = [v if k in plain else f"{k}={v}" for k, v in zip(keys, values, strict=True) if v]
+    return " ".join(words)
+
+
+def _mean_text(results: Sequence[Result], measure: Measure, decimals: int) -> str:
+    unfinished = [each.status for each in results if each.status != "completed"]
+    if (spread := spread_of(results, measure)) is None:
+        return unfinished[0] if unfinished else ""
+    mean, deviation, count = spread
+    plus_minus = f" ± {deviation:.{decimals}f}" if count > 1 else ""
+    missing = f", {len(unfinished)} missing" if unfinished else ""
+    return f"{mean:.{decimals}f}{plus_minus} (n={count}{missing})"
+
+
+def _published_text(results: Sequence[Result]) -> str:
+    if not results or (cell := results[0].run.cell).published is None:
+        return ""
+    return f" [{cell.published:.2f}{'' if cell.comparable else _NOT_COMPARABLE}]"

@@ -1,0 +1,141 @@
+"""Hand runs to workers, so that each stage 1 is trained once."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from fedltf.compare.runs import Run
+from fedltf.compare.worker import FREE
+from fedltf.processes import NO_TELEMETRY
+from fedltf_core.errors import DataError, RunError
+from fedltf_core.events import Event, decode_event, emit
+from server_app.reuse import STAGE1, finished_recipe
+
+_SECONDS_TO_STOP = 30
+
+News = SimpleQueue[tuple["_Worker", Event | None]]  # None says that the process has ended.
+
+
+class _Worker:
+    def __init__(self, jobs: int, news: News) -> None:
+        self.run: Run | None = None
+        self.done = 0.0
+        self.last_words: deque[str] = deque(maxlen=3)
+        threads = {"OMP_NUM_THREADS": str(threads_for(jobs))} if jobs > 1 else {}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedltf.compare.worker"],
+            env={**threads, **os.environ, **NO_TELEMETRY},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        threading.Thread(target=self._pass_on, args=[news], daemon=True).start()
+
+    def start(self, run: Run, stage1: Path | None) -> None:
+        assert self._process.stdin is not None
+        assert run.folder is not None
+        self.run, self.done = run, 0.0
+        overrides = run.cell.overrides + [f"{STAGE1}.from={stage1}"] * bool(stage1)
+        order = {
+            "folder": str(run.folder.path),
+            "overrides": overrides,
+            "protocol": run.cell.protocol,
+        }
+        with suppress(OSError):  # If it has died, that news is on its way.
+            print(json.dumps(order), file=self._process.stdin, flush=True)
+
+    def dismiss(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def wait(self) -> int:
+        try:
+            return self._process.wait(_SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()
+
+    def _pass_on(self, news: News) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if event := decode_event(line):
+                    news.put((self, event))
+                else:
+                    self.last_words.append(line.strip())
+        news.put((self, None))
+
+
+def threads_for(jobs: int) -> int:
+    """Share the cores among the jobs, unless the user has fixed a job's threads."""
+    return max(1, torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else jobs))
+
+
+def train_all(runs: Sequence[Run], folder: Path, jobs: int, ended: Callable[[Run], None]) -> None:
+    """Bring each run to its end, or give it an `error`."""
+    waiting, workers, news, finished = list(runs), list[_Worker](), News(), 0
+    try:
+        while waiting or any(worker.run for worker in workers):
+            busy = [worker.run for worker in workers if worker.run]
+            if len(busy) < jobs and (ready := next(_startable(waiting, busy, folder), None)):
+                if len(busy) == len(workers):
+                    workers.append(_Worker(jobs, news))
+                waiting = [run for run in waiting if run is not ready[0]]
+                next(worker for worker in workers if not worker.run).start(*ready)
+                continue
+            worker, event = news.get()
+            if event is None:
+                workers.remove(worker)
+                _note_death(worker)
+            if not (run := worker.run):
+                continue
+            if event is None or event == FREE:
+                worker.run, worker.done, finished = None, 0.0, finished + 1
+                ended(run)
+            elif event.kind == "failure":
+                run.error = (DataError if event.exit_code == 2 else RunError)(event.text)
+            elif event.kind in ("tick", "round"):
+                worker.done = event.done
+                done = (finished + sum(each.done for each in workers)) / len(runs)
+                emit(Event("tick", f"Run {finished + 1}/{len(runs)}", done))
+    finally:
+        for worker in workers:
+            worker.dismiss()
+        for worker in workers:
+            worker.wait()
+
+
+def _startable(
+    waiting: Sequence[Run], busy: Sequence[Run], folder: Path
+) -> Iterator[tuple[Run, Path | None]]:
+    """Yield each run that need not wait for a stage 1, with the folder to take that from."""
+    finished = [(each, finished_recipe(each)) for each in sorted(folder.iterdir()) if each.is_dir()]
+    # One that has begun goes first, since it may be part of the way through that stage.
+    for run in sorted(waiting, key=lambda run: not (run.folder and run.folder.holds_a_run)):
+        source = next((path for path, recipe in finished if recipe == run.recipe), None)
+        if run.recipe is None or f"{STAGE1}.from" in run.cell.values:
+            yield run, None
+        elif source or all(other.recipe != run.recipe for other in busy):
+            yield run, source
+
+
+def _note_death(worker: _Worker) -> None:
+    worker.dismiss()
+    code = worker.wait()
+    if run := worker.run:
+        assert run.folder is not None
+        why = f"Its process died with code {code}, perhaps for lack of memory."
+        run.error = RunError(" ".join([why, *worker.last_words]))
+        run.folder.mark_ended("failed", str(run.error))

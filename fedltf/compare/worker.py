@@ -1,0 +1,69 @@
+"""A process that trains a sweep's runs, one for each line of its input, and ends with that input.
+
+So a run that crashes takes only this process, and a sweep that is killed leaves nothing running.
+"""
+
+import json
+import os
+import signal
+import threading
+import traceback
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from fedltf_core.errors import FedLTFError
+from fedltf_core.events import Event, emit, listening, print_encoded
+
+FREE = Event("note", "The worker is free.")
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep hears Ctrl-C, and closes our input.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    orders: SimpleQueue[str] = SimpleQueue()
+
+    def listen() -> None:
+        # Not sys.stdin, whose lock this thread would still hold at exit.
+        with open(os.dup(0), encoding="utf-8") as lines:
+            for line in lines:
+                orders.put(line)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with listening(print_encoded):
+        while True:
+            order = json.loads(orders.get())
+            try:
+                _carry_out(order)
+            except FedLTFError as error:
+                emit(Event("failure", str(error), exit_code=error.exit_code))
+            except Exception as error:
+                traceback.print_exc()
+                emit(Event("failure", repr(error), exit_code=1))
+            emit(FREE)
+
+
+def _carry_out(order: dict[str, Any]) -> None:
+    from fedltf.compare.runs import EVALUATION_FILE
+    from fedltf.evaluate import evaluate
+    from fedltf.runtimes import run_in
+    from fedltf_core.files import write_json
+    from fedltf_core.settings.resolve import resolve_settings, resumed_settings
+    from server_app.run_folder import RunFolder
+
+    folder = RunFolder(Path(order["folder"]))
+    if not folder.holds_a_run:
+        overrides = [*order["overrides"], f"output_dir={folder.path}"]
+        run_in(resolve_settings(overrides, base_dir=Path.cwd()), overrides)
+    elif (folder.read_summary() or {}).get("status") != "completed":
+        run_in(resumed_settings(folder.read_settings(), [], folder.path), [])
+    if order["protocol"]:
+        write_json(folder.path / EVALUATION_FILE, evaluate(folder.path, [], order["protocol"]))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (KeyboardInterrupt, BrokenPipeError):
+        os._exit(0)

@@ -1,0 +1,24 @@
+"""Train a last layer on centred features of one length, so that one rate suits any backbone."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+_STANDARD_LENGTH = 10.0
+
+
+def standard_scale(mean_square: float) -> float:
+    """Return the divisor for centred features with that mean square length."""
+    return math.sqrt(max(mean_square, 1e-12)) / _STANDARD_LENGTH
+
+
+@torch.no_grad()
+def read_standard_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+    """Make the layer give for (x - centre) / scale what it gave for x."""
+    head.bias.add_(head.weight @ centre)
+    head.weight.mul_(scale)
+
+
+def read_raw_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+    read_standard_features(head, -centre / scale, 1 / scale)

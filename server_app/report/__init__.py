@@ -1,0 +1,1 @@
+"""report.html. Matplotlib is imported only by the modules that draw."""

@@ -1,0 +1,86 @@
+"""One look for every figure: a column's width, and colours that all readers can tell apart."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedltf_core.events import printable
+
+# Okabe and Ito's palette, without the yellow that vanishes on paper.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^DvP*X<>"
+_DASHES = ("-", "--", "-.", ":")
+_WIDTH_INCHES = 4.4
+_LONGEST_LABEL = 16
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # A class may be called $5.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "savefig.dpi": 200,
+}
+
+
+@dataclass
+class Picture:
+    """`name` is the stem of its file. `svg` is set when the drawing is done."""
+
+    name: str
+    title: str
+    caption: str = ""
+    svg: str = ""
+
+
+@contextmanager
+def drawing(picture: Picture, height: float = 3.0) -> Iterator[Axes]:
+    with (
+        mpl.rc_context(),
+        warnings.catch_warnings(action="ignore"),
+    ):  # Of glyphs: the browser draws.
+        mpl.rcdefaults()  # A user's own style might call for LaTeX.
+        mpl.rcParams.update({**_STYLE, "svg.hashsalt": picture.name})
+        figure = Figure((_WIDTH_INCHES, height), layout="constrained")
+        yield figure.add_subplot()
+        unset = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text := io.StringIO(), format="svg", metadata=unset)
+    picture.svg = text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def look(number: int) -> dict[str, Any]:
+    """Tell a series from the others by more than its colour."""
+    return {
+        "color": COLOURS[number % len(COLOURS)],
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "linestyle": _DASHES[number % len(_DASHES)],
+    }
+
+
+def label(text: str, longest: int = _LONGEST_LABEL) -> str:
+    shown = " ".join(printable(text).replace("\ufffe", "").replace("\uffff", "").split())
+    return (
+        shown if len(shown) <= longest else f"{shown[: longest // 2 - 1]}…{shown[-longest // 2 :]}"
+    )
+
+
+def legend_below(axes: Axes, handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
+    """Name series outright: matplotlib would drop one whose own label starts with `_`."""
+    columns = legend_columns(names)
+    axes.figure.legend(handles, names, loc="outside lower center", ncols=columns, **options)
+
+
+def legend_columns(names: Sequence[str]) -> int:
+    return max(1, min(4, 62 // (max(map(len, names), default=0) + 8)))
+
+
+def legend_height(names: Sequence[str]) -> float:
+    return 0.2 * -(-len(names) // legend_columns(names))

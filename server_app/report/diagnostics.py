@@ -1,0 +1,109 @@
+"""What a report shows beyond summary.json and metrics.jsonl. It holds no image and no path."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Split
+from fedltf_core.data.shares import deal
+from fedltf_core.files import Stored
+from fedltf_core.hardware import Hardware
+from fedltf_core.model_file import MODEL_FILE, read_model
+from fedltf_core.models import Network
+from fedltf_core.settings.schema import Settings
+from fedltf_core.weights import digest, pack
+from server_app.run_folder import RunFolder
+
+_PERPLEXITY, _COMPONENTS, _FEWEST_POINTS = 30, 50, 8
+
+
+class Embedding(BaseModel):
+    """Test images laid out by t-SNE. `phases` are those that ended with these features."""
+
+    phases: list[str]
+    points: list[tuple[float, float]]
+    labels: list[int]
+
+
+class Diagnostics(Stored):
+    """Counts are by site and class; `confusion` is by true and predicted class.
+
+    `holdout` is an Agreement's counts. `measured` says that the fields after it are filled in,
+    as far as the data allows.
+    """
+
+    given_counts: dict[str, list[int]] = {}
+    holdout: list[list[float]] = []
+    measured: bool = False
+    true_counts: dict[str, list[int]] = {}
+    confusion: list[list[int]] = []
+    embeddings: list[Embedding] = []
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Diagnostics":
+        return cls.read(folder.diagnostics) or cls()
+
+
+def measure(folder: RunFolder, settings: Settings, dataset: Dataset, device: torch.device) -> None:
+    """Add what needs a completed run's models and the data."""
+    found, classes = Diagnostics.of(folder), len(dataset.classes)
+    shares = {} if settings.sites_bring_data else deal(dataset, settings)
+
+    def counts(labels: Labels) -> list[int]:
+        return list(np.bincount(labels[labels != NO_LABEL], minlength=classes).tolist())
+
+    found.given_counts = found.given_counts or {
+        n: counts(s.given_labels) for n, s in shares.items()
+    }
+    if any(share.noise_rate is not None for share in shares.values()):
+        found.true_counts = {name: counts(share.true_labels) for name, share in shares.items()}
+    if len(test := dataset.test):
+        hardware = Hardware(device, bf16=False)
+        network = hardware.place(read_model(folder.path / MODEL_FILE)[0])
+        pairs = test.labels * classes + hardware.outputs(network, test.images).argmax(dim=1).numpy()
+        found.confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, -1).tolist()
+        found.embeddings = _embeddings(folder, settings, test, hardware)
+    found.measured = True
+    found.write(folder.diagnostics)
+
+
+def _embeddings(
+    folder: RunFolder, settings: Settings, test: Split, hardware: Hardware
+) -> list[Embedding]:
+    # The same images for every run, so that pictures compare.
+    rows = np.sort(np.random.default_rng(0).permutation(len(test))[: settings.report.tsne_images])
+    if len(rows) < _FEWEST_POINTS:
+        return []
+    shown, by_backbone = test.take(rows), dict[str, Embedding]()
+    for name, network in _phase_models(folder, settings):
+        if (key := digest(pack(network.backbone))) not in by_backbone:
+            features = hardware.outputs(hardware.place(network.backbone), shown.images)
+            by_backbone[key] = Embedding(
+                phases=[], points=_tsne(features), labels=shown.labels.tolist()
+            )
+        by_backbone[key].phases.append(name)
+    return list(by_backbone.values())
+
+
+def _phase_models(folder: RunFolder, settings: Settings) -> Iterator[tuple[str, Network]]:
+    for name in settings.phases:
+        if (file := folder.phase_model(name)).is_file():
+            yield name, read_model(file)[0]
+
+
+def _tsne(features: Tensor) -> list[tuple[float, float]]:
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    values = features.nan_to_num(0, 0, 0).double().numpy()
+    if not values.std(axis=0).any():  # A collapsed encoder.
+        return [(0, 0)] * len(values)
+    with warnings.catch_warnings(action="ignore"):
+        reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
+        perplexity = min(_PERPLEXITY, (len(values) - 1) / 3)
+        points = TSNE(perplexity=perplexity, init="pca", random_state=0).fit_transform(reduced)
+    return [(round(x, 2), round(y, 2)) for x, y in points.tolist()]

@@ -1,0 +1,93 @@
+"""Figures of classes and sites: heat maps and t-SNE."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axis import Axis
+from numpy.typing import NDArray
+
+from server_app.report.canvas import Picture, drawing, label, legend_below, legend_height, look
+from server_app.report.diagnostics import Diagnostics, Embedding
+
+_MOST_TICKS, _MOST_IN_LEGEND, _MOST_NUMBERED = 20, 20, 10
+_MOST_VECTOR_CELLS = 1000
+
+
+def confusion(found: Diagnostics, classes: Sequence[str]) -> Picture | None:
+    if not found.confusion:
+        return None
+    counts = np.array(found.confusion, np.float64)
+    picture = Picture("confusion", "Confusion", "Each row is a true class of the test set.")
+    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    return _heat_map(picture, shares, classes, classes, "Predicted class", "% of the row")
+
+
+def site_maps(found: Diagnostics, classes: Sequence[str]) -> list[Picture]:
+    def draw(kind: str, counts: Mapping[str, list[int]]) -> Picture:
+        picture = Picture(f"sites-by-{kind}-label", f"Sites by {kind} label")
+        values = np.array(list(counts.values()), np.float64)
+        return _heat_map(picture, values, list(counts), classes, f"{kind.title()} label", "Images")
+
+    kinds = {"given": found.given_counts, "true": found.true_counts}
+    return [draw(kind, counts) for kind, counts in kinds.items() if counts]
+
+
+def tsne(embedding: Embedding, classes: Sequence[str]) -> Picture:
+    points, labels = np.array(embedding.points), np.array(embedding.labels)
+    present = np.unique(labels).tolist()
+    names = [label(classes[each]) for each in present] if len(present) <= _MOST_IN_LEGEND else []
+    caption = f"t-SNE of {len(points):,} test images, marked by true class."
+    picture = Picture(
+        f"tsne-{embedding.phases[0]}",
+        f"Features after {' and '.join(embedding.phases)}",
+        caption if names else f"{caption} There are too many classes to name.",
+    )
+    with drawing(picture, 3.6 + legend_height(names)) as axes:
+        handles = [
+            axes.plot(
+                *points[labels == each].T,
+                **{**look(number), "linestyle": ""},
+                markersize=3,
+                markeredgewidth=0,
+                alpha=0.8,
+            )[0]
+            for number, each in enumerate(present)
+        ]
+        axes.set_axis_off()
+        if names:
+            legend_below(axes, handles, names, markerscale=2.2, handletextpad=0, columnspacing=1)
+    return picture
+
+
+def _heat_map(
+    picture: Picture,
+    values: NDArray[np.float64],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    across: str,
+    unit: str,
+) -> Picture:
+    with drawing(picture, min(4.4, 2 + 0.19 * len(rows))) as axes:
+        large = values.size > _MOST_VECTOR_CELLS
+        mesh = axes.pcolormesh(values, cmap="Blues", vmin=0, rasterized=large)
+        bar = axes.figure.colorbar(mesh, label=unit, aspect=30)
+        assert bar.solids is not None
+        bar.solids.set(rasterized=True)
+        _name(axes.xaxis, columns, rotation=90)
+        _name(axes.yaxis, rows)
+        axes.invert_yaxis()
+        axes.set_xlabel(across)
+        if max(values.shape) <= _MOST_NUMBERED and values.max() < 1000:
+            for (row, column), value in np.ndenumerate(values):
+                if round(value):
+                    colour = "white" if value > 0.55 * values.max() else "black"
+                    place = column + 0.5, row + 0.5
+                    axes.text(*place, f"{value:.0f}", ha="center", va="center", size=7, c=colour)
+    return picture
+
+
+def _name(axis: Axis, names: Sequence[str], rotation: int = 0) -> None:
+    shown = range(0, len(names), math.ceil(len(names) / _MOST_TICKS))
+    texts = [label(names[number]) for number in shown]
+    axis.set_ticks([number + 0.5 for number in shown], texts, rotation=rotation, size=8)

@@ -1,0 +1,136 @@
+"""The page that every report is. It lives in Python because Flower's bundle drops HTML files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jinja2 import Environment
+
+from fedltf_core import __version__
+from fedltf_core.events import printable
+from fedltf_core.files import FORMAT_VERSION, write_text
+from server_app.report.canvas import Picture
+
+REPORT_FILE = "report.html"
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="format_version" content="{{ format_version }}">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<title>{{ title }}</title>
+<style>
+body { font: 16px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
+  max-width: 62rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; line-height: 1.25; margin: .5rem 0 }
+h2 { font-size: 1.15rem; border-bottom: 1px solid #ccc; margin: 2rem 0 .75rem }
+.figures { display: grid; gap: 1.5rem 2rem; margin: 1rem 0;
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 20rem), 1fr)) }
+figure { margin: 0; min-width: 0 }
+svg { width: 100%; height: auto; display: block }
+figure b, caption { font-weight: 600; text-align: left }
+figcaption, footer { font-size: .85rem; color: #555 }
+footer { margin-top: 2rem }
+.table { overflow-x: auto; margin: 1rem 0 }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .6rem; text-align: right; border-bottom: 1px solid #e3e3e3 }
+th { overflow-wrap: normal; vertical-align: bottom; border-color: #888 }
+td { white-space: nowrap }
+.text { text-align: left; white-space: normal; padding-left: 0 }
+td.text { min-width: 5.5em; max-width: 32em }
+pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
+@media (min-width: 46rem) { .figures { grid-template-columns: 1fr 1fr } }
+@media (max-width: 30rem) { table { font-size: .8rem } th, td { padding: .2rem .3rem } }
+@media print {
+  body { font-size: 10pt; padding: 0 }
+  .figures { grid-template-columns: 1fr 1fr }
+  .table { overflow: visible }
+  table { font-size: 8pt }
+  td { white-space: normal }
+  figure, tr, pre { break-inside: avoid }
+  h2, caption { break-after: avoid }
+}
+</style>
+<h1>{{ result }}</h1>
+{% for section in sections if section %}
+{% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
+{% for text in section.texts %}<p>{{ text }}</p>{% endfor %}
+{% if section.command %}<pre>{{ section.command }}</pre>{% endif %}
+{% if section.pictures %}
+<div class="figures">
+{% for picture in section.pictures %}
+<figure><b>{{ picture.title }}</b>
+<div role="img" aria-label="{{ picture.title }}">{{ svg(picture) }}</div>
+{% if picture.caption %}<figcaption>{{ picture.caption }}</figcaption>{% endif %}
+</figure>
+{% endfor %}
+</div>
+{% endif %}
+{% for table in section.tables %}
+<div class="table" tabindex="0"><table>
+{% if table.title %}<caption>{{ table.title }}</caption>{% endif %}
+<thead><tr>{% for cell in table.header %}
+<th{% if loop.index <= table.text_columns %} class="text"{% endif %}>{{ cell }}</th>
+{%- endfor %}</tr></thead>
+{% for row in table.rows %}
+<tr>{% for cell in row %}
+<td{% if loop.index <= table.text_columns %} class="text"{% endif %}>{{ cell }}</td>
+{%- endfor %}</tr>
+{% endfor %}
+</table></div>
+{% endfor %}
+{% endfor %}
+<footer>FedLTF {{ version }}. Each figure is also an SVG file in figures/.</footer>
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` hold names, and the others figures."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+    text_columns: int = 1
+
+    def without_blank_columns(self) -> "Table":
+        kept = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
+        header, *rows = ([row[n] for n in kept] for row in (self.header, *self.rows))
+        return Table(header, rows, self.title, sum(n < self.text_columns for n in kept))
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    texts: Sequence[str] = ()
+    pictures: Sequence[Picture] = field(default_factory=list)
+    tables: Sequence[Table] = ()
+    command: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.texts or self.pictures or self.tables or self.command)
+
+
+def write_page(folder: Path, title: str, result: str, sections: Sequence[Section]) -> None:
+    for picture in (each for section in sections for each in section.pictures):
+        write_text(folder / "figures" / f"{picture.name}.svg", picture.svg)
+    environment = Environment(autoescape=True, trim_blocks=True)
+    # Matplotlib has escaped the text in its own output.
+    as_markup = environment.filters["safe"]
+    page = environment.from_string(_PAGE).render(
+        title=title,
+        result=result,
+        sections=sections,
+        svg=lambda picture: as_markup(picture.svg),
+        version=__version__,
+        format_version=FORMAT_VERSION,
+    )
+    write_text(folder / REPORT_FILE, printable(page))
+
+
+def percent(value: float | None, decimals: int = 2) -> str:
+    return "" if value is None else f"{value:.{decimals}f}%"
