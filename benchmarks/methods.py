@@ -1,0 +1,62 @@
+"""Every method and every objective at preset=quick, on the same wrong labels."""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from measure import machine, verdict
+
+from fedltf_core.settings.catalogue import choices
+
+_NO_DEFENCE = ("fedavg", "fedprox", "finetune_ce")
+
+
+def compare(out: Path, jobs: int, *overrides: str) -> list[dict[str, Any]]:
+    """All sweeps share the folder, so that they share BYOL's stage 1 and skip what is done."""
+    command = [sys.executable, "-m", "fedltf", "compare", "device=cpu", "report.draw=false"]
+    subprocess.run([*command, *overrides, f"output_dir={out}", f"--jobs={jobs}"], check=True)
+    return list(csv.DictReader((out / "results.csv").read_text("utf-8").splitlines()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(machine(), flush=True)
+    out, jobs, seed = arguments.out, arguments.jobs, f"seed={arguments.seed}"
+
+    names = sorted(choices("method"), key=lambda name: name != "fedltf")
+    methods = {r["method"]: r for r in compare(out, jobs, seed, f"method={','.join(names)}")}
+    probing, objectives = (seed, "method=fedltf_stage2"), f"ssl={','.join(choices('ssl'))}"
+    probes = {r["ssl"]: r for r in compare(out, jobs, *probing, objectives)}
+    (random,) = compare(out, jobs, *probing, "pretrain.rounds=0")
+
+    rows = {**methods, **{f"ssl={name}": row for name, row in probes.items()}, "random": random}
+    figures = ("test_accuracy", "best_test_accuracy", "seconds")
+    table = {name: [float(row[key]) for key in figures] for name, row in rows.items()}
+    (out / "methods.json").write_text(json.dumps(table, indent=2))
+    print("| Run | Last round | Best round | Seconds |\n|---|---|---|---|")
+    for name, (last, best, seconds) in table.items():
+        print(f"| `{name}` | {last:.2f} | {best:.2f} | {seconds:.0f} |")
+    return verdict(
+        {
+            f"{name} ends above fedavg": table[name][0] > table["fedavg"][0]
+            for name in methods
+            if name not in _NO_DEFENCE
+        }
+        | {
+            f"the probe on {name} beats the random encoder's": table[f"ssl={name}"][0]
+            > table["random"][0]
+            for name in probes
+        }
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
