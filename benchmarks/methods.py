@@ -42,17 +42,14 @@ def main() -> int:
     table = {name: [float(row[key]) for key in figures] for name, row in rows.items()}
     (out / "methods.json").write_text(json.dumps(table, indent=2))
     print("| Run | Last round | Best round | Seconds |\n|---|---|---|---|")
-    for name, (last, best, seconds) in table.items():
-        print(f"| `{name}` | {last:.2f} | {best:.2f} | {seconds:.0f} |")
+    for name, (final, best, seconds) in table.items():
+        print(f"| `{name}` | {final:.2f} | {best:.2f} | {seconds:.0f} |")
+    last = {name: figures[0] for name, figures in table.items()}
+    robust = [name for name in methods if name not in _NO_DEFENCE]
     return verdict(
-        {
-            f"{name} ends above fedavg": table[name][0] > table["fedavg"][0]
-            for name in methods
-            if name not in _NO_DEFENCE
-        }
+        {f"{name} ends above fedavg": last[name] > last["fedavg"] for name in robust}
         | {
-            f"the probe on {name} beats the random encoder's": table[f"ssl={name}"][0]
-            > table["random"][0]
+            f"{name} beats a random encoder": last[f"ssl={name}"] > last["random"]
             for name in probes
         }
     )

@@ -166,7 +166,7 @@ class Job:
             before_epoch=before_epoch,
         )
 
-    def report(self, modules: Mapping[str, nn.Module], **statistics: ArrayLike) -> Report:
+    def report(self, modules: Mapping[str, nn.Module], /, **statistics: ArrayLike) -> Report:
         return Report(
             images=self.images,
             models={name: pack(module) for name, module in modules.items()},

@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from fedltf.display import Display
 from fedltf.model_data import dataset_for_model, settings_for_model
-from fedltf.protocols import PROTOCOLS, train_centrally
+from fedltf.protocol_rules import PROTOCOLS, TEACHER_KEYS
+from fedltf.protocols import train_centrally
 from fedltf_core.agreement import Agreement
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Split
 from fedltf_core.errors import DataError, SettingsError, suggestion
@@ -50,7 +51,7 @@ def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dic
     dataset = dataset_for_model(settings, spec.classes)
     scored = dataset.test
     if not len(scored) and "data" in given:
-        scored = _labelled(dataset.train)
+        scored = _labelled(dataset)
         emit(Event("note", "The data has no test split, so all its labelled images are scored."))
     return _scores(network, _required(scored), spec.classes, settings) | {"protocol": None}
 
@@ -74,7 +75,7 @@ def _judge_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict
     )
     training = _training_settings(model, spec, of_training).with_values({"device": settings.device})
     dataset = dataset_for_model(settings, None)
-    test, train = _required(dataset.test), _labelled(dataset.train)
+    test, train = _required(dataset.test), _labelled(dataset)
     if not len(train):
         raise DataError("The data has no labelled training image. Check its splits.")
     emit(Event("note", f"Judging the encoder in {encoder}."))
@@ -88,19 +89,20 @@ def _training_settings(model: Path, spec: ModelSpec, overrides: Sequence[str]) -
     run = RunFolder(model).read_settings() if model.is_dir() else None
     inherited = [f"preset={run.preset}", f"seed={run.seed}"] if run else []
     for key in split_overrides(overrides):
-        if key.rpartition(".")[2] in ("alpha", "beta", "temperature", "rectify", "relabel_above"):
+        if key.rpartition(".")[2] in TEACHER_KEYS:
             raise SettingsError(f"{key} cannot affect a protocol, which has no teacher. Drop it.")
     return resolve_settings(
         [*inherited, f"model={spec.architecture}", *overrides, NO_RUN_FOLDER], base_dir=Path.cwd()
     )
 
 
-def _labelled(split: Split) -> Split:
-    """Keep the images that have a label, with the true one where it is known."""
+def _labelled(dataset: Dataset) -> Split:
+    """Keep the training images that are of some class, by the true label where it is known."""
+    split = dataset.train
     truth = split.labels if split.true_labels is None else split.true_labels
-    labels = np.where(truth != NO_LABEL, truth, split.labels)
-    split = replace(split, labels=labels)
-    return split if (labels != NO_LABEL).all() else split.take(np.flatnonzero(labels != NO_LABEL))
+    split = replace(split, labels=np.where(truth != NO_LABEL, truth, split.labels))
+    usable = (split.labels != NO_LABEL) & (split.labels < len(dataset.classes))
+    return split if usable.all() else split.take(np.flatnonzero(usable))
 
 
 def _required(test: Split) -> Split:

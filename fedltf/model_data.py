@@ -37,9 +37,16 @@ def settings_for_model(
     machine: dict[str, str] = {key: given[key] for key in ("device", "precision") if key in given}
     if "data" in given:
         settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
-    elif model.is_dir() and given == machine:
-        resolve_settings(overrides, base_dir=Path.cwd())  # Refuses a mistyped value.
-        settings = RunFolder(model).read_settings().with_values(machine)
+    elif model.is_dir() and given.keys() <= {*machine, "data.test"}:
+        settings = RunFolder(model).read_settings()
+        resolve_settings([f"{k}={v}" for k, v in machine.items()], base_dir=Path.cwd())  # Typos.
+        if test := given.get("data.test"):
+            if settings.data.type not in LISTERS:
+                raise SettingsError(
+                    f"data={settings.data.type} has its own test set. Drop data.test."
+                )
+            machine["data.test"] = str(Path(test).expanduser().resolve())
+        settings = settings.with_values(machine)
     else:
         raise SettingsError(f"Name the data to {verb}, as in: data=folder data.path=images")
     values: dict[str, object] = {"data.channels": spec.channels, "data.image_size": spec.image_size}

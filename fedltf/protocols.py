@@ -1,13 +1,13 @@
-"""The three ways in which Zhan et al. judge an encoder. All train centrally, on clean labels."""
+"""Train on an encoder as a protocol says: centrally, and on clean labels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedltf.protocol_rules import PROTOCOLS
 from fedltf_core.data.dataset import Dataset, Labels, Rows
 from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
@@ -17,21 +17,6 @@ from fedltf_core.seeds import derive_seed, numpy_generator, seeded_initialisatio
 from fedltf_core.settings.phases import ProbeSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training import train_locally
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """It has the optimiser and the length of FedLTF's `phase`, and sees a `share` of the images."""
-
-    phase: str
-    share: float = 1.0
-
-
-PROTOCOLS = {
-    "linear": Protocol("probe"),
-    "semi": Protocol("finetune", share=0.1),
-    "finetune": Protocol("finetune"),
-}
 
 
 def train_centrally(network: Network, dataset: Dataset, protocol: str, settings: Settings) -> int:

@@ -68,6 +68,10 @@ def _optimiser(module: nn.Module, settings: PhaseSettings, lr: float) -> torch.o
     fused = parameters[0].device.type in ("cpu", "cuda")
     if settings.optimizer == "adam":
         return torch.optim.Adam(parameters, lr, weight_decay=settings.weight_decay, fused=fused)
-    return torch.optim.SGD(
+    optimiser = torch.optim.SGD(
         parameters, lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused
     )
+    # The fused kernel makes all of these or none, but one of two networks may skip the first step.
+    for each in parameters if settings.momentum else ():
+        optimiser.state[each]["momentum_buffer"] = torch.zeros_like(each)
+    return optimiser

@@ -71,7 +71,7 @@ def refuse_unreachable_quorum(settings: Settings, eligible: dict[str, int]) -> N
 def require_quorum(counted: int, needed: int, failures: dict[str, str], doing: str) -> None:
     if counted >= needed:
         return
-    if not counted:
+    if not counted and len(failures) > 1:
         raise RunError(f"Every site failed in {doing}. {by_cause(failures)}")
     raise RunError(
         f"Only {counted} of the {needed} sites needed counted in {doing}. {by_cause(failures)} "

@@ -26,6 +26,8 @@ from server_app.strategies.rounds import Outcome
 from server_app.summary import PhaseSummary, Summary
 from server_app.tensorboard_log import TensorBoardLog
 
+NOT_DRAWN = "The report could not be drawn in full"
+
 
 class Ledger:
     def __init__(self, plan: Plan, folder: RunFolder, started: float) -> None:
@@ -126,7 +128,7 @@ class Ledger:
                 write_report(self.folder)
         except Exception as error:
             self.warn(
-                f"The report could not be drawn in full ({error!r:.200}). The model is saved. "
+                f"{NOT_DRAWN} ({error!r:.200}). The model is saved. "
                 f"To try again: fedltf report {shlex.quote(str(self.folder.path))}"
             )
             with suppress(OSError):
@@ -170,6 +172,7 @@ class Ledger:
         for line in reused.lines:
             self._add_line(line)
         self.score_features(network, reused.phase)
+        self.save()  # Once the model is there, a further run may take the stage from this one.
         self.folder.save_phase(reused.phase.name, network, self._plan.model)
 
     def add_holdings(self, reports: Mapping[str, Report]) -> None:

@@ -20,7 +20,7 @@ from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import unpack
 from server_app.checkpoints import Checkpoint
 from server_app.inventory import Inventory
-from server_app.preflight import Plan, check_machine, finished_plan, preflight
+from server_app.preflight import Plan, check_machine, finished_plan, preflight, require_disk
 from server_app.run_folder import RunFolder
 from server_app.scoring import watched_images
 from server_app.summary import SiteSummary
@@ -61,6 +61,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         warnings.append(f"The test set has problems: {problems_text(problems)}.")
     sites = [SiteSummary(name=name, images=each.images) for name, each in holdings.items()]
     plan = finished_plan(settings, dataset, sites, memory=memory)
+    require_disk(plan)
     return replace(
         plan,
         settings=plan.settings.with_values({"data.image_size": form.image_size}),

@@ -4,6 +4,8 @@ import os
 import shutil
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from fedltf_core.capacity import total_memory, weight_bytes, with_batches_that_fit
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Problem, Split
 from fedltf_core.data.review import problems_text, review_data
@@ -13,10 +15,12 @@ from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images import Preprocessing
 from fedltf_core.models import ModelSpec, Network
+from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.models.pretrained.fetch import fetch_pretrained
 from fedltf_core.own_code import check_code
 from fedltf_core.protocol import KEPT_ROUNDS
 from fedltf_core.seeds import seeded_initialisation
+from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import Settings
 from server_app.federation import refuse_unreachable_quorum
 from server_app.inventory import Inventory
@@ -61,7 +65,7 @@ def check_machine(settings: Settings) -> Hardware:
     return choose_hardware(settings.device, settings.precision)
 
 
-def preflight(settings: Settings, memory: int | None = None) -> Plan:
+def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool = True) -> Plan:
     """Plan a run on data that this machine can read. `memory` is the sites', if it is not ours."""
     check_machine(settings)
     dataset = load_dataset(settings.data)
@@ -70,6 +74,8 @@ def preflight(settings: Settings, memory: int | None = None) -> Plan:
         raise DataError(review.refusal)
     sites = [_site_summary(name, share) for name, share in review.shares.items()]
     plan = finished_plan(review.settings, dataset, sites, memory=memory)
+    if needs_disk:
+        require_disk(plan)
     warnings = [*review.warnings, *plan.warnings]
     if review.problems:
         warnings.append(
@@ -110,7 +116,6 @@ def finished_plan(
         memory=memory or total_memory(hardware.device),
         largest_site=max(site.images for site in sites),
     )
-    _require_disk(settings, network, [] if settings.runtime == "deploy" else sites)
     partition = settings.partition.type if dataset.train.sites is None else "as given"
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
@@ -172,10 +177,20 @@ def _site_summary(name: str, share: Share) -> SiteSummary:
     )
 
 
-def _require_disk(settings: Settings, network: Network, sites: list[SiteSummary]) -> None:
+def require_disk(plan: Plan) -> None:
     """The server and each simulated site keep a few models, and the sites their features."""
-    models = (1 + len(sites)) * (len(settings.phases) + KEPT_ROUNDS + 1) + 2 * KEPT_ROUNDS
-    needed = models * weight_bytes(network) + 4 * network.features * sum(s.images for s in sites)
+    settings, network = plan.settings, plan.network
+    sites = [] if settings.runtime == "deploy" else plan.sites
+    largest = state = weight_bytes(network)
+    for phase in settings.phases.values():
+        if isinstance(phase, PretrainSettings) and phase.rounds:
+            with torch.device("meta"):
+                largest = weight_bytes(OnlineNetwork(network, phase, settings.ssl))
+            # FedEMA keeps all that travels and a target; the others a target at most.
+            state = largest * (2 if settings.ssl.type == "fedema" else 1)
+    frozen = (1 + len(sites)) * len(settings.phases) * weight_bytes(network)
+    needed = frozen + (KEPT_ROUNDS + 1) * (len(sites) * state + 3 * largest)
+    needed += 4 * network.features * sum(site.images for site in sites)
     existing = next(
         path for path in (settings.output_dir, *settings.output_dir.parents) if os.path.exists(path)
     )

@@ -12,6 +12,7 @@ from fedltf_core.data.shares import Share
 from fedltf_core.errors import SettingsError
 from fedltf_core.files import Stored
 from fedltf_core.fingerprint import run_fingerprint
+from fedltf_core.hardware import choose_hardware
 from fedltf_core.model_file import read_model
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.defaults import leaves
@@ -19,16 +20,21 @@ from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.weights import Weights, digest, pack
 from server_app.run_folder import RunFolder
+from server_app.strategies.pretrain import COLLAPSED
 from server_app.summary import PhaseSummary
 
 STAGE1 = "pretrain"
 
 
 class Recipe(Stored):
-    """All that stage 1's weights depend on, keyed by what to call it in a refusal."""
+    """All that stage 1's weights depend on, keyed by what to call it in a refusal.
+
+    Another `code` or `arithmetic` gives a warning, and keeps a sweep from sharing the stage.
+    """
 
     facts: dict[str, str]
     code: str
+    arithmetic: str
 
     @classmethod
     def of(
@@ -60,7 +66,9 @@ class Recipe(Stored):
             **{key.removesuffix(".type"): str(value) for key, value in leaves(values).items()},
             "the model": hashed([spec.architecture, spec.crop, digest(pack(network.backbone))]),
         }
-        return cls(facts=facts, code=run_fingerprint())
+        hardware = choose_hardware(settings.device, settings.precision)
+        arithmetic = f"{hardware.device.type} {'bf16' if hardware.bf16 else 'fp32'}"
+        return cls(facts=facts, code=run_fingerprint(), arithmetic=arithmetic)
 
     def differences(self, other: "Recipe") -> list[str]:
         return [
@@ -119,6 +127,7 @@ def reuse(source: Path, ours: Recipe | None, hardware: str) -> Reused:
         for cause, holds in causes.items()
         if holds
     ]
+    warnings += [text for text in summary["warnings"] if text.startswith(COLLAPSED)]
     lines = [line for line in folder.read_metrics() if line["phase"] == STAGE1]
     return Reused(pack(read_model(folder.phase_model(STAGE1))[0].backbone), phase, lines, warnings)
 

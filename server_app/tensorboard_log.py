@@ -1,12 +1,12 @@
 """metrics.jsonl again, for TensorBoard."""
 
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedltf_core.extras import import_extra
 
+_OURS = ".fedltf"
 _NOT_MEASURES = ("format_version", "round")
 
 
@@ -20,8 +20,9 @@ class TensorBoardLog:
     def __init__(self, folder: Path, lines: Iterable[Mapping[str, Any]]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        shutil.rmtree(folder, ignore_errors=True)
-        self._writer, self._step = SummaryWriter(str(folder)), 0
+        for earlier in folder.glob(f"*{_OURS}"):
+            earlier.unlink()
+        self._writer, self._step = SummaryWriter(str(folder), filename_suffix=_OURS), 0
         for line in lines:
             self.add(line)
 

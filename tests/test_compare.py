@@ -1,5 +1,6 @@
 """Sweeps, with their real worker processes."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ import fedltf
 
 pytestmark = pytest.mark.slow
 
-SMALL = (*TINY, "data.image_size=8", "data.train_images=120")
+SMALL = (*TINY, "precision=fp32", "data.image_size=8", "data.train_images=120")
 EIGHT = ("noise=symmetric,pairflip", "noise.rate=0.1,0.2,0.3,0.4")
 NAMES = ("=1+1", "<marquee>", "a_b & 5% {c}|\\d")
 
@@ -65,6 +66,10 @@ def test_run_again_it_skips_what_is_finished_and_a_dry_run_says_so(eight):
     assert states == ["completed", "new", "new, shares stage 1", "new, shares stage 1"]
     assert re.search(r"4 runs into .* about \d+:\d\d", plan)
     assert times_of(eight) == before
+
+
+def test_another_precision_does_not_share_stage_1(eight):
+    assert "shares" not in compare(eight, *SMALL, "precision=bf16", "--dry-run").stdout
 
 
 def test_a_killed_worker_and_then_a_killed_sweep_end_with_the_same_results(eight, tmp_path):
@@ -156,13 +161,19 @@ def test_a_run_on_changed_data_is_not_taken_for_finished(awkward, tmp_path):
 
 
 def test_a_named_sweep_runs_its_protocols_on_one_stage_1(tmp_path):
-    compare(tmp_path, "experiment=table3", *SMALL, "data=sample", "partition=iid")
+    compare(
+        tmp_path, "experiment=table3", *SMALL, "data=sample", "partition=iid", "finetune.rounds=5"
+    )
     rows = rows_in(tmp_path)
     assert [(row["protocol"], row["status"]) for row in rows] == [
         (name, "completed") for name in ("linear", "semi", "finetune")
     ]
-    alone = cli("evaluate", tmp_path / rows[1]["folder"], "--protocol", "semi").stdout
+    alone = cli(
+        "evaluate", tmp_path / rows[1]["folder"], "--protocol", "semi", "finetune.rounds=5"
+    ).stdout
     assert f"Test accuracy {float(rows[1]['test_accuracy']):.2f}%" in alone
+    stored = json.loads((tmp_path / rows[1]["folder"] / "evaluation.json").read_text())
+    assert f"loss {stored['loss']:.3f}" in alone
 
 
 def test_nothing_is_written_if_no_run_can_start_or_the_folder_holds_a_run(tmp_path, finished):

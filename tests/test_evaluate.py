@@ -7,8 +7,8 @@ from own_data import cli, make_classes, refusal, snapshot
 from support import TINY, settings_for, weights_of
 
 import fedltf
-from fedltf.compare.grid import PROTOCOL_NAMES
-from fedltf.protocols import PROTOCOLS, balanced_rows, train_centrally
+from fedltf.protocol_rules import PROTOCOLS
+from fedltf.protocols import balanced_rows, train_centrally
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.model_file import read_model
 
@@ -55,7 +55,7 @@ def test_a_folder_with_some_of_the_classes_scores_as_predict_does(finished, tmp_
         assert found["per_class"]["Coat"]["accuracy"] is None
 
 
-@pytest.mark.parametrize("protocol", PROTOCOL_NAMES)
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_protocol_learns_from_clean_labels_and_leaves_the_run_alone(all_wrong, protocol):
     before = snapshot(all_wrong.folder)
     found = scores(all_wrong.folder, "--protocol", protocol, *LONGER[protocol])

@@ -2,19 +2,22 @@
 
 import math
 import os
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import pytest
+import torch
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 from own_data import QUICK, make_classes
-from support import metrics_of, weights_of
+from support import metrics_of, settings_for, weights_of
+from torch import nn
 
 import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.settings.catalogue import choices
+from fedltf_core.training import train_locally
 from fedltf_core.weights import digest
 from server_app.checkpoints import Checkpoints
 
@@ -134,19 +137,41 @@ def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp
     assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
 
 
-def test_fedcorr_passes_over_a_failed_turn_only_while_the_quorum_allows(tmp_path, monkeypatch):
-    honest = TASKS["fedcorr_preprocess"]
+def test_fedcorr_goes_on_without_a_site_only_while_the_quorum_allows(tmp_path, monkeypatch):
+    asked = []
 
-    def fails_at_one_site(job):
+    def fails_at_one_site(honest, job):
         if job.order.site == "site-01":
+            asked.append(job.order.task)
             raise MemoryError
         return honest(job)
 
-    monkeypatch.setitem(TASKS, "fedcorr_preprocess", fails_at_one_site)
-    with pytest.raises(fedltf.RunError, match=r"preprocess pass 1/2, turn ./3\. site-01: Memory"):
+    for task in ("fedcorr_preprocess", "fedcorr_finetune", "relabel_all", "fedcorr_train"):
+        monkeypatch.setitem(TASKS, task, partial(fails_at_one_site, TASKS[task]))
+    with pytest.raises(fedltf.RunError, match=r"pass 1/2, turn ./3\. site-01: Memory.*min_sites"):
         fedltf.run(*SMALL, "method=fedcorr", f"output_dir={tmp_path}")
 
     summary, _ = fedltf.resume(tmp_path, "federation.min_sites=2")
 
-    assert [site["rounds_missed"] for site in summary["sites"]] == [0, 2, 0]
+    assert [site["rounds_missed"] for site in summary["sites"]] == [0, 4, 0]
     assert summary["sites"][1]["judged_noisy"] is None
+    assert "relabel_all" in asked
+    assert "fedcorr_finetune" not in asked  # It was never measured, so it is not taken for clean.
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_one_of_two_networks_may_sit_out_the_first_step(optimizer):
+    first, second = nn.Linear(1, 1), nn.Linear(1, 1)
+    steps, before = iter([[first], [], [first, second]]), second.bias.item()
+    settings = settings_for("method=fedavg", "train.batch_size=2", f"train.optimizer={optimizer}")
+
+    train_locally(
+        nn.ModuleList([first, second]),
+        lambda rows: sum((each.bias for each in next(steps)), torch.zeros(2)),
+        images=6,
+        settings=settings.phases["train"].model_copy(update={"lr": 0.1, "weight_decay": 0}),
+        round_number=1,
+        generator=torch.Generator(),
+    )
+
+    assert second.bias.item() == pytest.approx(before - 0.1, abs=1e-6)

@@ -39,12 +39,27 @@ def test_a_users_value_wins_over_the_parents_presets_and_not_over_its_own(mine, 
     assert (quick.phases["finetune"].rounds, cpu.phases["finetune"].rounds) == (8, 20)
 
 
-def test_phases_of_two_methods_can_be_joined(mine, folder, train):
-    (folder / "both.yaml").write_text(
-        "defaults: [fedltf, fedlsr, _self_]\nphases: [pretrain, train]"
+@pytest.mark.parametrize(
+    "content",
+    [
+        "defaults: [fedltf, fedlsr, _self_]\nphases: [pretrain, train]",
+        "defaults: [fedltf, fedcorr, _self_]\nphases: [pretrain, train]",
+        "defaults: [finetune_ce]\n"
+        "finetune: {type: own, code: gce, options: {q: 1}, reports: [belief]}",
+    ],
+)
+def test_stage_1_can_lead_into_any_phase(mine, folder, train, content):
+    (folder / "both.yaml").write_text(content)
+    summary = train(mine, "method=both", "data.image_size=8").summary
+    assert [phase["rounds"] for phase in summary["phases"]] == [2, 2]
+
+
+def test_a_loss_without_a_gradient_fails_the_run(mine, folder, train):
+    (folder / "gce.py").write_text(
+        "def train(site, q): site.fit(lambda rows: 1.0 * site.labels[rows])"
     )
-    summary = train(mine, "method=both", "model=lenet5").summary
-    assert [phase["name"] for phase in summary["phases"]] == ["pretrain", "train"]
+    with pytest.raises(fedltf.RunError, match="has no gradient"):
+        train(mine, "method=gce", "model=lenet5")
 
 
 def test_plain_cross_entropy_written_by_a_user_is_fedavg(mine, folder, train):
@@ -109,6 +124,14 @@ def test_a_staged_app_carries_the_code(mine, folder, tmp_path, monkeypatch):
         ("gce.yaml", "defaults: [fedavg]\ntrian: {rounds: 1}", "trian"),
         ("gce.yaml", "defaults: [fedavg]\ntrain: {type: own, code: lost}", "lost.py"),
         ("gce.yaml", "defaults: [fedcorr]\nphases: [finetune]", "straight after"),
+        ("gce.yaml", "defaults: fedavg", "needs a list"),
+        ("gce.yaml", "defaults: [fedltf]\nssl: {type: simclr}", "cannot choose the run's ssl"),
+        ("gce.yaml", "defaults: [fedavg]\ndata: mnist", "cannot choose the run's data"),
+        (
+            "gce.yaml",
+            "defaults: [fedavg]\ntrain: {type: own, code: gce, reports: [loss]}",
+            "Rename it",
+        ),
         ("fedavg.yaml", "a: 1", "name of a built-in method"),
         ("gce.py", "def train(:", "SyntaxError"),
         ("gce.py", "import not_there", "No module named 'not_there'"),

@@ -5,13 +5,15 @@ from xml.etree import ElementTree
 
 import pytest
 from browser import opened_cleanly
-from own_data import cli, make_classes, make_sites, refusal
+from own_data import cli, make_classes, make_sites, refusal, rows_for, write_table
 from support import ROOT, TINY, metrics_of, same_weights, summary_of, weights_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_resume import stopped
 
 import fedltf
+from fedltf.report import lacks_report
 from server_app.report import diagnostics, maps
+from server_app.run_folder import RunFolder
 
 CLASSES = ("<img src=x>", "=1+1", "_$a_b$ & 猫")
 SITES = ("<marquee>", "=SUM(A1)", "n" * 90)
@@ -129,10 +131,35 @@ def test_a_stored_run_gets_a_report_before_and_after_it_ends(tmp_path):
 
 def test_tensorboard_has_each_round_once_after_a_resume(tmp_path, monkeypatch):
     job = (*TINY, "method=fedavg", "model=lenet5", "tensorboard=true")
+    (theirs := tmp_path / "tensorboard" / "notes.txt").parent.mkdir()
+    theirs.write_text("kept")
     fedltf.resume(stopped(tmp_path, monkeypatch, *job, before=2))
+    assert theirs.read_text() == "kept"
 
     log = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
     assert [(each.step, each.value) for each in log.Scalars("train/loss")] == [
         (line["round"], pytest.approx(line["loss"])) for line in metrics_of(tmp_path)
     ]
     assert log.Scalars("test_accuracy")[-1].value == summary_of(tmp_path)["test_accuracy"]
+
+
+def test_a_true_label_that_is_no_class_breaks_neither_the_report_nor_evaluation(tmp_path):
+    rows = [
+        {**row, "true_label": row["label"]} for row in rows_for(make_classes(tmp_path / "images"))
+    ]
+    rows[0]["true_label"] = "none of them"
+    data = ("data=table", f"data.labels={write_table(tmp_path / 'images/labels.csv', rows)}")
+    job = ("preset=smoke", "method=fedavg", *DRAWN, *data, f"output_dir={tmp_path / 'run'}")
+    summary, folder = fedltf.run(*job)
+    test = f"data.test={make_classes(tmp_path / 'test', 2, start=50)}"
+
+    assert (folder / "figures/sites-by-true-label.svg").is_file(), summary["warnings"]
+    assert "on 41 images" in cli("evaluate", folder, *data).stdout
+    assert "trained on 41 images" in cli("evaluate", folder, "--protocol", "linear", test).stdout
+
+
+def test_a_run_that_was_stopped_as_it_drew_is_known_to_lack_its_report(reported, tmp_path):
+    folder = RunFolder(shutil.copytree(reported.folder, tmp_path / "run"))
+    assert not lacks_report(folder)
+    (folder.path / "report.html").unlink()
+    assert lacks_report(folder)

@@ -76,7 +76,7 @@ def _train(job: Job, network: nn.Module, labels: Tensor, proximal: float = 0.0) 
 
 
 def _labels(job: Job, state: Weights | None) -> Tensor:
-    if state is None:
+    if not state or "labels" not in state:  # The phase before may be of another method.
         return job.given_labels()
     return torch.tensor(state["labels"], device=job.hardware.device)
 

@@ -39,7 +39,10 @@ class Site:
 
     def fit(self, batch_loss: Callable[[Tensor], Tensor], also: Iterable[nn.Module] = ()) -> None:
         def per_image(rows: Tensor) -> Tensor:
-            return batch_loss(rows).expand(len(rows))  # A batch's mean is as good.
+            losses = batch_loss(rows)
+            if not losses.requires_grad:
+                raise ValueError("the loss has no gradient; build it from site.logits")
+            return losses.expand(len(rows))  # A batch's mean is as good.
 
         self._loss = self._job.train(nn.ModuleList([self.network, *also]), per_image)
 

@@ -17,6 +17,7 @@ from fedltf_core.data.sources import load_dataset, must_fetch
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, clock, emit, listening, table
 from fedltf_core.files import write_json, write_text
+from fedltf_core.models.pretrained.fetch import is_cached
 from server_app.report.page import REPORT_FILE, percent
 from server_app.reuse import finished_recipe
 from server_app.run_folder import refuse_used_folder
@@ -48,11 +49,13 @@ def run_sweep(sweep: Sweep, jobs: int) -> None:
 
 
 def describe_sweep(sweep: Sweep, jobs: int) -> None:
-    rows, total, unknown, estimator = [], 0.0, 0, Estimator()
+    rows, times, unknown, estimator = [], [0.0], 0, Estimator()
     with _shown(sweep), _threads(threads_for(jobs)):
         recipes = [finished_recipe(each) for each in sweep.folder.glob("*/")]
         for cell in _checking(sweep):
-            if fetched := must_fetch(cell.settings):
+            if (fetched := must_fetch(cell.settings)) and not (
+                fetched == cell.settings.model.name and is_cached(fetched)
+            ):
                 rows.append([label_of(sweep, cell), f"downloads {fetched}", "?"])
                 unknown += 1
                 continue
@@ -65,19 +68,19 @@ def describe_sweep(sweep: Sweep, jobs: int) -> None:
             shares = bool(plan.reused or (run.recipe and run.recipe in recipes))
             recipes.append(run.recipe)
             seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares)
-            total += seconds
+            times.append(seconds)
             state = "resumes" if run.status == "unfinished" else "new"
             rows.append([run.label, state + ", shares stage 1" * shares, clock(seconds)])
         load_dataset.cache_clear()
         rest = f", without the {unknown} that need a download" if unknown else ""
-        whole = clock(total / min(jobs, len(rows)))
+        whole = clock(max(*times, sum(times) / jobs))
         ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {whole}{rest}."
         _say(table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
 
 
 def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
     write_json(sweep.folder / _SWEEP_FILE, {"overrides": sweep.typed, "keys": sweep.keys})
-    to_do = [run for run in runs if run.status in ("pending", "unfinished")]
+    to_do = [run for run in runs if run.needs_work]
     finished = sum(run.status == "completed" for run in runs)
     _say(f"{len(runs)} runs in {sweep.folder}; {finished} are finished already.")
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from fedltf.protocols import PROTOCOLS
+from fedltf.protocol_rules import PROTOCOLS
 from fedltf_core.hardware import keep_freed_memory
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings

@@ -10,12 +10,12 @@ from pathlib import Path
 from fedltf.compare.experiment import Experiment, Values
 from fedltf.compare.published import key_of, published_figures
 from fedltf.compare.values import same_value, split_values
+from fedltf.protocol_rules import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 
-PROTOCOL_NAMES = ("linear", "semi", "finetune")
 # What may differ from an experiment's own run without making it another experiment.
 _INCIDENTAL = (
     "seed",
@@ -47,8 +47,15 @@ class Cell:
         return _as_overrides(self.values)
 
     @property
+    def protocol_overrides(self) -> list[str]:
+        return [f"{key}={self.values[key]}" for key in _of_protocol(self.values)]
+
+    @property
     def identity(self) -> str:
-        return json.dumps([_content(self.settings), self.protocol], sort_keys=True)
+        return json.dumps(
+            [_content(self.settings), self.protocol, sorted(self.protocol_overrides)],
+            sort_keys=True,
+        )
 
 
 @dataclass(frozen=True)
@@ -70,10 +77,8 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
         Experiment.named(given.pop("experiment")) if "experiment" in given else Experiment()
     )
     lists = {key: split_values(key, text) for key, text in given.items()}
-    if wrong := [name for name in lists.get("protocol", []) if name not in PROTOCOL_NAMES]:
-        raise SettingsError(
-            f"There is no protocol={wrong[0]}. {suggestion(wrong[0], PROTOCOL_NAMES)}"
-        )
+    if wrong := [name for name in lists.get("protocol", []) if name not in PROTOCOLS]:
+        raise SettingsError(f"There is no protocol={wrong[0]}. {suggestion(wrong[0], PROTOCOLS)}")
     # The same command finds the same folder, and so goes on where it stopped.
     name = experiment.name or "sweep"
     stamp = hashlib.sha256(json.dumps(sorted(typed)).encode()).hexdigest()[:8]
@@ -132,6 +137,7 @@ def _cell(
         values = experiment.by_data.get(data, {}) | at_paper | values
         while True:
             try:
+                _check_protocol(values)
                 overrides = [*_as_overrides(values), f"output_dir={folder}"]
                 return values, resolve_settings(overrides, base_dir=Path.cwd())
             except IdleOverrideError as error:
@@ -144,7 +150,8 @@ def _cell(
     incidental = {
         k: v for k, v in chosen.items() if {k, k.split(".")[0]} & {*_INCIDENTAL, "preset"}
     }
-    return Cell(values, settings, figure, _content(resolved(incidental)[1]) == _content(settings))
+    unchanged = Cell(*resolved(incidental)).identity == Cell(values, settings).identity
+    return Cell(values, settings, figure, unchanged)
 
 
 def _varying(experiment: Experiment, lists: Mapping[str, list[str]]) -> list[str]:
@@ -153,8 +160,24 @@ def _varying(experiment: Experiment, lists: Mapping[str, list[str]]) -> list[str
     return list(dict.fromkeys([*ours, *(key for key, values in lists.items() if values[1:])]))
 
 
+def _of_protocol(values: Values) -> list[str]:
+    """Under a protocol, the keys of stages 2 and 3 are its own, and not the run's."""
+    return [k for k in values if "protocol" in values and k.startswith(("probe.", "finetune."))]
+
+
+def _check_protocol(values: Values) -> None:
+    for key in (keys := _of_protocol(values)):
+        phase, _, name = key.partition(".")
+        if phase != PROTOCOLS[values["protocol"]].phase or name in TEACHER_KEYS:
+            raise IdleOverrideError(f"{key} cannot affect this run: its protocol has none.", key)
+    if keys:
+        named = [key for key in values if key in ("preset", "model", *keys)]
+        resolve_settings([f"{key}={values[key]}" for key in named], base_dir=Path.cwd())
+
+
 def _as_overrides(values: Values) -> list[str]:
-    return [f"{key}={value}" for key, value in values.items() if key != "protocol"]
+    others = ("protocol", *_of_protocol(values))
+    return [f"{key}={value}" for key, value in values.items() if key not in others]
 
 
 def _content(settings: Settings) -> dict[str, object]:

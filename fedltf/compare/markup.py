@@ -9,6 +9,7 @@ from server_app.report.page import Table
 
 # An underscore inside a word means nothing in Markdown, and every method's name has some.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
+_WIDEST = 70  # Characters across a page.
 _LATEX = str.maketrans(
     {
         **{special: f"\\{special}" for special in "&%$#_{}"},
@@ -44,7 +45,7 @@ def markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """It needs no package."""
+    """A table with many columns is scaled to the page, which needs the package graphicx."""
 
     def escaped(text: str) -> str:
         return _one_line(text).translate(_LATEX)
@@ -56,8 +57,14 @@ def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
         )
         caption = escaped(" ".join([f"{table.title}."] * bool(table.title) + [*notes]))
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{{_sides(table)}}}", r"\hline", header, r"\hline", *rows]
-        lines += [r"\hline", r"\end{tabular}", r"\end{table}", ""]
+        body = [rf"\begin{{tabular}}{{{_sides(table)}}}", r"\hline", header, r"\hline", *rows]
+        body += [r"\hline", r"\end{tabular}"]
+        if (
+            sum(max(map(len, each)) for each in zip(table.header, *table.rows, strict=True))
+            > _WIDEST
+        ):
+            body = [r"\resizebox{\linewidth}{!}{% Needs \usepackage{graphicx}.", *body, "}"]
+        lines += [*body, r"\end{table}", ""]
     return "\n".join(lines)
 
 

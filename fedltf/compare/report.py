@@ -1,6 +1,7 @@
 """A sweep's report.html."""
 
 import shlex
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -52,12 +53,25 @@ def verdict(sweep: Sweep, results: Sequence[Result]) -> str:
         if (spread := spread_of([each for each in some if each.values_of(others) in met], measure))
     }
     first, second, *_ = sorted(means, key=lambda rival: -means[rival])
+    conditions = len(grouped(results, others))
+    scope = ""
+    if len(met) < conditions:
+        scope = (
+            f" That is over the {len(met)} of {conditions} conditions in which all have a score."
+        )
     if round(means[first] - means[second], 2) == 0:
-        return f"{first} and {second} tie for the highest mean {name.lower()}, {means[first]:.2f}%."
+        top = f"{first} and {second} tie for the highest mean {name.lower()}, {means[first]:.2f}%."
+        return top + scope
     return (
         f"{first} has the highest mean {name.lower()}, {means[first]:.2f}%; "
-        f"{second} is next, with {means[second]:.2f}%."
+        f"{second} is next, with {means[second]:.2f}%.{scope}"
     )
+
+
+def _wrapped(text: str, width: int) -> str:
+    """Break a name between its settings, so that no value is cut out of it."""
+    words = " ".join(label(word, width) for word in text.split())
+    return textwrap.fill(words, width, break_on_hyphens=False)
 
 
 def _name(keys: Sequence[str], values: Sequence[str]) -> str:
@@ -85,7 +99,7 @@ def _against_noise(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
             continue
         series = grouped(some, rivals)
         names = [
-            label(_name(rivals, v) or own[0].run.cell.settings.method, _LONGEST_NAME)
+            _wrapped(_name(rivals, v) or own[0].run.cell.settings.method, _LONGEST_NAME)
             for v, own in series.items()
         ]
         picture = Picture(
@@ -122,10 +136,12 @@ def _ranking(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
         return []
     spreads.sort(key=lambda each: each[1][0])
     means, deviations, _ = zip(*(spread for _, spread in spreads), strict=True)
-    with drawing(picture := Picture("accuracy", name), 0.8 + 0.2 * len(spreads)) as axes:
+    names = [_wrapped(text, _LONGEST_NAME * 2 // 3) for text, _ in spreads]
+    lines = max(len(each.splitlines()) for each in names)
+    with drawing(picture := Picture("accuracy", name), 0.8 + 0.18 * lines * len(names)) as axes:
         places = range(len(spreads))
         axes.errorbar(means, places, xerr=deviations, **{**look(0), "linestyle": ""})
-        axes.set_yticks(places, [label(text, _LONGEST_NAME * 2 // 3) for text, _ in spreads])
+        axes.set_yticks(places, names)
         axes.set(xlabel=f"{name} (%)", ylim=(-0.5, len(spreads) - 0.5))
         axes.grid(axis="y", color="0.9")
     return [picture]

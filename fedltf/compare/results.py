@@ -35,7 +35,10 @@ class Result:
             summary["seconds"] + sum(p["seconds"] for p in phases if p["reused_from"]), 2
         )
         if run.cell.protocol:
-            return cls(run, status, run.evaluation["test_accuracy"], seconds=seconds)
+            scores = run.evaluation
+            return cls(
+                run, status, scores["test_accuracy"], seconds=round(seconds + scores["seconds"], 2)
+            )
         bests = [p["best_test_accuracy"] for p in phases if p["best_test_accuracy"] is not None]
         best = max(bests, default=None)
         return cls(
@@ -130,6 +133,8 @@ def table_notes(results: Sequence[Result]) -> list[str]:
     notes = ["Each cell is the mean ± the sample deviation over n seeds, after the last round."]
     if any(each.best_test_accuracy is not None for each in results):
         notes.append("The best round can be picked only with the test set.")
+    if headline(results)[0] != "Test accuracy":
+        notes.append("The held-out labels may themselves be wrong, and get any added noise too.")
     cells = [each.run.cell for each in results if each.run.cell.published is not None]
     if cells:
         notes.append("In brackets is the figure of Zhan et al. (ACML 2024).")

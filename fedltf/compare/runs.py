@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedltf.compare.grid import Cell, Sweep
+from fedltf.report import lacks_report
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError, FedLTFError
-from fedltf_core.fingerprint import run_fingerprint
+from fedltf_core.fingerprint import code_fingerprint, run_fingerprint
 from fedltf_core.weights import digest, pack
 from server_app.preflight import Plan, preflight
 from server_app.reuse import Recipe, hashed
@@ -40,14 +41,20 @@ class Run:
 
     @property
     def evaluation(self) -> dict[str, Any]:
+        """Its protocol's scores, if this code gave them."""
+        if not self.folder:
+            return {}
         try:
-            return (
-                dict(json.loads((self.folder.path / EVALUATION_FILE).read_bytes()))
-                if self.folder
-                else {}
-            )
+            scores = dict(json.loads((self.folder.path / EVALUATION_FILE).read_bytes()))
         except (FileNotFoundError, ValueError):
             return {}
+        return scores if scores.get("code") == evaluation_fingerprint() else {}
+
+    @property
+    def needs_work(self) -> bool:
+        if self.error or not self.folder:
+            return False
+        return self.status != "completed" or lacks_report(self.folder)
 
     @property
     def status(self) -> str:
@@ -59,11 +66,15 @@ class Run:
         return "pending" if status is None else "unfinished"
 
 
+def evaluation_fingerprint() -> str:
+    return code_fingerprint(packages=("fedltf",))
+
+
 def planned(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
     """Make a run's checks. Its folder's name holds a hash of its settings, data and code."""
     run = Run(cell, label_of(sweep, cell))
     try:
-        plan = preflight(cell.settings)
+        plan = preflight(cell.settings, needs_disk=False)  # It may be finished already.
         dataset = load_dataset(cell.settings.data)
         if cell.protocol and not len(dataset.test):
             raise DataError("A protocol needs a test set. Name one with data.test.")

@@ -50,7 +50,8 @@ class _Worker:
         order = {
             "folder": str(run.folder.path),
             "overrides": overrides,
-            "protocol": run.cell.protocol,
+            "protocol": None if run.evaluation else run.cell.protocol,
+            "protocol_overrides": run.cell.protocol_overrides,
         }
         with suppress(OSError):  # If it has died, that news is on its way.
             print(json.dumps(order), file=self._process.stdin, flush=True)

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import threading
+import time
 import traceback
 from pathlib import Path
 from queue import SimpleQueue
@@ -45,8 +46,9 @@ def main() -> None:
 
 
 def _carry_out(order: dict[str, Any]) -> None:
-    from fedltf.compare.runs import EVALUATION_FILE
+    from fedltf.compare.runs import EVALUATION_FILE, evaluation_fingerprint
     from fedltf.evaluate import evaluate
+    from fedltf.report import draw_again, lacks_report
     from fedltf.runtimes import run_in
     from fedltf_core.files import write_json
     from fedltf_core.settings.resolve import resolve_settings, resumed_settings
@@ -58,8 +60,13 @@ def _carry_out(order: dict[str, Any]) -> None:
         run_in(resolve_settings(overrides, base_dir=Path.cwd()), overrides)
     elif (folder.read_summary() or {}).get("status") != "completed":
         run_in(resumed_settings(folder.read_settings(), [], folder.path), [])
+    elif lacks_report(folder):
+        draw_again(folder)
     if order["protocol"]:
-        write_json(folder.path / EVALUATION_FILE, evaluate(folder.path, [], order["protocol"]))
+        began, precision = time.monotonic(), f"precision={folder.read_settings().precision}"
+        scores = evaluate(folder.path, [precision, *order["protocol_overrides"]], order["protocol"])
+        about = {"seconds": round(time.monotonic() - began, 2), "code": evaluation_fingerprint()}
+        write_json(folder.path / EVALUATION_FILE, scores | about)
 
 
 if __name__ == "__main__":

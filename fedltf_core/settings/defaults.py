@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import CONF_DIR
 from fedltf_core.settings.own_methods import OwnMethods, own_layers
+from fedltf_core.settings.phases import PHASE_KEYS
 from fedltf_core.settings.schema import Settings
 
 Tree = dict[str, Any]
@@ -53,6 +54,7 @@ def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
         tree = _with(rest, _method(method, own), rest)
         for layer in layers:
             tree = _with(tree, layer, rest)
+        ours = reduce(lambda under, layer: _with(under, layer, rest), layers, Tree())
         said = set(map(str, _with({}, layers[-1], rest)))
         resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except (HydraException, OmegaConfBaseException, AttributeError, TypeError, ValueError) as error:
@@ -60,16 +62,32 @@ def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
         raise SettingsError(f"{method}.yaml cannot be used. Correct it: {cause}") from None
     tree = {**cast(Tree, resolved), "method": method}
     _require_phases(tree, method, said)
+    _refuse_choices(tree, rest, method)
+    for name in tree["phases"]:  # One whose type has changed has no use for the old type's keys.
+        known = {*ours.get(name, ()), *(PHASE_KEYS.get(str(tree[name].get("type"))) or tree[name])}
+        tree[name] = {key: value for key, value in tree[name].items() if key in known}
     return tree
+
+
+def _refuse_choices(tree: Tree, rest: Tree, method: str) -> None:
+    for key, usual in rest.items():
+        if isinstance(usual, dict):
+            same = isinstance(tree[key], dict) and tree[key].get("type") == usual.get("type")
+        else:
+            same = key != "preset" or tree[key] == usual
+        if not same:
+            raise SettingsError(
+                f"{method}.yaml cannot choose the run's {key}. Take that out, and give it as an "
+                "override."
+            )
 
 
 def _with(tree: Tree, method: Tree, run: Tree) -> Tree:
     """Lay a method's blocks over a tree, and then its values for this run's choices."""
     blocks = {key: value for key, value in method.items() if key not in _TABLES}
-    by_preset = dict(method.get("by_preset", {}).get(run["preset"], {}))
-    by_ssl = by_preset.pop("by_ssl", {}).get(run["ssl"]["type"], {})
+    by_preset = method.get("by_preset", {}).get(run["preset"], {})
     by_model = method.get("by_model", {}).get(run["model"]["type"], {})
-    return reduce(_merged, [blocks, by_preset, by_ssl, by_model], tree)
+    return reduce(_merged, [blocks, by_preset, by_model], tree)
 
 
 def _merged(under: Tree, over: Tree) -> Tree:

@@ -43,7 +43,9 @@ def own_layers(method: str, own: Mapping[str, str]) -> Iterator[dict[Any, Any]]:
     content = OmegaConf.to_container(OmegaConf.create(own[method]))
     assert isinstance(content, dict)
     rest = {name: text for name, text in own.items() if name != method}
-    for parent in content.pop("defaults", None) or ():
+    if not isinstance(parents := content.pop("defaults", []), list):
+        raise SettingsError(f"{method}.yaml needs a list, as in `defaults: [fedavg, _self_]`.")
+    for parent in parents:
         if parent == method or (parent not in (*rest, *choices("method"), "_self_")):
             raise SettingsError(
                 f"{method}.yaml derives from {parent}, which is no other method. "

@@ -8,6 +8,7 @@ from fedltf_core.settings.phases import (
     DualSettings,
     FedLsrSettings,
     FinetuneSettings,
+    OwnSettings,
     PhaseSettings,
     PretrainSettings,
     SymmetricSettings,
@@ -22,6 +23,10 @@ _UNFIT_AGGREGATORS = {
     "fedcorr_preprocess": ((*_ROBUST, "momentum", "adam"), "its sites train one at a time"),
     "fedcorr_finetune": (_ROBUST, "it may find only one clean site"),
     "fednoro_train": (_ROBUST, "it weights each site, and that aggregator counts all alike"),
+}
+_FIELDS_OF_A_ROUND = {
+    *("format_version", "phase", "round", "seconds", "sites", "left_out"),
+    *("loss", "test_accuracy", "clean_loss", "corrupted_loss"),
 }
 _MUST_FOLLOW = {"fedcorr_finetune": "fedcorr_preprocess"}
 
@@ -74,6 +79,8 @@ def _conflict(
             f"{name}.rectify, {name}.beta and {name}.relabel_above need a teacher, and "
             f"{settings.method} trains none. Leave them off, or use method=fedltf."
         )
+    if isinstance(phase, OwnSettings) and (taken := _FIELDS_OF_A_ROUND & set(phase.reports)):
+        return f"{name}.reports cannot have {min(taken)}, which every round records. Rename it."
     if isinstance(phase, DualSettings):
         has_encoder = settings.model.name is not None or any(each.rounds for each in earlier)
         return _dual_conflict(name, phase, has_encoder)

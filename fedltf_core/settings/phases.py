@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, StrictBool, StrictInt
 
@@ -218,3 +218,10 @@ AnyPhase = Annotated[
     | OwnSettings,
     Field(discriminator="type"),
 ]
+
+PHASE_KEYS = {
+    get_args(kind.model_fields["type"].annotation)[0]: [
+        field.alias or name for name, field in kind.model_fields.items()
+    ]
+    for kind in get_args(get_args(AnyPhase)[0])
+}

@@ -83,4 +83,5 @@ def legend_columns(names: Sequence[str]) -> int:
 
 
 def legend_height(names: Sequence[str]) -> float:
-    return 0.2 * -(-len(names) // legend_columns(names))
+    lines = max((len(name.splitlines()) for name in names), default=0)
+    return 0.2 * lines * -(-len(names) // legend_columns(names))

@@ -54,7 +54,8 @@ def measure(folder: RunFolder, settings: Settings, dataset: Dataset, device: tor
     shares = {} if settings.sites_bring_data else deal(dataset, settings)
 
     def counts(labels: Labels) -> list[int]:
-        return list(np.bincount(labels[labels != NO_LABEL], minlength=classes).tolist())
+        # A table's true label may be none of the classes.
+        return list(np.bincount(labels[labels != NO_LABEL], minlength=classes)[:classes].tolist())
 
     found.given_counts = found.given_counts or {
         n: counts(s.given_labels) for n, s in shares.items()

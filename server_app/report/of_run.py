@@ -53,7 +53,7 @@ def _result(summary: Summary) -> str:
 
 
 def _setting(settings: Settings, summary: Summary) -> list[str]:
-    images = sum(site.images for site in summary.sites)
+    images = sum(site.trainable for site in summary.sites)
     sentences = [
         f"It trained {settings.model.type} on {images:,} images of {len(summary.classes)} classes "
         f"(data={settings.data.type}) at {len(summary.sites)} sites; "
@@ -62,7 +62,8 @@ def _setting(settings: Settings, summary: Summary) -> list[str]:
         f"{summary.hardware}.",
         *told_text(settings),
     ]
-    if balanced := summary.balanced_accuracy or summary.balanced_holdout_agreement:
+    balanced = summary.balanced_accuracy or summary.balanced_holdout_agreement
+    if balanced and summary.status == "completed":
         sentences.insert(0, f"With every class counting alike, that is {balanced:.2f}%.")
     # Their text may name files, which a report must not.
     counts = {"warnings": len(summary.warnings), "resumes": len(summary.resumes)}
@@ -91,6 +92,8 @@ def _classes(found: Diagnostics, summary: Summary) -> Section:
         matrix = np.array(found.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
         header = ["Class", "Test images", "Accuracy", "Precision"]
+        if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
+            texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
     elif found.holdout:
         counts = list(np.array(found.holdout))
         header = ["Class", "Held out", "Agreement", "Precision"]

@@ -50,10 +50,9 @@ class PassStrategy(PhaseStrategy):
 
     def sites_needed(self, step: Round) -> int:
         """The quorum is that of the whole pass, so a turn may be missed while it can be met."""
-        spare = self._sites - quorum(self.federation.settings, self._sites)
         if step.query:
-            return max(0, len(self.asked) - spare)
-        return int(self.state["missed"] >= spare)
+            return max(0, len(self.asked) - _spare_sites(self))
+        return int(self.state["missed"] >= _spare_sites(self))
 
     def options(self, step: Round, site: Site) -> dict[str, JsonValue]:
         return {"noise_estimate": self.state["estimates"].get(site.name, 0.0)}
@@ -120,10 +119,21 @@ class CleanSitesStrategy(CorrectedStrategy):
         if not step.query:
             return super().choose_sites(step)
         limit = self.settings.clean_up_to
-        return [site for site in self.federation.sites if self._estimate(site) > limit]
+        return [site for site in super().eligible_sites() if self._estimate(site) > limit]
+
+    def sites_needed(self, step: Round) -> int:
+        return max(int(step.trains), len(self.asked) - _spare_sites(self))
 
     def _estimate(self, site: Site) -> float:
-        return float(self.state["estimates"].get(site.name, 0))
+        measured = self.state["dimensions"]
+        unheard = bool(measured) and site.name not in measured  # It must not pass for clean.
+        return float(self.state["estimates"].get(site.name, unheard))
+
+
+def _spare_sites(strategy: PhaseStrategy) -> int:
+    """How many of all the sites may fail, though a round asks only some."""
+    sites = len(PhaseStrategy.eligible_sites(strategy))
+    return sites - quorum(strategy.federation.settings, sites)
 
 
 def _query(

@@ -8,6 +8,7 @@ from fedltf_core.settings.phases import PretrainSettings
 from server_app.strategies.base import PhaseStrategy
 from server_app.strategies.rounds import Round
 
+COLLAPSED = "Stage 1 collapsed"
 _COLLAPSED_BELOW = 0.1
 
 
@@ -52,6 +53,6 @@ class PretrainStrategy(PhaseStrategy):
         if missing_in_phase(self.name, "target_momentum", self.federation.settings):
             slower = ""
         return [
-            f"Stage 1 collapsed in round {step.number}: all images get nearly the same features "
+            f"{COLLAPSED} in round {step.number}: all images get nearly the same features "
             f"(spread {spread:.3f}). Lower {self.name}.lr or {self.name}.weight_decay{slower}."
         ]

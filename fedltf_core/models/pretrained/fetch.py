@@ -1,6 +1,7 @@
 """Get a pretrained backbone from the Hugging Face hub or a folder. Only the server does."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -121,3 +122,11 @@ def _from_transformers(
         first_token=bool(loading["missing_keys"]),
     )
     return spec, network
+
+
+def is_cached(name: str) -> bool:
+    """Say whether the hub's cache holds a model of that name."""
+    with suppress(SettingsError, ValueError):
+        hub = import_extra("huggingface_hub", "pretrained")
+        return isinstance(hub.try_to_load_from_cache(_source(name), "config.json"), str)
+    return False
