@@ -208,7 +208,7 @@ def test_a_run_skips_a_few_unreadable_files_and_stops_at_more(tmp_path):
         ("data=folder data.path=absent", "does not exist"),
         ("data=folder data.path=images/bag/scan0.png", "is a file"),
         ("data=folder data.path=.", "never written to"),
-        ("data=folder data.path=images noise.rate=0.2", "needs noise=asymmetric or noise=sym"),
+        ("data=folder data.path=images noise.rate=0.2", "needs one of noise=andc, noise=asym"),
         ("data=folder data.path=images noise=asymmetric", "no class map"),
         ("data=folder data.path=images data.test=images", "data.path itself"),
         ("data=folder data.path=images data.test=images/bag", "no class folders"),

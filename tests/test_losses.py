@@ -1,6 +1,6 @@
 import pytest
 import torch
-from fedltf_core.models.byol import follow
+from fedltf_core.models.online import follow
 from support import settings_for
 from torch import nn
 from torch.nn.functional import cross_entropy

@@ -32,8 +32,12 @@ CONDITIONS = {
     "dirichlet": ("partition=dirichlet",),
     "partial": ("federation.fraction=0.6",),
 }
-# A network so little trained is sure of nothing, so the usual threshold changes no label.
-NEEDS = {"method=fedltf_label_correction": ("finetune.relabel_above=0.1",)}
+NEEDS = {
+    # A network so little trained is sure of nothing, so the usual threshold changes no label.
+    "method=fedltf_label_correction": ("finetune.relabel_above=0.1",),
+    # The proximal term is zero in a round's first step, so there must be a second.
+    **dict.fromkeys(("method=fedavg", "method=fedprox"), ("train.batch_size=8",)),
+}
 
 
 def fingerprint(folder):

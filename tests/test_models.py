@@ -1,6 +1,6 @@
 import pytest
 import torch
-from fedltf_core.models.byol import OnlineNetwork
+from fedltf_core.models.online import OnlineNetwork
 from support import same_weights, settings_for
 
 from fedltf_core.models import BACKBONES, ModelSpec, Network, blank_network
@@ -20,7 +20,8 @@ def test_any_channel_count_and_size_works(architecture, channels, side):
 
 def test_resnet18_is_the_papers():
     network = Network(spec("resnet18", 3, 32))
-    online = OnlineNetwork(network, settings_for("preset=paper").phases["pretrain"])
+    paper = settings_for("preset=paper")
+    online = OnlineNetwork(network, paper.phases["pretrain"], paper.ssl)
 
     assert sum(parameter.numel() for parameter in network.parameters()) == 11_173_962
     heads = [*online.encoder[1], *online.predictor]

@@ -26,6 +26,7 @@ def test_the_run_folder_is_complete(finished):
     }
     assert files == {
         *("config.yaml", "metrics.jsonl", "summary.json", "model.safetensors"),
+        *("diagnostics.json", "checkpoints/pretrain.json"),
         *(f"checkpoints/{phase}.safetensors" for phase in ("pretrain", "probe", "finetune")),
         *(
             f"sites/site-0{index}/{name}"
@@ -92,6 +93,7 @@ def test_the_same_seed_gives_the_same_weights_and_leaves_global_randomness_alone
 @pytest.mark.parametrize("method", ["fedltf", "fedavg"])
 def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, method):
     job = ["method=fedavg", "train.local_epochs=25"] if method == "fedavg" else []
+    job.append("data.image_size=8")
     honest = train(*job)
 
     def with_other_truth(dataset, settings, only=None):
@@ -104,7 +106,9 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
         dataset = load_dataset(settings)
         train_split = dataclasses.replace(dataset.train, labels=(dataset.train.labels + 1) % 10)
         test = dataclasses.replace(
-            dataset.test, images=255 - dataset.test.images, labels=np.roll(dataset.test.labels, 1)
+            dataset.test,
+            images=255 - dataset.test.images[np.arange(100)],
+            labels=np.roll(dataset.test.labels, 1),
         )
         return dataclasses.replace(dataset, train=train_split, test=test)
 

@@ -199,7 +199,9 @@ def test_the_docs_name_every_setting():
     names = {
         key.rpartition(".")[2] for run in runs for key in leaves(settings_for(*run).as_written())
     }
-    assert [name for name in names - {"type", "phases"} if f"{name}`" not in page] == []
+    assert [
+        name for name in names - {"type", "phases", "overrides"} if f"{name}`" not in page
+    ] == []
 
 
 @pytest.mark.parametrize(
