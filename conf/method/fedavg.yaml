@@ -16,11 +16,12 @@ train:
   weight_decay: 5.0e-4
 
 # The rounds of quick and cpu take about as long as FedLTF's three stages.
+# A method that derives from this one inherits them, and quick's lr too.
 by_preset:
   smoke:
     train: {rounds: 2, local_epochs: 1, batch_size: 64}
   quick:
-    train: {rounds: 59, local_epochs: 1, batch_size: 64}
+    train: {rounds: 59, local_epochs: 1, batch_size: 64, lr: 0.003}
   cpu:
     train: {rounds: 37, local_epochs: 1, batch_size: 64}
 

@@ -7,3 +7,9 @@ defaults:
 method: fedcoravg
 train:
   selector: none
+
+by_preset:
+  quick:
+    train: &short {beta: 1.0}
+  cpu:
+    train: *short

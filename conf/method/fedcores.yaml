@@ -15,3 +15,16 @@ train:
   ramp: 0.02
   neighbours: 10
   pull: 1.0
+
+by_preset:
+  quick:
+    train: &short
+      batch_size: 32
+      lr: 0.01
+      schedule: cosine
+      warmup: 0.1
+      beta: 1.5
+      ramp: 0.1
+      neighbours: 20
+  cpu:
+    train: *short

@@ -34,7 +34,7 @@ train:
 
 by_preset:
   quick:
-    preprocess: {<<: &short {local_epochs: 1, batch_size: 32}, rounds: 5}
+    preprocess: {<<: &short {local_epochs: 1, batch_size: 32, lr: 0.005}, rounds: 5}
     finetune: {<<: *short, rounds: 30}
     train: {<<: *short, rounds: 30}
   smoke:

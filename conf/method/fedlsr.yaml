@@ -17,6 +17,6 @@ train:
 
 by_preset:
   quick:
-    train: {rounds: 30}
+    train: {<<: &short {batch_size: 32, lr: 0.07}, rounds: 30}
   cpu:
-    train: {rounds: 19}
+    train: {<<: *short, rounds: 19}

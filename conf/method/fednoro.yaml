@@ -27,13 +27,13 @@ train:
 by_preset:
   quick:
     warmup: {<<: &short {local_epochs: 1, batch_size: 64}, rounds: 6}
-    train: {<<: *short, rounds: 46}
+    train: {<<: *short, rounds: 46, schedule: cosine, ramp: 0.1}
   smoke:
     warmup: {<<: *short, rounds: 1}
     train: {<<: *short, rounds: 2}
   cpu:
     warmup: {<<: *short, rounds: 4}
-    train: {<<: *short, rounds: 28}
+    train: {<<: *short, rounds: 28, schedule: cosine, ramp: 0.1}
 
 by_model:
   pretrained:

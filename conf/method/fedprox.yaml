@@ -8,3 +8,9 @@ method: fedprox
 train:
   type: fedprox
   mu: 0.01
+
+by_preset:
+  quick:
+    train: &short {mu: 1.0}
+  cpu:
+    train: *short

@@ -10,3 +10,9 @@ train:
   alpha: 0.1
   beta: 1.0
   log_zero: -9.210340371976184  # ln 0.0001
+
+by_preset:
+  quick:
+    train: &short {lr: 0.01, schedule: cosine}
+  cpu:
+    train: *short
