@@ -1,10 +1,11 @@
 """A deployed site's own record of everything that it sent."""
 
 import json
+import math
 from datetime import UTC, datetime
 from pathlib import Path
 
-from flwr.app import Message
+from flwr.app import Array, Message
 
 from fedltf_core.files import FORMAT_VERSION
 
@@ -26,11 +27,7 @@ def log_sent(folder: Path, reply: Message, **about: object) -> None:
             f"{group}/{name}": {
                 "shape": array.shape,
                 "bytes": len(array.data),
-                **(
-                    {"values": values.tolist()}
-                    if (values := array.numpy()).size <= _MOST_VALUES_SHOWN
-                    else {}
-                ),
+                **({"values": array.numpy().tolist()} if _is_small(array) else {}),
             }
             for group, record in reply.content.array_records.items()
             for name, array in record.items()
@@ -38,3 +35,7 @@ def log_sent(folder: Path, reply: Message, **about: object) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(line) + "\n")
+
+
+def _is_small(array: Array) -> bool:
+    return math.prod(array.shape) <= _MOST_VALUES_SHOWN

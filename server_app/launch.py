@@ -46,7 +46,7 @@ def run_method(grid: Grid, launch: Launch) -> None:
 
 
 def _start(launch: Launch, exchange: Exchange, started: float) -> None:
-    check_machine(launch.settings)
+    check_machine(launch.settings)  # Before any wait for deployed sites.
     plan, roster = _plan(launch, exchange, None)
     folder = RunFolder(plan.settings.output_dir)
     with folder.claimed(plan.settings):

@@ -14,6 +14,7 @@ from fedltf_core.settings.resolve import resolve_settings
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 NO_REPORT = "report.draw=false"  # Drawing takes longer than a tiny run.
+EIGHT_PX = "data.image_size=8"  # A tenth of the work, where accuracy does not matter.
 TINY = ("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu", NO_REPORT)
 
 

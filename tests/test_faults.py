@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import TINY, metrics_of, same_weights, summary_of, weights_of
+from support import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
 
 import fedltf
 from client_app.app import describe_without_paths
@@ -92,7 +92,7 @@ def test_when_every_site_fails_the_run_fails_with_the_cause_and_keeps_its_stages
     with pytest.raises(
         fedltf.RunError, match=r"finetune round 1/2.*site-03: MemoryError: out of memory"
     ):
-        fedltf.run(*TINY, f"output_dir={tmp_path}")
+        fedltf.run(*TINY, EIGHT_PX, f"output_dir={tmp_path}")
 
     assert summary_of(tmp_path)["status"] == "failed"
     assert "out of memory" in summary_of(tmp_path)["error"]
@@ -120,7 +120,7 @@ def test_sites_of_one_three_and_one_more_than_a_batch_give_no_nan(train, monkeyp
     monkeypatch.setattr(shares, "partition", lambda *_: np.split(np.arange(13), [1, 4]))
     phases = ["train"] if method == "fedavg" else ["pretrain", "probe", "finetune"]
 
-    result = train(f"method={method}", *(f"{phase}.batch_size=8" for phase in phases))
+    result = train(EIGHT_PX, f"method={method}", *(f"{phase}.batch_size=8" for phase in phases))
 
     assert [site["images"] for site in result.summary["sites"]] == [1, 3, 9]
     assert all(len(r["sites"]) == 3 and math.isfinite(r["loss"]) for r in metrics_of(result.folder))
@@ -154,10 +154,10 @@ def test_damaged_caches_are_rebuilt_to_the_same_result(finished, train, monkeypa
 
 
 def test_a_site_that_lost_its_target_says_so_and_starts_afresh(train, monkeypatch):
-    reset = train("pretrain.reset_target=true")
+    reset = train(EIGHT_PX, "pretrain.reset_target=true")
     after_every(monkeypatch, ["byol"], lambda root: shutil.rmtree(root / "state"))
 
-    result = train()
+    result = train(EIGHT_PX)
 
     assert "site-00: its state of round 1 is gone" in result.summary["warnings"][0]
     assert same_weights(weights_of(result.folder), weights_of(reset.folder))
@@ -189,7 +189,7 @@ def test_frozen_outputs_are_computed_once_per_site(train, monkeypatch):
         return honest(self, module, images)
 
     monkeypatch.setattr(Hardware, "outputs", counted)
-    train("probe.rounds=3", "finetune.rounds=3")
+    train(EIGHT_PX, "probe.rounds=3", "finetune.rounds=3")
 
     assert sizes.count(60) == 4 * 3  # Features, teacher logits and suspects, at four sites.
     assert sizes.count(100) == 1 + 3  # The test set: once while frozen, then every round.
@@ -209,7 +209,7 @@ def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):
         return honest(job)
 
     monkeypatch.setitem(TASKS, "prepare", under_a_server_with_a_gpu)
-    warning = train("method=fedavg").summary["warnings"][0]
+    warning = train(EIGHT_PX, "method=fedavg").summary["warnings"][0]
 
     assert "site-03: training runs on cpu" in warning
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from fedltf_core.models.online import follow
 from support import settings_for
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -9,6 +8,7 @@ from client_app.tasks.finetune import taught_loss
 from fedltf_core.losses.byol import byol_loss
 from fedltf_core.losses.distillation import distillation_loss
 from fedltf_core.losses.rectified import rectified_cross_entropy
+from fedltf_core.models.online import follow
 
 STUDENT = torch.tensor([[2.0, 1, 0], [0, 1, 3]])
 TEACHER = torch.tensor([[1.0, 2, 0], [0, 0, 1]])

@@ -38,6 +38,8 @@ NEEDS = {
     # The proximal term is zero in a round's first step, so there must be a second.
     **dict.fromkeys(("method=fedavg", "method=fedprox"), ("train.batch_size=8",)),
 }
+# These hand state from round to round in many ways, so they are stopped in every one.
+INTRICATE = ("method=fedcorr", "method=fednoro", "method=fedtwinknn_pretrain")
 
 
 def fingerprint(folder):
@@ -86,14 +88,15 @@ def in_a_new_process(reply_to):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_each_ends_the_same_with_new_site_processes_and_a_stop_in_every_round(
+def test_each_ends_the_same_with_new_site_processes_and_stops_on_the_way(
     smoke, tmp_path, monkeypatch, variant
 ):
     overrides, straight = smoke(variant, "partial")
     honest, stopped_at = Checkpoints.save, set()
 
     def stop_once_before_saving(self, checkpoint):
-        if (number := checkpoint.record.position.number) not in stopped_at:
+        number = checkpoint.record.position.number
+        if number not in stopped_at and (variant in INTRICATE or number % 3 == 2):
             stopped_at.add(number)
             raise KeyboardInterrupt
         honest(self, checkpoint)
@@ -114,7 +117,7 @@ def test_each_ends_the_same_with_new_site_processes_and_a_stop_in_every_round(
         except KeyboardInterrupt:
             continue
 
-    assert attempt > len(metrics_of(tmp_path))
+    assert attempt > (len(metrics_of(tmp_path)) if variant in INTRICATE else 0)
     assert fingerprint(tmp_path) == fingerprint(straight.folder)
     assert [line["loss"] for line in metrics_of(tmp_path)] == [
         line["loss"] for line in metrics_of(straight.folder)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from fedltf_core.models.online import OnlineNetwork
 from support import same_weights, settings_for
 
 from fedltf_core.models import BACKBONES, ModelSpec, Network, blank_network
+from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.weights import digest, pack, unpack
 
 

@@ -8,7 +8,17 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import BIN, NO_REPORT, TINY, command, metrics_of, same_weights, summary_of, weights_of
+from support import (
+    BIN,
+    EIGHT_PX,
+    NO_REPORT,
+    TINY,
+    command,
+    metrics_of,
+    same_weights,
+    summary_of,
+    weights_of,
+)
 
 import fedltf
 from client_app import shares
@@ -93,7 +103,7 @@ def test_the_same_seed_gives_the_same_weights_and_leaves_global_randomness_alone
 @pytest.mark.parametrize("method", ["fedltf", "fedavg"])
 def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, method):
     job = ["method=fedavg", "train.local_epochs=25"] if method == "fedavg" else []
-    job.append("data.image_size=8")
+    job.append(EIGHT_PX)
     honest = train(*job)
 
     def with_other_truth(dataset, settings, only=None):
@@ -160,7 +170,13 @@ def test_a_site_first_sampled_in_mid_phase_is_sent_what_it_lacks(train):
         assert any(sites != sampled[0] for sites in sampled)
 
 
-FEW = ("precision=fp32", "data.train_images=40", "data.test_images=10", "partition.sites=2")
+FEW = (
+    EIGHT_PX,
+    "precision=fp32",
+    "data.train_images=40",
+    "data.test_images=10",
+    "partition.sites=2",
+)
 
 
 @pytest.fixture(scope="module")

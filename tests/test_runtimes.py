@@ -8,7 +8,17 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import BIN, ROOT, TINY, command, same_weights, settings_for, summary_of, weights_of
+from support import (
+    BIN,
+    EIGHT_PX,
+    ROOT,
+    TINY,
+    command,
+    same_weights,
+    settings_for,
+    summary_of,
+    weights_of,
+)
 
 import fedltf
 from fedltf.processes import free_port, stop_processes_of
@@ -17,7 +27,7 @@ from fedltf.runtimes.staging import BUNDLED
 
 pytestmark = pytest.mark.slow
 
-JOB = (*TINY, "federation.fraction=0.75", "partition=dirichlet")
+JOB = (*TINY, EIGHT_PX, "federation.fraction=0.75", "partition=dirichlet")
 
 
 @pytest.fixture(scope="module")
