@@ -13,9 +13,12 @@ from matplotlib.figure import Figure
 
 from fedltf_core.events import printable
 
-# Okabe and Ito's palette, without the yellow that vanishes on paper.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^DvP*X<>"
+# Okabe and Ito's palette without the yellow, which vanishes on paper; then three more.
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#999933", "#882255", "#888888"),
+)
+_MARKERS = "os^DvP*X<"
 _DASHES = ("-", "--", "-.", ":")
 _WIDTH_INCHES = 4.4
 _LONGEST_LABEL = 16

@@ -29,6 +29,7 @@ h1 { font-size: 1.5rem; line-height: 1.25; margin: .5rem 0 }
 h2 { font-size: 1.15rem; border-bottom: 1px solid #ccc; margin: 2rem 0 .75rem }
 .figures { display: grid; gap: 1.5rem 2rem; margin: 1rem 0;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 20rem), 1fr)) }
+.figures:not(:has(*)) { display: none }
 figure { margin: 0; min-width: 0 }
 svg { width: 100%; height: auto; display: block }
 figure b, caption { font-weight: 600; text-align: left }
@@ -59,7 +60,7 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
 {% for text in section.texts %}<p>{{ text }}</p>{% endfor %}
 {% if section.command %}<pre>{{ section.command }}</pre>{% endif %}
-{% if section.pictures %}
+{% set beside = section.pictures|length == 1 and section.tables %}
 <div class="figures">
 {% for picture in section.pictures %}
 <figure><b>{{ picture.title }}</b>
@@ -67,8 +68,7 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% if picture.caption %}<figcaption>{{ picture.caption }}</figcaption>{% endif %}
 </figure>
 {% endfor %}
-</div>
-{% endif %}
+{% if not beside %}</div>{% endif %}
 {% for table in section.tables %}
 <div class="table" tabindex="0"><table>
 {% if table.title %}<caption>{{ table.title }}</caption>{% endif %}
@@ -82,6 +82,7 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% endfor %}
 </table></div>
 {% endfor %}
+{% if beside %}</div>{% endif %}
 {% endfor %}
 <footer>FedLTF {{ version }}. Each figure is also an SVG file in figures/.</footer>
 </html>
