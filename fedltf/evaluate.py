@@ -85,9 +85,9 @@ def _judge_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict
 
 
 def _training_settings(model: Path, spec: ModelSpec, overrides: Sequence[str]) -> Settings:
-    """FedLTF's own stages 2 and 3, at the preset and the seed of the model's run."""
+    """FedLTF's own stages 2 and 3, at the preset, seed and precision of the model's run."""
     run = RunFolder(model).read_settings() if model.is_dir() else None
-    inherited = [f"preset={run.preset}", f"seed={run.seed}"] if run else []
+    inherited = [f"{key}={getattr(run, key)}" for key in ("preset", "seed", "precision") if run]
     for key in split_overrides(overrides):
         if key.rpartition(".")[2] in TEACHER_KEYS:
             raise SettingsError(f"{key} cannot affect a protocol, which has no teacher. Drop it.")

@@ -9,7 +9,7 @@ from types import ModuleType
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.catalogue import CONF_DIR
 from fedltf_core.settings.phases import OwnSettings
-from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.schema import UNWEIGHTED_AGGREGATORS, Settings
 
 _LEADING_ARGUMENTS = {"train": ("site",), "weigh": ("images", "reported")}
 
@@ -20,6 +20,15 @@ def code_file(name: str, config_dir: Path | None) -> Path:
     if found := next((file for file in files if file.is_file()), None):
         return found
     raise SettingsError(f"The code of the method is not there. Put it in {files[-1]}")
+
+
+def pinned_digest(name: str, config_dir: Path | None) -> str:
+    """Hash the code for a new run. A stale copy in the bundle must not pass for the user's file."""
+    used, theirs = code_file(name, config_dir), (config_dir or CONF_DIR) / "method" / f"{name}.py"
+    digest = code_digest(used.read_bytes())
+    if theirs.is_file() and code_digest(theirs.read_bytes()) != digest:
+        raise SettingsError(f"{used} differs from {theirs}. Copy yours over it, or remove it.")
+    return digest
 
 
 def code_digest(source: bytes) -> str:
@@ -43,12 +52,21 @@ def load_code(phase: OwnSettings, config_dir: Path | None) -> ModuleType:
 
 
 def check_code(settings: Settings) -> None:
-    for phase in settings.phases.values():
-        if isinstance(phase, OwnSettings):
-            _check(phase, settings.config_dir)
+    for name, phase in settings.phases.items():
+        if not isinstance(phase, OwnSettings):
+            continue
+        module, aggregator = (
+            _checked(phase, settings.config_dir),
+            settings.aggregator.in_phase(name),
+        )
+        if hasattr(module, "weigh") and aggregator.type in UNWEIGHTED_AGGREGATORS:
+            raise SettingsError(
+                f"aggregator={aggregator.type} counts all sites alike, so it cannot serve weigh "
+                f"in {phase.code}.py. Drop one of them."
+            )
 
 
-def _check(phase: OwnSettings, config_dir: Path | None) -> None:
+def _checked(phase: OwnSettings, config_dir: Path | None) -> ModuleType:
     try:
         module = load_code(phase, config_dir)
     except SettingsError:
@@ -68,3 +86,4 @@ def _check(phase: OwnSettings, config_dir: Path | None) -> None:
             raise SettingsError(
                 f"{phase.code}.py needs `def {name}({wanted})`, to match the phase's options."
             ) from None
+    return module

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from statistics import fmean, stdev
 
 import psutil
@@ -89,7 +90,11 @@ def test_a_killed_worker_and_then_a_killed_sweep_end_with_the_same_results(eight
         finally:
             sweep.kill()
     orphan.resume()
-    orphan.wait(60)
+    deadline = time.monotonic() + 60
+    with suppress(psutil.NoSuchProcess):
+        while orphan.status() != psutil.STATUS_ZOMBIE:  # In a container nothing may reap it.
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
     assert [row["status"] for row in rows_in(tmp_path)] == ["failed", "pending", "pending"]
     assert "Its process died" in rows_in(tmp_path)[0]["error"]
 

@@ -103,8 +103,11 @@ def test_it_resumes_with_its_memory_but_not_with_other_code(
 def test_a_staged_app_carries_the_code(mine, folder, tmp_path, monkeypatch):
     run = settings_for(mine, "method=gce")
     app = stage_app(tmp_path / "app", run, {})
-    shutil.rmtree(folder)
     monkeypatch.setattr(own_code, "CONF_DIR", app / "conf")
+    (folder / "gce.py").write_text("# Edited since.")
+    with pytest.raises(fedltf.SettingsError, match="differs from"):
+        settings_for(mine, "method=gce")
+    shutil.rmtree(folder)
     assert own_code.load_code(run.phases["train"], None).weigh(10, {"belief": 0.4}, q=1) == 5
 
 
@@ -132,6 +135,8 @@ def test_a_staged_app_carries_the_code(mine, folder, tmp_path, monkeypatch):
             "defaults: [fedavg]\ntrain: {type: own, code: gce, reports: [loss]}",
             "Rename it",
         ),
+        ("gce.yaml", "defaults: [fedavg]\nby_preset: {papr: {}}", "Did you mean paper?"),
+        ("gce.yaml", "defaults: [fedavg]\ntrain: {lr: '${train'}", "gce.yaml cannot be used"),
         ("fedavg.yaml", "a: 1", "name of a built-in method"),
         ("gce.py", "def train(:", "SyntaxError"),
         ("gce.py", "import not_there", "No module named 'not_there'"),
@@ -150,13 +155,14 @@ def test_a_faulty_file_is_refused_before_training(mine, folder, tmp_path, name, 
     [
         ("method=gce train.options.q=high", "like 0.7"),
         ("method=gce train.options.p=1", "Did you mean train.options.q?"),
+        ("method=gce aggregator=median", "cannot serve weigh"),
         ("method=gec", "Did you mean gce?"),
         ("method=fedavg", "config_dir cannot affect"),
         ("config_dir=/nowhere", "holds no method/NAME.yaml"),
     ],
 )
 def test_a_bad_override_is_refused(mine, overrides, message):
-    assert message in refusal("run", mine, *overrides.split())
+    assert message in refusal("run", "--dry-run", mine, *overrides.split())
 
 
 WORDS = st.sampled_from(

@@ -156,9 +156,11 @@ def test_ray_stays_on_loopback_and_survives_an_interrupt_and_a_dead_worker(tmp_p
         assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
 
     def kill_the_worker(run, family):
-        next(
-            process for process in family if "ray::ClientApp" in " ".join(process.cmdline())
-        ).kill()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):  # Some of them are short-lived.
+                if "ray::ClientApp" in " ".join(process.cmdline()):
+                    return process.kill()
+        pytest.fail("No Ray worker was found.")
 
     assert until_a_round("run", *job, "runtime=ray", "output_dir=run", then=interrupt)[:2] == (
         130,

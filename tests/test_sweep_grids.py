@@ -75,6 +75,8 @@ def test_an_override_goes_to_the_runs_that_it_can_affect_and_equal_runs_are_one(
         ("seed=0,", "an empty value"),
         ("experiment=table9", "The choices are"),
         ("experiment=table4 noise=symmetric noise.rate=0.4", "has no run with all of"),
+        ("experiment=table4 noise=symmetric noise.rate=0.4,0.7", "no run with noise.rate=0.4"),
+        ("experiment=table3 protocol=linear finetune.lr=1", "cannot affect any"),
         ("protocol=lineer", "Did you mean linear?"),
     ],
 )

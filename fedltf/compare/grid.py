@@ -53,7 +53,7 @@ class Cell:
     @property
     def identity(self) -> str:
         return json.dumps(
-            [_content(self.settings), self.protocol, sorted(self.protocol_overrides)],
+            [content_of(self.settings), self.protocol, sorted(self.protocol_overrides)],
             sort_keys=True,
         )
 
@@ -98,8 +98,13 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
             f"experiment={name} has no run with all of {' '.join(typed)}. Drop one."
         )
     for pair in ((key, value) for key, values in lists.items() for value in values):
-        if pair in idle and pair not in used:
+        if pair in used:
+            continue
+        if pair in idle:
             raise SettingsError(str(idle[pair]).replace("this run", "any of these runs", 1))
+        raise SettingsError(
+            f"experiment={name} has no run with {'='.join(pair)} among these. Drop that value."
+        )
     return Sweep(
         list(cells.values()), _varying(experiment, lists), place.output_dir, experiment, typed
     )
@@ -180,6 +185,8 @@ def _as_overrides(values: Values) -> list[str]:
     return [f"{key}={value}" for key, value in values.items() if key not in others]
 
 
-def _content(settings: Settings) -> dict[str, object]:
+def content_of(settings: Settings) -> dict[str, object]:
+    """Return the settings that decide what a run does."""
     written = leaves(settings.as_written())
-    return {key: value for key, value in written.items() if key not in ("output_dir", "overrides")}
+    places = ("output_dir", "overrides", "pretrain.from")
+    return {key: value for key, value in written.items() if key not in places}

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 import torch
 
+from fedltf.compare.grid import content_of
 from fedltf.compare.runs import Run
 from fedltf.compare.worker import FREE
 from fedltf.processes import NO_TELEMETRY
@@ -50,6 +51,7 @@ class _Worker:
         order = {
             "folder": str(run.folder.path),
             "overrides": overrides,
+            "settings": content_of(run.cell.settings),
             "protocol": None if run.evaluation else run.cell.protocol,
             "protocol_overrides": run.cell.protocol_overrides,
         }
@@ -135,7 +137,7 @@ def _startable(
 def _note_death(worker: _Worker) -> None:
     worker.dismiss()
     code = worker.wait()
-    if run := worker.run:
+    if (run := worker.run) and run.status != "completed":  # Else it died drawing the report.
         assert run.folder is not None
         why = f"Its process died with code {code}, perhaps for lack of memory."
         run.error = RunError(" ".join([why, *worker.last_words]))

@@ -9,11 +9,12 @@ import signal
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from fedltf_core.errors import FedLTFError
+from fedltf_core.errors import FedLTFError, SettingsError
 from fedltf_core.events import Event, emit, listening, print_encoded
 
 FREE = Event("note", "The worker is free.")
@@ -46,6 +47,7 @@ def main() -> None:
 
 
 def _carry_out(order: dict[str, Any]) -> None:
+    from fedltf.compare.grid import content_of
     from fedltf.compare.runs import EVALUATION_FILE, evaluation_fingerprint
     from fedltf.evaluate import evaluate
     from fedltf.report import draw_again, lacks_report
@@ -57,14 +59,18 @@ def _carry_out(order: dict[str, Any]) -> None:
     folder = RunFolder(Path(order["folder"]))
     if not folder.holds_a_run:
         overrides = [*order["overrides"], f"output_dir={folder.path}"]
-        run_in(resolve_settings(overrides, base_dir=Path.cwd()), overrides)
+        settings = resolve_settings(overrides, base_dir=Path.cwd())
+        if content_of(settings) != order["settings"]:
+            raise SettingsError("Its method's files have changed since the sweep began.")
+        run_in(settings, overrides)
     elif (folder.read_summary() or {}).get("status") != "completed":
         run_in(resumed_settings(folder.read_settings(), [], folder.path), [])
     elif lacks_report(folder):
-        draw_again(folder)
+        with suppress(Exception):  # The run keeps its score; `fedltf report` shows the cause.
+            draw_again(folder)
     if order["protocol"]:
-        began, precision = time.monotonic(), f"precision={folder.read_settings().precision}"
-        scores = evaluate(folder.path, [precision, *order["protocol_overrides"]], order["protocol"])
+        began = time.monotonic()
+        scores = evaluate(folder.path, order["protocol_overrides"], order["protocol"])
         about = {"seconds": round(time.monotonic() - began, 2), "code": evaluation_fingerprint()}
         write_json(folder.path / EVALUATION_FILE, scores | about)
 

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedltf_core.errors import SettingsError, suggestion
-from fedltf_core.settings.catalogue import CONF_DIR
+from fedltf_core.settings.catalogue import CONF_DIR, choices
 from fedltf_core.settings.own_methods import OwnMethods, own_layers
 from fedltf_core.settings.phases import PHASE_KEYS
 from fedltf_core.settings.schema import Settings
@@ -49,10 +49,11 @@ def defaults_for(chosen: Mapping[str, str], own: OwnMethods = ()) -> Tree:
 
 def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
     """What a user's file says wins over the presets of the methods that it derives from."""
-    layers = list(own_layers(method, dict(own)))
     try:
+        layers = list(own_layers(method, dict(own)))
         tree = _with(rest, _method(method, own), rest)
         for layer in layers:
+            _refuse_unknown_choices(layer, method)
             tree = _with(tree, layer, rest)
         ours = reduce(lambda under, layer: _with(under, layer, rest), layers, Tree())
         said = set(map(str, _with({}, layers[-1], rest)))
@@ -67,6 +68,15 @@ def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
         known = {*ours.get(name, ()), *(PHASE_KEYS.get(str(tree[name].get("type"))) or tree[name])}
         tree[name] = {key: value for key, value in tree[name].items() if key in known}
     return tree
+
+
+def _refuse_unknown_choices(layer: Tree, method: str) -> None:
+    for table in _TABLES:
+        known = choices(table.removeprefix("by_"))
+        if wrong := [str(name) for name in layer.get(table, {}) if name not in known]:
+            raise SettingsError(
+                f"{method}.yaml has {wrong[0]} under {table}. {suggestion(wrong[0], known)}"
+            )
 
 
 def _refuse_choices(tree: Tree, rest: Tree, method: str) -> None:

@@ -13,16 +13,21 @@ from fedltf_core.settings.phases import (
     PretrainSettings,
     SymmetricSettings,
 )
-from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.schema import UNWEIGHTED_AGGREGATORS, Settings
 
 _GREY_DATA = ("sample", "mnist", "fashion_mnist")
 _CLEAN_DATA = (*_GREY_DATA, "cifar10", "cifar100")
-_ROBUST = ("median", "trimmed_mean", "krum")
 # By kind of phase: the aggregators that it cannot use, and why.
 _UNFIT_AGGREGATORS = {
-    "fedcorr_preprocess": ((*_ROBUST, "momentum", "adam"), "its sites train one at a time"),
-    "fedcorr_finetune": (_ROBUST, "it may find only one clean site"),
-    "fednoro_train": (_ROBUST, "it weights each site, and that aggregator counts all alike"),
+    "fedcorr_preprocess": (
+        (*UNWEIGHTED_AGGREGATORS, "momentum", "adam"),
+        "its sites train one at a time",
+    ),
+    "fedcorr_finetune": (UNWEIGHTED_AGGREGATORS, "it may find only one clean site"),
+    "fednoro_train": (
+        UNWEIGHTED_AGGREGATORS,
+        "it weights each site, and that aggregator counts all alike",
+    ),
 }
 _FIELDS_OF_A_ROUND = {
     *("format_version", "phase", "round", "seconds", "sites", "left_out"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
-from fedltf_core.own_code import code_digest, code_file
+from fedltf_core.own_code import pinned_digest
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import Tree, defaults_for, leaves
 from fedltf_core.settings.own_methods import OwnMethods, read_own_methods
@@ -29,6 +29,7 @@ RESUME_KEYS = (
     ),
     *(f"ray.{key}" for key in ("address", "workers", "cpus", "gpus")),
 )
+_CLEARABLE = (".max_batches", "finetune.relabel_above")
 _FAULTS_OF_A_FILE = {
     "missing": "lacks {key}. Add it.",
     "extra_forbidden": "has {key}, which is no setting there. Remove it, or correct its name.",
@@ -68,7 +69,7 @@ def resolve_settings(
             continue
         if key not in settable:
             raise _unknown(key, chosen, own, settable)
-        if text == "null" and settable[key] is not None and not key.endswith(".max_batches"):
+        if text == "null" and settable[key] is not None and not key.endswith(_CLEARABLE):
             raise SettingsError(f"{key} cannot be null. Leave it out to get {settable[key]}.")
         is_option = key.split(".")[1:2] == ["options"]
         assign(
@@ -137,8 +138,8 @@ def _choices(group: str, own: OwnMethods) -> list[str]:
 def _with_code_pinned(settings: Settings) -> Settings:
     for name, phase in settings.phases.items():
         if isinstance(phase, OwnSettings):
-            source = code_file(phase.code, settings.config_dir).read_bytes()
-            settings = settings.with_values({f"{name}.digest": code_digest(source)})
+            digest = pinned_digest(phase.code, settings.config_dir)
+            settings = settings.with_values({f"{name}.digest": digest})
     return settings
 
 

@@ -11,6 +11,7 @@ from fedltf_core.settings.lists import split_names
 from fedltf_core.settings.phases import AnyPhase
 
 SMALLEST_IMAGE = 8
+UNWEIGHTED_AGGREGATORS = ("median", "trimmed_mean", "krum")
 _DEPLOYED_ROUND_SECONDS = 3600
 # Our names for CIFAR-N's label sets, and the keys in its files.
 LABEL_SETS = {
