@@ -36,10 +36,8 @@ def main() -> int:
     probing, objectives = (seed, "method=fedltf_stage2"), f"ssl={','.join(choices('ssl'))}"
     probes = {r["ssl"]: r for r in compare(out, jobs, *probing, objectives)}
     (random,) = compare(out, jobs, *probing, "pretrain.rounds=0")
-    untuned, _ = compare(out, jobs, seed, "method=fedavg", "train.lr=0.01,0.003")
 
     rows = {**methods, **{f"ssl={name}": row for name, row in probes.items()}, "random": random}
-    rows["fedavg train.lr=0.01"] = untuned
     figures = ("test_accuracy", "best_test_accuracy", "seconds")
     table = {name: [float(row[key]) for key in figures] for name, row in rows.items()}
     (out / "methods.json").write_text(json.dumps(table, indent=2))

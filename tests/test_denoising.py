@@ -64,8 +64,8 @@ def test_fedcorr_finds_the_noisy_sites_and_each_relabelling_lowers_their_noise(
         honest(job, state)
 
     monkeypatch.setattr(Job, "remember", remember)
-    rounds = ("preprocess.rounds=3", "finetune.rounds=3", "train.rounds=1")
-    summary = watched.run("method=fedcorr", *PER_SITE, *rounds, "data.train_images=1500")
+    rounds = ("finetune.rounds=3", "train.rounds=1")
+    summary = watched.run("method=fedcorr", *PER_SITE, *rounds, "data.train_images=3000")
 
     assert_finds_the_noisy_sites(summary)
     for site in summary["sites"]:

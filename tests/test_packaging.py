@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 import sys
 import sysconfig
 import tomllib
@@ -7,7 +8,16 @@ import zipfile
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
-from support import ROOT, TINY, command, documented_methods, metrics_of, same_weights, weights_of
+from support import (
+    EIGHT_PX,
+    ROOT,
+    TINY,
+    command,
+    documented_methods,
+    metrics_of,
+    same_weights,
+    weights_of,
+)
 
 import fedltf
 from fedltf.runtimes.staging import BUNDLED
@@ -15,8 +25,10 @@ from fedltf.runtimes.staging import BUNDLED
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
-def test_flowers_bundle_holds_the_whole_app_and_nothing_else():
-    bundled = set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(ROOT))).namelist())
+def test_flowers_bundle_holds_the_whole_app_and_nothing_else(tmp_path):
+    # Flower would walk the whole virtual environment, only to leave it out.
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "runs"))
+    bundled = set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(clone))).namelist())
 
     files = (file for package in BUNDLED for file in (ROOT / package).rglob("*") if file.is_file())
     ours = {file.relative_to(ROOT).as_posix() for file in files if "__pycache__" not in file.parts}
@@ -53,7 +65,7 @@ def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     (tmp_path / "conf.py").write_text("raise SystemExit('the user has a conf.py')")
 
-    job = (*TINY, documented_methods(tmp_path), "method=gce", "train.options.q=0.5")
+    job = (*TINY, EIGHT_PX, documented_methods(tmp_path), "method=gce", "train.options.q=0.5")
     script = (
         f"import fedltf; print(fedltf.__file__); fedltf.run(*{job}, 'output_dir=api', quiet=True)"
     )

@@ -223,7 +223,9 @@ def test_one_step_of_each_phase_at_the_papers_settings(tmp_path):
     ]
     data = ("data=sample", "data.train_images=128", "data.test_images=20", "partition.sites=1")
 
-    result = fedltf.run("preset=paper", *data, *one_step, f"output_dir={tmp_path}")
+    result = fedltf.run(
+        "preset=paper", NO_REPORT, "data.image_size=12", *data, *one_step, f"output_dir={tmp_path}"
+    )
 
     assert [line["phase"] for line in metrics_of(tmp_path)] == ["pretrain", "probe", "finetune"]
     assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
