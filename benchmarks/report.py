@@ -17,12 +17,15 @@ from fedltf_core.data.sample import read_sample
 
 
 def write_images(folder: Path) -> None:
+    """Four images at each site keep the run short."""
     sample = read_sample()
-    for name, split in (("train", sample.train), ("test", sample.test)):
-        for row, label in enumerate(split.labels.tolist()):
-            shade = row % 10
-            (place := folder / name / f"class {label}-{shade}").mkdir(parents=True, exist_ok=True)
-            pixels = split.images[np.array([row])][0, 0] * (1 - 0.07 * shade)
+    for split, rows in ((sample.train, 800), (sample.test, 2000)):
+        for row, label in enumerate(split.labels[:rows].tolist()):
+            owner = "test" if split is sample.test else f"sites/site-{row // 4:03}"
+            (place := folder / owner / f"class {label}-{row % 10}").mkdir(
+                parents=True, exist_ok=True
+            )
+            pixels = split.images[np.array([row])][0, 0] * (1 - 0.07 * (row % 10))
             Image.fromarray(pixels.astype(np.uint8)).save(place / f"{row}.png")
 
 
@@ -32,9 +35,10 @@ def main() -> int:
     out = parser.parse_args().out
     print(machine(), flush=True)
     write_images(out / "images")
-    data = ("data=folder", f"data.path={out / 'images'}", "noise=symmetric", "partition.sites=200")
+    data = ("data=sites", f"data.path={out / 'images/sites'}", f"data.test={out / 'images/test'}")
+    rounds = [f"{phase}.rounds=1" for phase in ("pretrain", "probe", "finetune")]
     report = ("report.draw=true", "report.tsne_images=2000")
-    run = timed_run(out / "run", "preset=smoke", *data, *report)
+    run = timed_run(out / "run", "preset=smoke", "noise=symmetric", *data, *rounds, *report)
 
     (out / "run" / "diagnostics.json").unlink()  # So that the t-SNE is timed too.
     started = time.monotonic()
