@@ -142,8 +142,9 @@ def test_the_tables_give_mean_deviation_and_n_and_names_stay_text(awkward):
     assert r"a_b \& 5% {c}\|\\d" in markdown
     assert r"=1+1:\textless{}marquee\textgreater{}" in latex
     assert r"a\_b \& 5\% \{c\}\textbar{}\textbackslash{}d" in latex
-    suspects = next(folder.glob("*/sites/site-00/suspects.csv"))
-    assert "'=1+1" in {row["given_label"] for row in read_csv(suspects)}
+    files = folder.glob("*/sites/*/suspects.csv")
+    labels = {row["given_label"] for file in files for row in read_csv(file)}
+    assert labels == {"'=1+1", *NAMES[1:]}
 
 
 def test_the_sweeps_report_opens_offline_on_a_phone(awkward):

@@ -19,6 +19,7 @@ from fedltf_core.weights import digest, pack
 from server_app.run_folder import RunFolder
 
 _PERPLEXITY, _COMPONENTS, _FEWEST_POINTS = 30, 50, 8
+_STEPS = 750  # Of the usual 1,000: t-SNE is most of a report's time.
 
 
 class Embedding(BaseModel):
@@ -106,5 +107,6 @@ def _tsne(features: Tensor) -> list[tuple[float, float]]:
     with warnings.catch_warnings(action="ignore"):
         reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
         perplexity = min(_PERPLEXITY, (len(values) - 1) / 3)
-        points = TSNE(perplexity=perplexity, init="pca", random_state=0).fit_transform(reduced)
+        layout = TSNE(perplexity=perplexity, max_iter=_STEPS, init="pca", random_state=0)
+        points = layout.fit_transform(reduced)
     return [(round(x, 2), round(y, 2)) for x, y in points.tolist()]
