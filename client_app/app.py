@@ -31,7 +31,11 @@ app = ClientApp()
 @app.query("hello")
 def hello(message: Message, context: Context) -> Message:
     answer = protocol.Hello(code=code_fingerprint())
-    if (node := Node.from_config(context.node_config)) is None:
+    try:
+        node = Node.from_config(context.node_config)
+    except SettingsError as error:
+        node, answer.site, answer.problem = None, str(context.node_config["site"]), str(error)
+    if node is None:
         return Message(protocol.hello_content(answer), reply_to=message)
     answer.site = node.name
     try:
@@ -49,8 +53,9 @@ def hello(message: Message, context: Context) -> Message:
 @app.query()
 @app.train()
 def work(message: Message, context: Context) -> Message:
-    node, folder = Node.from_config(context.node_config), None
+    node, folder = None, None
     try:
+        node = Node.from_config(context.node_config)
         order, models = protocol.read_order(message.content)
         folder = folder_for(order, node)
         if order.code != code_fingerprint():
@@ -97,9 +102,12 @@ def _answer(
     if lacking := [name for name, weights in frozen.items() if weights is None]:
         return protocol.lacking_content(lacking)
     keep_freed_memory()
+    job = Job(order, models, digests, node, folder)
+    if order.phase and job.images < job.min_images:
+        raise SettingsError(f"it trains on no fewer than {job.min_images} images")
     # Dropout and the like draw from the global generator.
     with seeded_initialisation(order.settings.seed, "layers", order.site, order.phase, order.round):
-        return protocol.report_content(TASKS[order.task](Job(order, models, digests, node, folder)))
+        return protocol.report_content(TASKS[order.task](job))
 
 
 def describe_without_paths(error: Exception) -> str:

@@ -16,11 +16,11 @@ from fedltf_core.hardware import ModuleT, choose_hardware
 from fedltf_core.models import Network, blank
 from fedltf_core.protocol import Models, Order, Report
 from fedltf_core.seeds import derive_seed
-from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.settings.phases import Phase, PhaseSettings
 from fedltf_core.training import train_locally
 from fedltf_core.weights import Weights, pack, unpack
 
-PhaseT = TypeVar("PhaseT", bound=PhaseSettings)
+PhaseT = TypeVar("PhaseT", bound=Phase)
 
 
 class Job:
@@ -67,11 +67,22 @@ class Job:
         """How many of the site's first rows this task trains on."""
         return self.data.labelled if self.order.labelled_only else self.data.trainable
 
+    @property
+    def min_images(self) -> int:
+        """The fewest images that a statistic may rest on. The run cannot lower a site's own."""
+        return max(
+            self.order.settings.federation.min_images, self.node.min_images if self.node else 1
+        )
+
+    def common_enough(self, labels: Tensor) -> Tensor:
+        """Say which of the labels are of a class that has `min_images` among them."""
+        return labels.bincount()[labels] >= self.min_images
+
     def pixels(self, rows: Tensor) -> Tensor:
         return self.hardware.pixels(self.data.images(rows))
 
     def labels(self, rows: Tensor) -> Tensor:
-        return self.data.labels[rows].to(self.hardware.device)
+        return self.hardware.move(self.data.labels[rows])
 
     def given_labels(self) -> Tensor:
         """Return a copy of the labels that this task trains on, on the device."""

@@ -21,6 +21,7 @@ class Node:
     data_path: Path | None
     labels: Path | None
     device: str | None
+    min_images: int = 1
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self | None:
@@ -38,6 +39,7 @@ class Node:
             path("data-path"),
             path("labels"),
             str(device) if device else None,
+            _min_images(config.get("min-images", 1)),
         )
 
     @property
@@ -58,6 +60,12 @@ class Node:
             labels=self.labels,
             **(agreed.model_dump(include=fixed) if agreed else {}),
         )
+
+
+def _min_images(value: object) -> int:
+    if not (str(value).strip().isdecimal() and (count := int(str(value))) >= 1):
+        raise SettingsError(f"its node config has min-images={value}, not a whole number from 1")
+    return count
 
 
 def folder_for(order: Order, node: Node | None) -> SiteFolder:

@@ -25,6 +25,7 @@ report:
 federation:
   fraction: 1.0
   min_sites: null
+  min_images: 1
   round_timeout: null
   join_timeout: 600
   prepare_timeout: 21600

@@ -14,7 +14,7 @@ from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.models import Network
 from fedltf_core.models.standard_scale import read_raw_features, standard_scale
 from fedltf_core.seeds import derive_seed, numpy_generator, seeded_initialisation
-from fedltf_core.settings.phases import ProbeSettings
+from fedltf_core.settings.phases import PhaseSettings, ProbeSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training import train_locally
 
@@ -26,6 +26,7 @@ def train_centrally(network: Network, dataset: Dataset, protocol: str, settings:
         settings.phases[rule.phase],
         choose_hardware(settings.device, settings.precision),
     )
+    assert isinstance(phase, PhaseSettings)
     if rule.share < 1:
         draws = numpy_generator(settings.seed, "protocol", protocol)
         train = train.take(balanced_rows(train.labels, rule.share, draws))

@@ -37,7 +37,11 @@ def with_batches_that_fit(
     settings: Settings, network: Network, spec: ModelSpec, *, memory: int, largest_site: int
 ) -> tuple[Settings, list[str]]:
     """Halve a preset's batch until it takes half the memory; refuse one beyond all of it."""
-    phases = {name: p for name, p in settings.phases.items() if p.rounds and p.views}
+    phases = {
+        name: p
+        for name, p in settings.phases.items()
+        if isinstance(p, PhaseSettings) and p.rounds and p.views
+    }
     per_image = _bytes_per_image(network, spec) if phases else 0
     fixed = _COPIES_OF_WEIGHTS * weight_bytes(network)
 

@@ -26,9 +26,12 @@ class Hardware:
     def place(self, module: ModuleT) -> ModuleT:
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
+    def move(self, values: Tensor) -> Tensor:
+        return moved(values, self.device)
+
     def pixels(self, images: Tensor) -> Tensor:
         """Move a batch of uint8 images to the device and scale it to [0, 1]."""
-        return images.to(self.device).float().div_(255)
+        return self.move(images).float().div_(255)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
@@ -56,6 +59,13 @@ class Hardware:
     def __str__(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{threads}"
+
+
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device. From pinned memory, the CPU need not wait for what a GPU has queued."""
+    if device.type == "cuda" and values.device.type == "cpu":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def inference_batch_size(image_size: int) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedltf_core.events import clock, table
 from fedltf_core.model_file import MODEL_FILE
 from fedltf_core.names import some
-from fedltf_core.settings.phases import CoteachingSettings
+from fedltf_core.settings.phases import CoteachingSettings, PhaseSettings
 from fedltf_core.settings.schema import Settings
 from server_app.preflight import Plan
 from server_app.summary import PhaseSummary, SiteSummary, Summary
@@ -47,27 +47,27 @@ def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
 
 
 def phases_text(settings: Settings) -> str:
-    epochs = {name: phase.rounds * phase.local_epochs for name, phase in settings.phases.items()}
+    trained = {n: p for n, p in settings.phases.items() if isinstance(p, PhaseSettings)}
+    epochs = {name: phase.rounds * phase.local_epochs for name, phase in trained.items()}
     rows = [
-        [
-            name,
-            p.rounds,
-            p.local_epochs,
-            epochs[name],
-            p.batch_size,
-            f"{p.optimizer} {p.lr:g} {p.schedule}",
-        ]
+        [name, p.rounds, p.local_epochs, epochs[name], p.batch_size, _optimiser(p)]
+        if isinstance(p, PhaseSettings)
+        else [name, p.rounds, "-", "-", "-", "closed form"]
         for name, p in settings.phases.items()
     ]
     total = f"Total local epochs: {sum(epochs.values())}"
-    if shallow := sum(epochs[name] for name, p in settings.phases.items() if not p.views):
+    if shallow := sum(epochs[name] for name, p in trained.items() if not p.views):
         total += f", of which {shallow} train only the last layer"
     if settings.federation.fraction < 1:
         total += "; a site has fewer, since it is not in every round"
-    if any(phase.max_batches for phase in settings.phases.values()):
+    if any(phase.max_batches for phase in trained.values()):
         total += "; max_batches cuts them short"
     header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
     return "\n".join([table(header, rows), f"{total}.", *told_text(settings)])
+
+
+def _optimiser(phase: PhaseSettings) -> str:
+    return f"{phase.optimizer} {phase.lr:g} {phase.schedule}"
 
 
 def told_text(settings: Settings) -> list[str]:

@@ -25,6 +25,7 @@ from fedltf_core.settings.schema import Settings
 from server_app.federation import refuse_unreachable_quorum
 from server_app.inventory import Inventory
 from server_app.reuse import Recipe, Reused, reuse, source_of
+from server_app.roster import Site
 from server_app.run_folder import refuse_used_folder
 from server_app.scoring import watched_images
 from server_app.strategies import STRATEGIES
@@ -105,7 +106,10 @@ def finished_plan(
 ) -> Plan:
     """Add the model to data and sites that are settled, and check that it all fits."""
     hardware = choose_hardware(settings.device, settings.precision)
-    refuse_too_few_sites(settings, sites)
+    least = settings.federation.min_images
+    refuse_too_few_sites(
+        settings, [Site(s.name, s.trainable, s.labelled, None, least) for s in sites]
+    )
     label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
     check_code(settings)
     model, network = first_model(settings, dataset.classes, dataset.preprocessing)
@@ -123,15 +127,21 @@ def finished_plan(
     return replace(plan, notes=notes, warnings=_machine_warnings(settings, hardware))
 
 
-def refuse_too_few_sites(settings: Settings, sites: list[SiteSummary]) -> None:
+def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
     eligible = {
         name: sum(
-            bool(site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
+            (site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
+            >= site.min_images
             for site in sites
         )
         for name, phase in settings.phases.items()
         if phase.rounds or not STRATEGIES[phase.type].classifies  # Stage 1 always calibrates.
     }
+    if not all(eligible.values()) and (least := max(site.min_images for site in sites)) > 1:
+        raise SettingsError(
+            f"No site has the labelled images that it needs to take part, up to {least}. Lower "
+            "federation.min_images or the sites' own min-images, or use fewer sites."
+        )
     refuse_unreachable_quorum(settings, eligible)
 
 

@@ -27,6 +27,7 @@ class Site:
     trainable: int
     labelled: int
     data_digest: str | None = None
+    min_images: int = 1  # With fewer, it sends nothing that is computed from them.
 
 
 class Roster(Protocol):

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 from fedltf_core.data.review import class_warnings, per_class
 from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.events import Event, emit
+from fedltf_core.names import some
 from fedltf_core.protocol import Models, Report
 from fedltf_core.weights import digest, pack, unpack
 from server_app.checkpoints import Checkpoint, Position, Record
@@ -76,7 +77,7 @@ class Runner:
         query = Query(
             "prepare",
             self._settings.federation.prepare_timeout,
-            statistics={"holdings": (3,), "per_class": (len(classes),)},
+            statistics={"holdings": (3,), "per_class": (len(classes),), "min_images": ()},
             options={"server_device": self._plan.hardware.device.type},
         )
         answers = self._ask(query, federation.sites)
@@ -117,11 +118,22 @@ class Runner:
             ):
                 self._ledger.warn(warning)
         self._ledger.add_holdings(reports)
-        refuse_too_few_sites(self._settings, self._summary.sites)
-        self._federation.sites = [
-            Site(site.name, site.trainable, site.labelled, reports[site.name].data_digest)
+        self._federation.sites = sites = [
+            Site(
+                site.name,
+                site.trainable,
+                site.labelled,
+                reports[site.name].data_digest,
+                max(1, int(reports[site.name].statistics["min_images"])),
+            )
             for site in self._summary.sites
         ]
+        refuse_too_few_sites(self._settings, sites)
+        if small := [site.name for site in sites if 0 < site.labelled < site.min_images]:
+            self._ledger.warn(
+                f"No label of {some(small)} is trained on: there are fewer than "
+                "federation.min_images, or than the site's own min-images."
+            )
 
     def _run_phase(self, strategy: PhaseStrategy, progress: Progress) -> None:
         ledger, network, position = self._ledger, self._federation.network, self._position

@@ -6,6 +6,7 @@ from client_app.job import Job
 from client_app.objectives import OBJECTIVES
 from client_app.tasks import (
     calibrate,
+    corrected,
     coteaching,
     fedcorr,
     feddual,
@@ -17,6 +18,7 @@ from client_app.tasks import (
     own,
     pretrain,
     probe,
+    ridge,
     supervised,
 )
 from fedltf_core.protocol import Report
@@ -28,6 +30,11 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "moments": probe.feature_moments,
     "probe": probe.probe,
     "finetune": finetune.finetune,
+    "ridge_sums": ridge.send_sums,
+    "ridge_trial": ridge.try_strengths,
+    "confusion": ridge.tally_confusion,
+    "opinion": ridge.form_opinion,
+    "corrected": corrected.train_corrected,
     "supervised": supervised.supervised,
     "fedprox": supervised.fedprox,
     "symmetric_ce": supervised.symmetric_ce,

@@ -21,12 +21,12 @@ def train_adjusted(job: Job) -> Report:
 
 
 def class_losses(job: Job) -> Report:
-    """Report the global model's mean loss for each given class; -1 for one that the site lacks."""
+    """Report the global model's mean loss for each given class; -1 where there are too few."""
     logits, labels = job.outputs(job.received()).cpu(), job.given_labels().cpu()
     losses, classes = cross_entropy(logits, labels, reduction="none"), logits.shape[1]
     counts = labels.bincount(minlength=classes)
     means = labels.bincount(losses, minlength=classes) / counts
-    return job.report({}, class_losses=torch.where(counts > 0, means, -1).numpy())
+    return job.report({}, class_losses=torch.where(counts >= job.min_images, means, -1).numpy())
 
 
 def train_robustly(job: Job) -> Report:

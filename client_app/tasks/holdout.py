@@ -12,6 +12,10 @@ def score_holdout(job: Job) -> Report:
     data, classes = job.data, len(job.order.model.classes)
     rows = torch.arange(data.trainable, len(data))
     rows = rows[data.labels[rows] >= 0]
+    if job.node:  # A simulation's sites are often too small to leave anything to score.
+        rows = rows[job.common_enough(data.labels[rows])]
+    if not len(rows):
+        return job.report({}, agreement=torch.zeros(3, classes))
     features = job.frozen_outputs("encoder", job.backbone, only=rows)
     predicted = job.head(features.shape[1])(features).argmax(dim=1).cpu()
     return job.report({}, agreement=Agreement.between(predicted, data.labels[rows], classes).counts)

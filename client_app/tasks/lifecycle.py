@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from client_app.job import Job
+from client_app.opinion import Opinion
 from fedltf_core.files import write_json, write_text
 from fedltf_core.model_file import MODEL_FILE, save_model
 from fedltf_core.models import blank
 from fedltf_core.protocol import Report
 from fedltf_core.suspects.evidence import ShiftedFeatures
 from fedltf_core.suspects.files import suspects_csv, suspects_of, suspects_page
-from fedltf_core.suspects.ranking import judge
+from fedltf_core.suspects.ranking import Verdicts, judge, verdicts_from
 
 
 def prepare(job: Job) -> Report:
@@ -29,7 +30,8 @@ def prepare(job: Job) -> Report:
         )
     data = job.data
     sizes = [len(data), data.trainable - data.labelled, len(data) - data.trainable]
-    return replace(job.report({}, holdings=sizes, per_class=counts), data_digest=data_digest)
+    report = job.report({}, holdings=sizes, per_class=counts, min_images=job.min_images)
+    return replace(report, data_digest=data_digest)
 
 
 def close(job: Job) -> Report:
@@ -40,15 +42,19 @@ def close(job: Job) -> Report:
         network.head = job.head(network.features)
         save_model(job.folder.root / MODEL_FILE, network, job.order.model)
     rate = _list_suspects(job)
-    report = job.report({}, noise_rate=-1 if rate is None else rate)
+    too_few = job.data.labelled < job.min_images
+    report = job.report({}, noise_rate=-1 if rate is None or too_few else rate)
     job.folder.clear_working_files()
     return report
 
 
-def _list_suspects(job: Job) -> float | None:
-    data, spec, trained_on = job.data, job.order.model, job.order.options["trained_on"]
+def _verdicts(job: Job) -> Verdicts:
+    data, trained_on = job.data, job.order.options["trained_on"]
     assert isinstance(trained_on, int)
-    if spec.label_free_backbone:
+    opinion = Opinion.kept_in(job.folder)
+    if opinion and len(opinion.logits) == len(data):
+        return verdicts_from(opinion.chances(data.labels), opinion.logits, data.labels)
+    if job.order.model.label_free_backbone:
         features = job.frozen_outputs("encoder", job.backbone)
     else:
         features = job.hardware.outputs(
@@ -56,10 +62,13 @@ def _list_suspects(job: Job) -> float | None:
         )
     with torch.no_grad():
         logits = job.head(features.shape[1])(features.to(job.hardware.device))
-    verdicts = judge(
+    return judge(
         features.cpu(), logits.cpu(), data.labels, trained_on=trained_on, seen=data.labelled
     )
 
+
+def _list_suspects(job: Job) -> float | None:
+    data, spec, verdicts = job.data, job.order.model, _verdicts(job)
     suspects = suspects_of(
         verdicts, data.paths, data.labels.tolist(), range(len(data)), spec.classes
     )

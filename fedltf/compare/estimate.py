@@ -8,7 +8,7 @@ import torch
 
 from fedltf.protocol_rules import PROTOCOLS
 from fedltf_core.hardware import keep_freed_memory
-from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.settings.phases import PhaseSettings, RidgeSettings
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
 from server_app.preflight import Plan
 from server_app.reuse import STAGE1
@@ -16,6 +16,7 @@ from server_app.strategies.rounds import INFERENCE_COST
 
 _TIMED_PIXELS, _TIMED_STEPS = 32 * 32 * 32, 3
 _SECONDS_PER_MESSAGE = 0.03
+_RIDGE_PASSES, _RIDGE_MESSAGES = 2, 6
 _CLOSING_PASSES = 4  # The suspects are scored on four shifts of each image.
 
 
@@ -29,6 +30,10 @@ class Estimator:
         for name, phase in settings.phases.items():
             if shares_stage1 and name == STAGE1:
                 continue
+            if isinstance(phase, RidgeSettings):
+                passes += _RIDGE_PASSES * INFERENCE_COST * images
+                messages += _RIDGE_MESSAGES * len(plan.sites)
+                continue
             seen = sum(_images_per_round(phase, site.trainable) for site in plan.sites)
             scored = len(plan.test) * (phase.rounds if phase.teaches_backbone_labels else 1)
             passes += settings.federation.fraction * phase.rounds * phase.epoch_cost * seen
@@ -37,6 +42,7 @@ class Estimator:
         if protocol:
             rule, overrides = PROTOCOLS[protocol], [f"preset={settings.preset}", NO_RUN_FOLDER]
             phase = resolve_settings(overrides, base_dir=settings.output_dir).phases[rule.phase]
+            assert isinstance(phase, PhaseSettings)
             seen = _images_per_round(phase, round(rule.share * images))
             passes += phase.rounds * phase.epoch_cost * seen
         return passes * self._pace(plan) + messages * _SECONDS_PER_MESSAGE

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from fedltf_core.errors import DataError, LaterFormatError, SettingsError
 
@@ -57,6 +57,7 @@ class SiteFile(BaseModel):
     labels: str = ""
     work_dir: str = "work"
     device: str = ""
+    min_images: PositiveInt = 1
 
 
 @dataclass(frozen=True)

@@ -92,5 +92,6 @@ def _node_config(
     return {
         "site": settings.site,
         **given,
+        "min-images": str(settings.min_images),
         **({"device": settings.device} if settings.device else {}),
     }

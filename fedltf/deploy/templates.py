@@ -31,6 +31,8 @@ data-path = ''
 labels = ''
 # Gets the decoded images, and each run's model and suspect labels.
 work-dir = 'work'
+# Send nothing that is computed from fewer images than this, whatever a run asks for.
+min-images = 1
 """
 
 

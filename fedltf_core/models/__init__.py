@@ -14,11 +14,13 @@ from fedltf_core.models.lenet5 import lenet5
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
 from fedltf_core.models.resnet import resnet
 from fedltf_core.models.small_cnn import small_cnn
+from fedltf_core.models.wavelet_cnn import wavelet_cnn
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 BACKBONES: dict[str, Callable[[int, int], tuple[nn.Module, int]]] = {
     "small_cnn": small_cnn,
+    "wavelet_cnn": wavelet_cnn,
     "lenet5": lenet5,
     "resnet18": partial(resnet, 18),
     "resnet34": partial(resnet, 34),

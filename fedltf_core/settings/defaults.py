@@ -26,19 +26,14 @@ Tree = dict[str, Any]
 
 DEFAULT_METHOD = "fedltf"
 _TABLES = ("by_preset", "by_model")
+_USUAL_MODEL = "usual_model"  # By preset: the model that a method takes unless one is named.
 _HYDRA_LOCK = threading.Lock()
 
 
 def defaults_for(chosen: Mapping[str, str], own: OwnMethods = ()) -> Tree:
     """Compose conf/, apply the method's values for the preset and model, and keep its phases."""
     method = chosen.get("method", DEFAULT_METHOD)
-    # Apart, so that a sweep composes each method once, not once for every other choice.
-    rest = _composed(
-        "config", tuple(sorted(f"{g}={c}" for g, c in chosen.items() if g != "method"))
-    )
-    tree = (
-        _with_own(rest, method, own) if method in dict(own) else _with(rest, _method(method), rest)
-    )
+    tree = _with_own(chosen, method, own) if method in dict(own) else _built_in(chosen, method)
     # A derived method inherits the blocks of phases that it does not run.
     return {
         key: copy.deepcopy(value)
@@ -47,10 +42,25 @@ def defaults_for(chosen: Mapping[str, str], own: OwnMethods = ()) -> Tree:
     }
 
 
-def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
+def _all_but_method(chosen: Mapping[str, str], method: Tree) -> Tree:
+    """Apart, so that a sweep composes each method once, not once for every other choice."""
+    groups = {group: choice for group, choice in chosen.items() if group != "method"}
+    rest = _composed("config", tuple(sorted(f"{g}={c}" for g, c in groups.items())))
+    if "model" not in groups and (model := method.get(_USUAL_MODEL, {}).get(rest["preset"])):
+        return _all_but_method({**groups, "model": model}, method)
+    return rest
+
+
+def _built_in(chosen: Mapping[str, str], method: str) -> Tree:
+    rest = _all_but_method(chosen, _method(method))
+    return _without_stale_keys(_with(rest, _method(method), rest), said={})
+
+
+def _with_own(chosen: Mapping[str, str], method: str, own: OwnMethods) -> Tree:
     """What a user's file says wins over the presets of the methods that it derives from."""
     try:
         layers = list(own_layers(method, dict(own)))
+        rest = _all_but_method(chosen, _method(method, own))
         tree = _with(rest, _method(method, own), rest)
         for layer in layers:
             _refuse_unknown_choices(layer, method)
@@ -64,8 +74,13 @@ def _with_own(rest: Tree, method: str, own: OwnMethods) -> Tree:
     tree = {**cast(Tree, resolved), "method": method}
     _require_phases(tree, method, said)
     _refuse_choices(tree, rest, method)
-    for name in tree["phases"]:  # One whose type has changed has no use for the old type's keys.
-        known = {*ours.get(name, ()), *(PHASE_KEYS.get(str(tree[name].get("type"))) or tree[name])}
+    return _without_stale_keys(tree, said=ours)
+
+
+def _without_stale_keys(tree: Tree, *, said: Tree) -> Tree:
+    """A phase whose type has changed has no use for the keys that it inherits from the old one."""
+    for name in tree["phases"]:
+        known = {*said.get(name, ()), *(PHASE_KEYS.get(str(tree[name].get("type"))) or tree[name])}
         tree[name] = {key: value for key, value in tree[name].items() if key in known}
     return tree
 
@@ -94,7 +109,7 @@ def _refuse_choices(tree: Tree, rest: Tree, method: str) -> None:
 
 def _with(tree: Tree, method: Tree, run: Tree) -> Tree:
     """Lay a method's blocks over a tree, and then its values for this run's choices."""
-    blocks = {key: value for key, value in method.items() if key not in _TABLES}
+    blocks = {key: value for key, value in method.items() if key not in (*_TABLES, _USUAL_MODEL)}
     by_preset = method.get("by_preset", {}).get(run["preset"], {})
     by_model = method.get("by_model", {}).get(run["model"]["type"], {})
     return reduce(_merged, [blocks, by_preset, by_model], tree)

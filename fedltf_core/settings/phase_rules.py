@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.phases import (
+    CorrectedSettings,
     CoteachingSettings,
     DualSettings,
     FedLsrSettings,
     FinetuneSettings,
     OwnSettings,
-    PhaseSettings,
+    Phase,
     PretrainSettings,
+    RidgeSettings,
     SymmetricSettings,
 )
 from fedltf_core.settings.schema import UNWEIGHTED_AGGREGATORS, Settings
@@ -19,6 +21,7 @@ _GREY_DATA = ("sample", "mnist", "fashion_mnist")
 _CLEAN_DATA = (*_GREY_DATA, "cifar10", "cifar100")
 # By kind of phase: the aggregators that it cannot use, and why.
 _UNFIT_AGGREGATORS = {
+    "ridge": ((*UNWEIGHTED_AGGREGATORS, "momentum", "adam"), "it adds up sums, not weights"),
     "fedcorr_preprocess": (
         (*UNWEIGHTED_AGGREGATORS, "momentum", "adam"),
         "its sites train one at a time",
@@ -33,7 +36,7 @@ _FIELDS_OF_A_ROUND = {
     *("format_version", "phase", "round", "seconds", "sites", "left_out"),
     *("loss", "test_accuracy", "clean_loss", "corrupted_loss"),
 }
-_MUST_FOLLOW = {"fedcorr_finetune": "fedcorr_preprocess"}
+_MUST_FOLLOW = {"fedcorr_finetune": "fedcorr_preprocess", "corrected": "ridge"}
 
 
 def with_noise_rate_told(settings: Settings) -> Settings:
@@ -58,9 +61,7 @@ def refuse_phase_conflicts(settings: Settings) -> None:
             raise SettingsError(conflict)
 
 
-def _conflict(
-    name: str, phase: PhaseSettings, earlier: Sequence[PhaseSettings], settings: Settings
-) -> str | None:
+def _conflict(name: str, phase: Phase, earlier: Sequence[Phase], settings: Settings) -> str | None:
     aggregator = settings.aggregator.in_phase(name).type
     unfit, why = _UNFIT_AGGREGATORS.get(phase.type, ((), ""))
     if aggregator in unfit and phase.rounds:
@@ -73,7 +74,8 @@ def _conflict(
         return f"aggregator={aggregator} cannot serve the phase {name}: {why}. {limit} the mean."
     if (first := _MUST_FOLLOW.get(phase.type)) and [p.type for p in earlier[-1:]] != [first]:
         return f"The phase {name} must come straight after one of type {first}. Add that."
-    if isinstance(phase, FinetuneSettings | SymmetricSettings) and phase.alpha == phase.beta == 0:
+    weighs_two_losses = FinetuneSettings | CorrectedSettings | SymmetricSettings
+    if isinstance(phase, weighs_two_losses) and phase.alpha == phase.beta == 0:
         return (
             f"{name}.alpha=0 and {name}.beta=0 leave no loss. "
             f"Raise one, or skip the phase with {name}.rounds=0."
@@ -113,6 +115,10 @@ def _dual_conflict(name: str, phase: DualSettings, has_encoder: bool) -> str | N
 def missing_in_phase(block: str, name: str, settings: Settings) -> str | None:
     """Say what a phase's key needs in order to have any effect."""
     phase = settings.phases[block]
+    if isinstance(phase, RidgeSettings):
+        return (
+            f"{block}.learn_noise=true" if name == "weigh_sites" and not phase.learn_noise else None
+        )
     if phase.rounds == 0 and name != "rounds":
         return f"{block}.rounds above 0"
     if name == "schedule" and phase.rounds == 1:

@@ -21,7 +21,7 @@ class AugmentSettings(Block):
 
 
 class PhaseSettings(Choice):
-    """What every phase has: its length, and how a site optimises."""
+    """What every phase that trains by gradient has: its length, and how a site optimises."""
 
     views: ClassVar[int] = 1  # Passes through a backbone, with gradients, for each image.
     teaches_backbone_labels: ClassVar[bool] = True
@@ -88,6 +88,29 @@ class FinetuneSettings(PhaseSettings):
     @property
     def has_teacher(self) -> bool:
         return self.rectify or self.beta > 0 or self.relabel_above is not None
+
+
+class RidgeSettings(Choice):
+    """The closed-form probe. It has no length and no optimiser."""
+
+    views: ClassVar[int] = 0
+    teaches_backbone_labels: ClassVar[bool] = False
+    rounds: ClassVar[int] = 1
+
+    type: Literal["ridge"]
+    ridge: Annotated[float, Field(ge=1e-3)] | None
+    learn_noise: bool
+    weigh_sites: bool
+
+
+class CorrectedSettings(PhaseSettings):
+    type: Literal["corrected"]
+    alpha: NonNegative
+    beta: NonNegative
+    dropout: Annotated[float, Field(ge=0, lt=1)]
+    min_crop_area: Annotated[float, Field(gt=0, le=1)]
+    flip: Fraction
+    freeze_batch_norm: bool
 
 
 class SupervisedSettings(PhaseSettings):
@@ -200,10 +223,13 @@ class OwnSettings(PhaseSettings):
     options: dict[Name, StrictBool | StrictInt | float | str] = Field(default_factory=dict)
 
 
+Phase = PhaseSettings | RidgeSettings
 AnyPhase = Annotated[
     PretrainSettings
     | ProbeSettings
     | FinetuneSettings
+    | RidgeSettings
+    | CorrectedSettings
     | SupervisedSettings
     | FedProxSettings
     | SymmetricSettings

@@ -29,7 +29,7 @@ RESUME_KEYS = (
     ),
     *(f"ray.{key}" for key in ("address", "workers", "cpus", "gpus")),
 )
-_CLEARABLE = (".max_batches", "finetune.relabel_above")
+_CLEARABLE = (".max_batches", "finetune.relabel_above", ".ridge")
 _FAULTS_OF_A_FILE = {
     "missing": "lacks {key}. Add it.",
     "extra_forbidden": "has {key}, which is no setting there. Remove it, or correct its name.",

@@ -29,12 +29,19 @@ def judge(
     features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int, seen: int | None = None
 ) -> Verdicts:
     """Judge the labels of one site. The arguments are those of `opinions`."""
+    if (labels >= 0).sum() < _FEWEST_LABELS:
+        return verdicts_from(logits.softmax(dim=1), logits, labels)
+    heard = opinions(features, logits, labels, trained_on=trained_on, seen=seen)
+    chances = true_class_chances(torch.stack([unmixed(each, labels) for each in heard]), labels)
+    return verdicts_from(chances, logits, labels)
+
+
+def verdicts_from(chances: Tensor, logits: Tensor, labels: Tensor) -> Verdicts:
+    """Judge by each image's chances of being of each class, given its label."""
     labelled = labels >= 0
     if labelled.sum() < _FEWEST_LABELS:
         suggested = torch.where(labelled, labels, logits.argmax(dim=1))
         return Verdicts(torch.zeros(len(labels)), suggested, None)
-    heard = opinions(features, logits, labels, trained_on=trained_on, seen=seen)
-    chances = true_class_chances(torch.stack([unmixed(each, labels) for each in heard]), labels)
     others = chances.scatter(1, labels.clamp_min(0)[:, None], 0)
     scores = others.sum(dim=1).clamp(0, 1) * labelled
     suggested = torch.where(scores > FLAGGED_ABOVE, others.argmax(dim=1), labels)

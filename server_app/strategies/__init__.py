@@ -9,12 +9,15 @@ from server_app.strategies.finetune import FinetuneStrategy
 from server_app.strategies.own import OwnStrategy
 from server_app.strategies.pretrain import PretrainStrategy
 from server_app.strategies.probe import ProbeStrategy
+from server_app.strategies.ridge import RidgeStrategy
 from server_app.strategies.supervised import SupervisedStrategy
 
 STRATEGIES: dict[str, type[PhaseStrategy]] = {
     "pretrain": PretrainStrategy,
     "probe": ProbeStrategy,
     "finetune": FinetuneStrategy,
+    "ridge": RidgeStrategy,
+    "corrected": SupervisedStrategy,
     "supervised": SupervisedStrategy,
     "fedprox": SupervisedStrategy,
     "symmetric_ce": SupervisedStrategy,

@@ -27,6 +27,7 @@ from fedltf_core.protocol import (
     read_models,
 )
 from fedltf_core.seeds import numpy_generator
+from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.weights import pack, parameter_masks, unpack
 from server_app.aggregators import AGGREGATORS
 from server_app.aggregators.base import Aggregator, Situation, WeightedMean
@@ -47,6 +48,7 @@ class PhaseStrategy(Strategy):
     classifies = True  # Whether the network's predictions mean anything during this phase.
     needs_labels = True
     continues = False  # Whether it and its sites take on the state of the phase before.
+    keeps_statistics_by_site = True  # False where they are too large to hold for every site.
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name = name
@@ -75,7 +77,7 @@ class PhaseStrategy(Strategy):
         """Act once before the first round, when the frozen inputs have been copied."""
 
     def eligible_sites(self) -> list[Site]:
-        return [site for site in self.federation.sites if self.images_at(site)]
+        return [site for site in self.federation.sites if self.images_at(site) >= site.min_images]
 
     def choose_sites(self, step: Round) -> list[Site]:
         settings, sites = self.federation.settings, self.eligible_sites()
@@ -132,6 +134,7 @@ class PhaseStrategy(Strategy):
         metrics: Iterable[str] = ("loss",),
     ) -> list[Round]:
         """Make the phase's `rounds` rounds of one task."""
+        assert isinstance(self.settings, PhaseSettings)
         statistics = dict.fromkeys(metrics, ())
         work = (epoch_cost or self.settings.epoch_cost) * self.settings.local_epochs
         return [Round(n + 1, task, models, statistics, work) for n in range(self.settings.rounds)]
@@ -254,7 +257,8 @@ class PhaseStrategy(Strategy):
             self.outcome.counted.append(site.name)
             self.outcome.warnings += [f"{site.name}: {note}." for note in report.notes]
             self.outcome.images_counted += report.images
-            self.outcome.by_site[site.name] = report.statistics
+            if self.keeps_statistics_by_site:
+                self.outcome.by_site[site.name] = report.statistics
             if step.trains or step.changes_state:
                 counted = [*self._counted_rounds.get(site.name, []), step.number]
                 self._counted_rounds[site.name] = counted[-KEPT_ROUNDS:]

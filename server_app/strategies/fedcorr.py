@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from fedltf_core.mixtures import upper_group
 from fedltf_core.protocol import Statistics
 from fedltf_core.seeds import derive_seed, numpy_generator
-from fedltf_core.settings.phases import FedCorrCleanSettings
+from fedltf_core.settings.phases import FedCorrCleanSettings, FedCorrPassSettings
 from server_app.federation import quorum
 from server_app.roster import Site
 from server_app.strategies.base import PhaseStrategy
@@ -23,6 +23,7 @@ from server_app.strategies.supervised import SupervisedStrategy
 class PassStrategy(PhaseStrategy):
     """In each pass every site has a round to itself, and then the noisy ones relabel."""
 
+    settings: FedCorrPassSettings
     state: dict[str, Any]
 
     def plan_rounds(self) -> list[Round]:

@@ -1,0 +1,53 @@
+"""Stage 3 of fedltf_plus: train the whole network through the site's own confusion."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, dropout
+
+from client_app.job import Job
+from client_app.opinion import Opinion
+from fedltf_core.augment.crop import random_crop_and_flip
+from fedltf_core.confusion import Tally, even_confusion, shrunk, surprise
+from fedltf_core.models import Network
+from fedltf_core.protocol import Report
+from fedltf_core.settings.phases import CorrectedSettings
+
+
+def train_corrected(job: Job) -> Report:
+    settings, network, labels = job.phase(CorrectedSettings), job.received(), job.given_labels()
+    opinion = Opinion.kept_in(job.folder) or _opinion_from(network, job)
+    chances, offsets, confusion = (
+        each.to(job.hardware.device)
+        for each in (opinion.chances(labels.cpu()), opinion.offsets, opinion.confusion)
+    )
+    views = job.generator("views")
+
+    def batch_loss(rows: Tensor) -> Tensor:
+        pixels = job.pixels(rows)
+        if settings.min_crop_area < 1 or settings.flip:
+            pixels = random_crop_and_flip(
+                pixels, min_area=settings.min_crop_area, flip=settings.flip, generator=views
+            )
+        features = dropout(job.hardware.forward(network.backbone, pixels), settings.dropout)
+        logits, rows = network.head(features) + offsets, job.hardware.move(rows)
+        taught = cross_entropy(logits, chances[rows], reduction="none")
+        return settings.alpha * surprise(logits, labels[rows], confusion) + settings.beta * taught
+
+    def before_epoch(_: int) -> None:
+        for layer in network.modules() if settings.freeze_batch_norm else ():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.eval()
+
+    loss = job.train(network, batch_loss, before_epoch=before_epoch)
+    return job.report({"network": network}, loss=loss)
+
+
+def _opinion_from(network: Network, job: Job) -> Opinion:
+    """Stand in for the probe's opinion, at a site that missed the probe or lost its folder."""
+    job.notes.append("it lacks the probe's opinion of its labels, and takes the network's")
+    logits, labels = job.outputs(network).cpu(), job.given_labels().cpu()
+    pattern = even_confusion(labels.bincount(minlength=logits.shape[1]))
+    confusion = shrunk(Tally.of(logits, labels).counts, pattern).float()
+    opinion = Opinion(logits, torch.zeros(logits.shape[1]), confusion)
+    opinion.keep(job.folder)
+    return opinion

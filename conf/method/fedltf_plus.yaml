@@ -1,0 +1,40 @@
+# @package _global_
+# Ours: a closed-form probe, each site's noise learnt from it, and fine-tuning corrected for that
+defaults:
+  - fedltf
+  - _self_
+
+method: fedltf_plus
+usual_model: {smoke: wavelet_cnn, quick: wavelet_cnn, cpu: wavelet_cnn}
+federation:
+  min_images: 5
+
+probe:
+  type: ridge
+  ridge: null
+  learn_noise: true
+  weigh_sites: true
+
+finetune:
+  type: corrected
+  alpha: 0.5
+  beta: 0.5
+  dropout: 0.3
+  min_crop_area: 1.0
+  flip: 0.0
+  freeze_batch_norm: false
+
+by_preset:
+  quick:
+    finetune: {rounds: 8, local_epochs: 1, batch_size: 64}
+  cpu:
+    finetune: {rounds: 8}
+
+# These two have good features from the start, so stage 1 has little to add.
+by_model:
+  wavelet_cnn:
+    pretrain: {rounds: 0}
+    finetune: {freeze_batch_norm: true}
+  pretrained:
+    pretrain: {rounds: 0}
+    finetune: {freeze_batch_norm: true}
