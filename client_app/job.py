@@ -1,5 +1,6 @@
 """What a task is handed: its order, the site's data, and the means to train."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from client_app.place import Node
 from client_app.site_data import SiteData, site_data, take_stock
 from client_app.site_folder import SiteFolder, Tensors
+from fedltf_core.capacity import total_memory
 from fedltf_core.hardware import ModuleT, choose_hardware
 from fedltf_core.models import Network, blank
 from fedltf_core.protocol import Models, Order, Report
@@ -21,6 +23,8 @@ from fedltf_core.training import train_locally
 from fedltf_core.weights import Weights, pack, unpack
 
 PhaseT = TypeVar("PhaseT", bound=Phase)
+
+_MOST_RESIDENT_BYTES = 2**31  # They pass through the host's memory in one piece.
 
 
 class Job:
@@ -79,10 +83,29 @@ class Job:
         return labels.bincount()[labels] >= self.min_images
 
     def pixels(self, rows: Tensor) -> Tensor:
-        return self.hardware.pixels(self.data.images(rows))
+        if self._resident_images is None:
+            return self.hardware.pixels(self.data.images(rows.cpu()))
+        return self.hardware.pixels(self._resident_images[self.hardware.move(rows)])
 
     def labels(self, rows: Tensor) -> Tensor:
-        return self.hardware.move(self.data.labels[rows])
+        return self._resident_labels[self.hardware.move(rows)]
+
+    @cached_property
+    def _resident_labels(self) -> Tensor:
+        return self.hardware.move(self.data.labels)
+
+    @cached_property
+    def _resident_images(self) -> Tensor | None:
+        return (
+            self.data.images(torch.arange(self.images)).to(self.hardware.device)
+            if self._images_fit_on_device()
+            else None
+        )
+
+    def _images_fit_on_device(self) -> bool:
+        """A CPU reads them from their file, batch by batch, and so does a GPU if they are many."""
+        device, size = self.hardware.device, self.images * math.prod(self.data.pixels.shape[1:])
+        return device.type != "cpu" and size <= min(_MOST_RESIDENT_BYTES, total_memory(device) / 8)
 
     def given_labels(self) -> Tensor:
         """Return a copy of the labels that this task trains on, on the device."""
@@ -165,7 +188,10 @@ class Job:
         batch_loss: Callable[[Tensor], Tensor],
         after_step: Callable[[], None] | None = None,
         before_epoch: Callable[[int], None] | None = None,
+        *,
+        cpu_rows: bool = False,
     ) -> float:
+        on_device = not cpu_rows and self._images_fit_on_device()
         return train_locally(
             module,
             batch_loss,
@@ -175,6 +201,7 @@ class Job:
             generator=self.generator("batches"),
             after_step=after_step,
             before_epoch=before_epoch,
+            rows_on=self.hardware.device if on_device else None,
         )
 
     def report(self, modules: Mapping[str, nn.Module], /, **statistics: ArrayLike) -> Report:

@@ -26,6 +26,7 @@ federation:
   fraction: 1.0
   min_sites: null
   min_images: 1
+  half_precision: false
   round_timeout: null
   join_timeout: 600
   prepare_timeout: 21600

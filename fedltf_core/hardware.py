@@ -49,7 +49,9 @@ class Hardware:
         """Return, on the CPU, what a frozen module gives for plain uint8 images."""
         module.eval()
         count, results = images.shape[0], torch.empty(0)
-        for rows in torch.arange(count).split(inference_batch_size(images.shape[-1])):
+        # A GPU is waited for once in each batch, and small ones would leave it idle.
+        size = inference_batch_size(images.shape[-1]) * (4 if self.device.type == "cuda" else 1)
+        for rows in torch.arange(count).split(size):
             batch = self.forward(module, self.pixels(torch.from_numpy(images[rows.numpy()])))
             if not len(results):
                 results = torch.empty(count, batch.shape[1])

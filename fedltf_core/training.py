@@ -18,6 +18,7 @@ def train_locally(
     generator: torch.Generator,
     after_step: Callable[[], None] | None = None,
     before_epoch: Callable[[int], None] | None = None,
+    rows_on: torch.device | None = None,
 ) -> float:
     """Train one round with a new optimiser, and return the mean loss.
 
@@ -30,6 +31,7 @@ def train_locally(
         generator: Decides the order of the rows.
         after_step: Called after every optimiser step.
         before_epoch: Called with each epoch's number, from 0.
+        rows_on: Where the row numbers go. Indexing a GPU's data from the CPU waits for the GPU.
     """
     module.train()
     optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
@@ -37,7 +39,7 @@ def train_locally(
     for epoch in range(settings.local_epochs):
         if before_epoch:
             before_epoch(epoch)
-        batches = shuffled_batches(images, settings.batch_size, generator)
+        batches = shuffled_batches(images, settings.batch_size, generator, rows_on)
         for rows in batches[: settings.max_batches]:
             losses = batch_loss(rows)
             if losses.requires_grad:  # A selector may have kept no image.
@@ -52,9 +54,12 @@ def train_locally(
     return torch.stack(sums).sum().item() / seen
 
 
-def shuffled_batches(images: int, batch_size: int, generator: torch.Generator) -> list[Tensor]:
+def shuffled_batches(
+    images: int, batch_size: int, generator: torch.Generator, device: torch.device | None = None
+) -> list[Tensor]:
     """Return one epoch's batches of row numbers. A last lone row is dropped."""
-    return [rows for rows in shuffled_rows(images, generator).split(batch_size) if len(rows) > 1]
+    order = shuffled_rows(images, generator).to(device)
+    return [rows for rows in order.split(batch_size) if len(rows) > 1]
 
 
 def shuffled_rows(images: int, generator: torch.Generator) -> Tensor:

@@ -8,7 +8,8 @@ import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedltf_core.protocol import Report, read_report
+from fedltf_core.protocol import Models, Report, read_report
+from fedltf_core.transfer import AS_BITS, HALVED, restored
 
 Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
@@ -21,11 +22,15 @@ class RefusedReply(Exception):  # noqa: N818
 
 @dataclass(frozen=True)
 class Expected:
-    """What a reply must hold. Models are keyed `name/dtype`, as they travel."""
+    """What a reply must hold. Models are keyed `name/dtype`, as they travel.
+
+    `changes_from` has the models that were sent, if the reply holds half-precision changes.
+    """
 
     images: int | None
     models: Mapping[str, Form] = field(default_factory=dict)
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    changes_from: Models = field(default_factory=dict)
 
 
 def error_text(reply: Message) -> str:
@@ -49,6 +54,10 @@ def checked_report(reply: Message, expected: Expected) -> Report:
         raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
     if expected.images not in (None, report.images):
         raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
+    for name, sent in expected.changes_from.items():
+        bits = report.models.get(name, {}).get(HALVED, np.empty(0))
+        _check({name: bits}, {name: (sent[HALVED].shape, AS_BITS)})
+        report.models[name][HALVED] = restored(bits, sent[HALVED])
     arrays = {
         f"{name}/{dtype}": array
         for name, weights in report.models.items()

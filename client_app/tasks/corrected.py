@@ -6,7 +6,6 @@ from torch.nn.functional import cross_entropy, dropout
 
 from client_app.job import Job
 from client_app.opinion import Opinion
-from fedltf_core.augment.crop import random_crop_and_flip
 from fedltf_core.confusion import Tally, even_confusion, shrunk, surprise
 from fedltf_core.models import Network
 from fedltf_core.protocol import Report
@@ -20,16 +19,10 @@ def train_corrected(job: Job) -> Report:
         each.to(job.hardware.device)
         for each in (opinion.chances(labels.cpu()), opinion.offsets, opinion.confusion)
     )
-    views = job.generator("views")
 
     def batch_loss(rows: Tensor) -> Tensor:
-        pixels = job.pixels(rows)
-        if settings.min_crop_area < 1 or settings.flip:
-            pixels = random_crop_and_flip(
-                pixels, min_area=settings.min_crop_area, flip=settings.flip, generator=views
-            )
-        features = dropout(job.hardware.forward(network.backbone, pixels), settings.dropout)
-        logits, rows = network.head(features) + offsets, job.hardware.move(rows)
+        features = dropout(job.logits(network.backbone, rows), settings.dropout)
+        logits = network.head(features) + offsets
         taught = cross_entropy(logits, chances[rows], reduction="none")
         return settings.alpha * surprise(logits, labels[rows], confusion) + settings.beta * taught
 

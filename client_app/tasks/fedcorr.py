@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
+from fedltf_core.hardware import moved
 from fedltf_core.intrinsic_dimension import FEWEST_POINTS, mean_dimension
 from fedltf_core.losses.mixup import mixup_loss
 from fedltf_core.losses.proximal import Drift
@@ -67,7 +68,8 @@ def _train(job: Job, network: nn.Module, labels: Tensor, proximal: float = 0.0) 
 
     def batch_loss(rows: Tensor) -> Tensor:
         share = float(draws.beta(concentration, concentration)) if concentration else 1.0
-        pixels, partners = job.pixels(rows), torch.from_numpy(draws.permutation(len(rows)))
+        pixels = job.pixels(rows)
+        partners = moved(torch.from_numpy(draws.permutation(len(rows))), rows.device)
         logits = job.hardware.forward(network, torch.lerp(pixels[partners], pixels, share))
         losses = mixup_loss(logits, labels[rows], labels[rows[partners]], share=share)
         return losses + proximal * drift.norm() if drift else losses

@@ -29,10 +29,10 @@ class Site:
         self._loss: float | None = None
 
     def pixels(self, rows: Tensor) -> Tensor:
-        return self._job.pixels(rows.cpu())
+        return self._job.pixels(rows)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._job.logits(self.network, rows.cpu())
+        return self._job.logits(self.network, rows)
 
     def outputs(self, module: nn.Module) -> Tensor:
         return self._job.outputs(module)
@@ -44,7 +44,7 @@ class Site:
                 raise ValueError("the loss has no gradient; build it from site.logits")
             return losses.expand(len(rows))  # A batch's mean is as good.
 
-        self._loss = self._job.train(nn.ModuleList([self.network, *also]), per_image)
+        self._loss = self._job.train(nn.ModuleList([self.network, *also]), per_image, cpu_rows=True)
 
 
 def own(job: Job) -> Report:

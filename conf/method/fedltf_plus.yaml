@@ -20,8 +20,6 @@ finetune:
   alpha: 0.5
   beta: 0.5
   dropout: 0.3
-  min_crop_area: 1.0
-  flip: 0.0
   freeze_batch_norm: false
 
 by_preset:

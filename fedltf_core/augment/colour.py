@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fedltf_core.hardware import moved
+
 
 def random_jitter(
     pixels: Tensor, *, probability: float, strength: float, hue: float, generator: torch.Generator
@@ -17,11 +19,11 @@ def random_jitter(
         changes += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
     chosen = torch.rand(count, generator=generator) < probability
     turns = torch.rand(count, len(changes), generator=generator).argsort(dim=1)
-    draws = (2 * torch.rand(count, len(changes), generator=generator) - 1).to(pixels.device)
+    draws = moved(2 * torch.rand(count, len(changes), generator=generator) - 1, pixels.device)
     pixels = pixels.clone()
     for turn in range(len(changes)):
         for column, (change, neutral, reach) in enumerate(changes):
-            rows = (chosen & (turns[:, column] == turn)).nonzero()[:, 0].to(pixels.device)
+            rows = moved((chosen & (turns[:, column] == turn)).nonzero()[:, 0], pixels.device)
             if len(rows):
                 amount = neutral + reach * draws[rows, column].view(-1, 1, 1, 1)
                 pixels[rows] = change(pixels[rows], amount)
@@ -32,7 +34,7 @@ def random_greyscale(pixels: Tensor, *, probability: float, generator: torch.Gen
     if pixels.shape[1] != 3:
         return pixels
     chosen = torch.rand(len(pixels), 1, 1, 1, generator=generator) < probability
-    return torch.where(chosen.to(pixels.device), _luminance(pixels), pixels)
+    return torch.where(moved(chosen, pixels.device), _luminance(pixels), pixels)
 
 
 def brightness(pixels: Tensor, factor: Tensor) -> Tensor:

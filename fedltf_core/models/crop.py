@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from fedltf_core.hardware import moved
+
 
 class TrainingCrop(nn.Module):
     """Cuts a random, perhaps mirrored square in training, and the central one otherwise."""
@@ -16,7 +18,7 @@ class TrainingCrop(nn.Module):
         if not self.training:
             return pixels[..., spare // 2 : spare // 2 + side, spare // 2 : spare // 2 + side]
         corners = torch.randint(spare + 1, (len(pixels), 2)).tolist()
-        mirrored = (torch.rand(len(pixels), 1, 1, 1) < 0.5).to(pixels.device)
+        mirrored = moved(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.device)
         crops = torch.stack(
             [
                 image[:, y : y + side, x : x + side]

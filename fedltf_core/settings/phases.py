@@ -108,8 +108,6 @@ class CorrectedSettings(PhaseSettings):
     alpha: NonNegative
     beta: NonNegative
     dropout: Annotated[float, Field(ge=0, lt=1)]
-    min_crop_area: Annotated[float, Field(gt=0, le=1)]
-    flip: Fraction
     freeze_batch_norm: bool
 
 

@@ -87,6 +87,7 @@ class FederationSettings(Block):
     fraction: Annotated[float, Field(gt=0, le=1)]
     min_sites: Count | None = None
     min_images: Count = 1
+    half_precision: bool = False
     round_timeout: Positive | None = None
     join_timeout: Positive = 600
     prepare_timeout: Positive = 21600

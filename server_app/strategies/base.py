@@ -245,11 +245,13 @@ class PhaseStrategy(Strategy):
 
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
         forms = {} if step.query else self._sent
+        halved = self.federation.settings.federation.half_precision and not step.query
+        sent = {name: pack(module) for name, module in step.models.items()} if halved else {}
         for site, reply in zip(self.asked, replies, strict=True):
             self.outcome.images_asked += self.images_at(site)
             try:
                 report = checked_report(
-                    reply, Expected(self.images_at(site), forms, step.statistics)
+                    reply, Expected(self.images_at(site), forms, step.statistics, sent)
                 )
             except RefusedReply as refusal:
                 self.outcome.left_out[site.name] = str(refusal)
