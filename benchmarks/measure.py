@@ -32,26 +32,31 @@ class Measured:
         return next(phase for phase in phases if phase["name"] == name)
 
 
-def timed_run(folder: Path, *overrides: str, stop_after: float | None = None) -> Measured:
+def timed_run(
+    folder: Path, *overrides: str, stop_after: float | None = None, stop_when_trained: bool = False
+) -> Measured:
     """Run `fedltf run` on the CPU as a process of its own, start-up included.
 
-    With `stop_after`, the run is interrupted after that many seconds.
+    With `stop_after`, the run is interrupted after that many seconds. With `stop_when_trained`,
+    it is as soon as it has its model, before it lists the suspects.
     """
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "fedltf", "run", "device=cpu", *overrides]
     started = time.monotonic()
     with folder.with_name(f"{folder.name}.log").open("w") as log:
         process = subprocess.Popen([*command, f"output_dir={folder}"], stdout=log)
-        heap, to_stop = 0, stop_after
+        heap, stopped = 0, False
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             heap = max(heap, heap_bytes(process.pid))
-            if to_stop and time.monotonic() - started > to_stop:
+            late = stop_after and time.monotonic() - started > stop_after
+            trained = stop_when_trained and (folder / "model.safetensors").exists()
+            if (late or trained) and not stopped:
                 process.terminate()
-                to_stop = None
+                stopped = True
             time.sleep(0.1)
         _, status, usage = ended
     seconds = time.monotonic() - started
-    if os.waitstatus_to_exitcode(status) != (130 if stop_after else 0):
+    if os.waitstatus_to_exitcode(status) != (130 if stopped else 0):
         raise SystemExit(f"{' '.join(command)} failed.")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result = Measured(

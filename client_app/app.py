@@ -19,8 +19,7 @@ from fedltf_core.capacity import total_memory
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
-from fedltf_core.seeds import seeded_initialisation
-from fedltf_core.transfer import halved
+from fedltf_core.seeds import seeded_layers
 
 _CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
 # Nothing marks the end of a name with spaces or quotes in it, so the rest of the line goes too.
@@ -107,11 +106,9 @@ def _answer(
     if order.phase and job.images < job.min_images:
         raise SettingsError(f"it trains on no fewer than {job.min_images} images")
     # Dropout and the like draw from the global generator.
-    with seeded_initialisation(order.settings.seed, "layers", order.site, order.phase, order.round):
-        report = TASKS[order.task](job)
-    if order.settings.federation.half_precision:
-        report.models = {name: halved(each, models[name]) for name, each in report.models.items()}
-    return protocol.report_content(report)
+    purpose = "layers", order.site, order.phase, order.round
+    with seeded_layers(job.hardware.device, order.settings.seed, *purpose):
+        return protocol.report_content(TASKS[order.task](job))
 
 
 def describe_without_paths(error: Exception) -> str:

@@ -20,6 +20,7 @@ from fedltf_core.protocol import Models, Order, Report
 from fedltf_core.seeds import derive_seed
 from fedltf_core.settings.phases import Phase, PhaseSettings
 from fedltf_core.training import train_locally
+from fedltf_core.transfer import Halving
 from fedltf_core.weights import Weights, pack, unpack
 
 PhaseT = TypeVar("PhaseT", bound=Phase)
@@ -44,6 +45,7 @@ class Job:
         self.hardware = choose_hardware(device, order.settings.precision)
         self.notes: list[str] = []
         self._frozen_digests = frozen_digests
+        self._resident_images: Tensor | None = None
 
     @cached_property
     def data(self) -> SiteData:
@@ -94,18 +96,12 @@ class Job:
     def _resident_labels(self) -> Tensor:
         return self.hardware.move(self.data.labels)
 
-    @cached_property
-    def _resident_images(self) -> Tensor | None:
-        return (
-            self.data.images(torch.arange(self.images)).to(self.hardware.device)
-            if self._images_fit_on_device()
-            else None
-        )
-
-    def _images_fit_on_device(self) -> bool:
+    def _bring_images_to_device(self, settings: PhaseSettings) -> None:
         """A CPU reads them from their file, batch by batch, and so does a GPU if they are many."""
         device, size = self.hardware.device, self.images * math.prod(self.data.pixels.shape[1:])
-        return device.type != "cpu" and size <= min(_MOST_RESIDENT_BYTES, total_memory(device) / 8)
+        worth_it = device.type != "cpu" and settings.views and not settings.max_batches
+        if worth_it and size <= min(_MOST_RESIDENT_BYTES, total_memory(device) / 8):
+            self._resident_images = self.data.images(torch.arange(self.images)).to(device)
 
     def given_labels(self) -> Tensor:
         """Return a copy of the labels that this task trains on, on the device."""
@@ -191,12 +187,14 @@ class Job:
         *,
         cpu_rows: bool = False,
     ) -> float:
-        on_device = not cpu_rows and self._images_fit_on_device()
+        settings = self.phase(PhaseSettings)
+        self._bring_images_to_device(settings)
+        on_device = not cpu_rows and (self._resident_images is not None or not settings.views)
         return train_locally(
             module,
             batch_loss,
             images=self.images,
-            settings=self.phase(PhaseSettings),
+            settings=settings,
             round_number=self.order.place_in_schedule or self.order.round,
             generator=self.generator("batches"),
             after_step=after_step,
@@ -207,7 +205,12 @@ class Job:
     def report(self, modules: Mapping[str, nn.Module], /, **statistics: ArrayLike) -> Report:
         return Report(
             images=self.images,
-            models={name: pack(module) for name, module in modules.items()},
+            models={name: self._packed(name, module) for name, module in modules.items()},
             statistics={name: np.asarray(value, np.float64) for name, value in statistics.items()},
             notes=self.notes,
         )
+
+    def _packed(self, name: str, module: nn.Module) -> Weights:
+        if self.order.settings.federation.half_precision:
+            return Halving.of(module, self.models[name]).halved(pack(module))
+        return pack(module)

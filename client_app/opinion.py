@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from client_app.site_folder import SiteFolder
 from fedltf_core.confusion import posterior
+from fedltf_core.errors import DataError
+from fedltf_core.files import read_tensors, write_tensors
 
-_KEPT_AS = "probe-opinion", 0  # No phase can have this name.
+# Not among the working files: a run that is stopped while it closes lists the suspects again.
+_FILE = "opinion.safetensors"
 
 
 @dataclass(frozen=True)
@@ -17,23 +19,28 @@ class Opinion:
     """All on the CPU.
 
     Attributes:
-        logits: For each of the site's images, from a probe that was fitted without it.
+        logits: For the site's images, in order.
         offsets: What the site's own mix of classes adds to any logits.
         confusion: The site's.
+        can_judge: The noise was learnt, and no image's logits were fitted to its own label.
     """
 
     logits: Tensor
     offsets: Tensor
     confusion: Tensor
+    can_judge: bool
 
     @classmethod
     def kept_in(cls, folder: SiteFolder) -> Self | None:
-        arrays = folder.state(*_KEPT_AS)
-        return cls(**{name: torch.from_numpy(a) for name, a in arrays.items()}) if arrays else None
+        try:
+            tensors, notes = read_tensors(folder.root / _FILE)
+        except DataError:
+            return None
+        return cls(**tensors, can_judge=notes["can_judge"] == str(True))
 
     def keep(self, folder: SiteFolder) -> None:
-        arrays = {name: values.contiguous().numpy() for name, values in vars(self).items()}
-        folder.keep_state(*_KEPT_AS, arrays, fallbacks=())
+        tensors = {"logits": self.logits, "offsets": self.offsets, "confusion": self.confusion}
+        write_tensors(folder.root / _FILE, tensors, {"can_judge": str(self.can_judge)})
 
     def chances(self, labels: Tensor) -> Tensor:
         """Return the chances of each class for the first images, which have these labels."""

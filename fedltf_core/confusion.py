@@ -34,14 +34,27 @@ class Tally:
 
     @classmethod
     def of(cls, scores: Tensor, labels: Tensor, *, min_images: int = 1) -> Self:
-        """An image's vote is its squared margin. A class predicted too seldom is left empty."""
+        """An image's vote is its squared margin.
+
+        The cells of a row that rest on too few images are pooled, and the pool is shared out among
+        them as the labels are. If the pool has too few as well, its images are left out.
+        """
         classes, (top, ranked) = scores.shape[1], scores.double().topk(2)
         vote, predicted = (top[:, 0] - top[:, 1]).square(), ranked[:, 0]
-        counts = predicted.bincount(minlength=classes).double()
-        told = counts >= min_images
-        votes = (predicted * classes + labels).bincount(vote, minlength=classes**2)
-        squares = predicted.bincount(vote.square(), minlength=classes).double()
-        return cls(votes.double().view(classes, -1) * told[:, None], squares * told, counts * told)
+        cells = predicted * classes + labels
+        small = cells.bincount(minlength=classes**2) < min_images
+        pooled = predicted[small[cells]].bincount(minlength=classes)
+        told = ~small[cells] | (pooled[predicted] >= min_images)
+
+        def summed(places: Tensor, values: Tensor, length: int) -> Tensor:
+            return values.new_zeros(length).index_add_(0, places[told], values[told])
+
+        votes, small = summed(cells, vote, classes**2).view(classes, -1), small.view(classes, -1)
+        shares = small * labels.bincount(minlength=classes).double()
+        shares /= shares.sum(dim=1, keepdim=True).clamp_min(1)
+        votes = torch.where(small, (votes * small).sum(dim=1, keepdim=True) * shares, votes)
+        squares, images = (summed(predicted, x, classes) for x in (vote**2, torch.ones_like(vote)))
+        return cls(votes, squares, images)
 
     @classmethod
     def from_statistics(cls, statistics: Mapping[str, NDArray[Any]], weight: float = 1) -> Self:
@@ -119,6 +132,19 @@ def sparing(confusion: Tensor, unfound: Tensor, *, shares: Tensor) -> Tensor:
     return mistakes + (1 - mistakes.sum(dim=1)).diag()
 
 
+def with_room_for(unfound: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """Give a class that the probe cannot find at least its share of the labels in every image."""
+    shares = labels.bincount(minlength=logits.shape[1]) / max(1, len(labels))
+    return torch.maximum(logits.log_softmax(dim=1), (shares * unfound).log())
+
+
+def own_confusion(scores: Tensor, labels: Tensor, *, towards: Tensor, unfound: Tensor) -> Tensor:
+    """Estimate one site's confusion from all its images."""
+    estimate = shrunk(Tally.of(scores, labels).counts, towards.double())
+    shares = labels.bincount(minlength=len(estimate)).double() / max(1, len(labels))
+    return sparing(estimate, unfound, shares=shares).float()
+
+
 def correction(confusion: Tensor) -> Tensor:
     """Return the matrix that turns scores for given labels into scores for classes.
 
@@ -138,7 +164,7 @@ def surprise(logits: Tensor, labels: Tensor, confusion: Tensor) -> Tensor:
 
 def posterior(logits: Tensor, labels: Tensor, confusion: Tensor) -> Tensor:
     """Return each image's chances of each class, given its label where it has one."""
-    evidence = confusion.T[labels.clamp_min(0)].log() * (labels >= 0)[:, None]
+    evidence = torch.where((labels >= 0)[:, None], confusion.T[labels.clamp_min(0)].log(), 0)
     return (logits + evidence).softmax(dim=1)
 
 

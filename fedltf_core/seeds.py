@@ -25,3 +25,19 @@ def seeded_initialisation(seed: int, *purpose: str | int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, *purpose))
         yield
+
+
+@contextmanager
+def seeded_layers(device: torch.device, seed: int, *purpose: str | int) -> Iterator[None]:
+    """Also seed what layers draw as they run, which on a GPU comes from its own generator."""
+    gpus = [] if device.type == "cpu" else [device]
+    with (
+        torch.random.fork_rng(gpus, device_type=device.type),
+        seeded_initialisation(seed, *purpose),
+    ):
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(derive_seed(seed, *purpose))
+        elif device.type == "mps":
+            torch.mps.manual_seed(derive_seed(seed, *purpose))
+        yield

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedltf_core.protocol import Models, Report, read_report
-from fedltf_core.transfer import AS_BITS, HALVED, restored
+from fedltf_core.protocol import Report, read_report
+from fedltf_core.transfer import Halving
 
+ValueT = TypeVar("ValueT")
 Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
 _NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
@@ -24,13 +25,13 @@ class RefusedReply(Exception):  # noqa: N818
 class Expected:
     """What a reply must hold. Models are keyed `name/dtype`, as they travel.
 
-    `changes_from` has the models that were sent, if the reply holds half-precision changes.
+    `halvings` has those that come in half precision.
     """
 
     images: int | None
     models: Mapping[str, Form] = field(default_factory=dict)
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    changes_from: Models = field(default_factory=dict)
+    halvings: Mapping[str, Halving] = field(default_factory=dict)
 
 
 def error_text(reply: Message) -> str:
@@ -54,20 +55,18 @@ def checked_report(reply: Message, expected: Expected) -> Report:
         raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
     if expected.images not in (None, report.images):
         raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
-    for name, sent in expected.changes_from.items():
-        bits = report.models.get(name, {}).get(HALVED, np.empty(0))
-        _check({name: bits}, {name: (sent[HALVED].shape, AS_BITS)})
-        report.models[name][HALVED] = restored(bits, sent[HALVED])
-    arrays = {
-        f"{name}/{dtype}": array
-        for name, weights in report.models.items()
-        for dtype, array in weights.items()
-    }
-    _check(arrays, expected.models)
+    if halvings := expected.halvings:
+        _check(_by_key(report.models), _by_key({name: h.forms() for name, h in halvings.items()}))
+        report.models = {name: h.restored(report.models[name]) for name, h in halvings.items()}
+    _check(_by_key(report.models), expected.models)
     _check(
         report.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
     )
     return report
+
+
+def _by_key(models: Mapping[str, Mapping[str, ValueT]]) -> dict[str, ValueT]:
+    return {f"{name}/{dtype}": x for name, parts in models.items() for dtype, x in parts.items()}
 
 
 def _check(arrays: Mapping[str, NDArray[Any]], forms: Mapping[str, Form]) -> None:

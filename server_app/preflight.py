@@ -139,7 +139,8 @@ def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
     }
     if not all(eligible.values()) and (least := max(site.min_images for site in sites)) > 1:
         raise SettingsError(
-            f"No site has the labelled images that it needs to take part, up to {least}. Lower "
+            f"No site has enough labelled images to take part: the largest has "
+            f"{max(site.labelled for site in sites)}, and the minimum is as high as {least}. Lower "
             "federation.min_images or the sites' own min-images, or use fewer sites."
         )
     refuse_unreachable_quorum(settings, eligible)

@@ -60,6 +60,11 @@ class Recipe(Stored):
             "aggregator": settings.aggregator.in_phase(name).model_dump(exclude={"phases"}),
             "federation.fraction": settings.federation.fraction,
         }
+        # Only where they are set, so that a recipe without them still matches.
+        sending = {"min_images", "half_precision"}
+        values["federation"] = settings.federation.model_dump(
+            include=sending, exclude_defaults=True
+        )
         facts = {
             "the images": hashed([public, sorted(names.tolist()), repr(spec.preprocessing)]),
             "the partition": hashed(by_site),
@@ -71,10 +76,13 @@ class Recipe(Stored):
         return cls(facts=facts, code=run_fingerprint(), arithmetic=arithmetic)
 
     def differences(self, other: "Recipe") -> list[str]:
+        def shown(recipe: Recipe, key: str) -> str:
+            return recipe.facts.get(key, "the default")
+
         return [
-            key if key.startswith("the ") else f"{key} ({other.facts.get(key)} there, {ours} here)"
-            for key, ours in self.facts.items()
-            if other.facts.get(key) != ours
+            key if key.startswith("the ") else f"{key} ({there} there, {here} here)"
+            for key in self.facts | other.facts
+            if (there := shown(other, key)) != (here := shown(self, key))
         ]
 
 

@@ -33,13 +33,15 @@ CONDITIONS = {
     "partial": ("federation.fraction=0.6",),
 }
 NEEDS = {
+    # These sites have about three images of each class.
+    "method=fedltf_plus": ("federation.min_images=2",),
     # A network so little trained is sure of nothing, so the usual threshold changes no label.
     "method=fedltf_label_correction": ("finetune.relabel_above=0.1",),
     # The proximal term is zero in a round's first step, so there must be a second.
     **dict.fromkeys(("method=fedavg", "method=fedprox"), ("train.batch_size=8",)),
 }
 # These hand state from round to round in many ways, so they are stopped in every one.
-INTRICATE = ("method=fedcorr", "method=fednoro", "method=fedtwinknn_pretrain")
+INTRICATE = ("method=fedcorr", "method=fednoro", "method=fedtwinknn_pretrain", "method=fedltf_plus")
 
 
 def fingerprint(folder):
@@ -136,6 +138,7 @@ def odd_sites(tmp_path_factory):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp_path, variant):
     told = ["train.forget_rate=0.5"] * (variant == "method=coteaching")
+    told += ["federation.min_images=1"] * (variant == "method=fedltf_plus")
     data = ("data=sites", f"data.path={odd_sites}", "data.holdout=0", "data.image_size=8")
 
     summary, _ = fedltf.run(*QUICK, *data, variant, *told, f"output_dir={tmp_path}")

@@ -104,12 +104,13 @@ def test_a_backbone_that_cannot_be_had_is_refused(tmp_path):
     assert "without a network, a folder" in result.stderr
 
 
-@pytest.mark.parametrize("pretrained", [False, True])
-def test_onnx_agrees_with_predict(tmp_path, pretrained):
+@pytest.mark.parametrize("model", ["small_cnn", "wavelet_cnn", "pretrained"])
+def test_onnx_agrees_with_predict(tmp_path, model):
     data = ["data=folder", f"data.path={make_classes(tmp_path / 'images', 8)}"]
-    if pretrained:
+    data += [f"model={model}", "method=fedltf_plus"] if model != "small_cnn" else []
+    if model == "pretrained":
         timm_model("test_resnet", tmp_path / "backbone")
-        data += ["model=pretrained", f"model.name={tmp_path / 'backbone'}"]
+        data += [f"model.name={tmp_path / 'backbone'}"]
     folder = fedltf.run(*QUICK, *FROZEN, *data, f"output_dir={tmp_path / 'run'}").folder
 
     result = cli("export", folder, "--format", "onnx", "--out", tmp_path / "model.onnx")

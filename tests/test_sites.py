@@ -222,3 +222,30 @@ def test_files_are_frozen_for_the_run_and_a_lost_site_can_be_done_without(
     assert [len(line["sites"]) for line in metrics_of(folder)] == [3, 3, 2]
     assert summary_of(folder)["counted_share"] == pytest.approx(8 / 9)
     assert [site["rounds_missed"] for site in summary_of(folder)["sites"]] == [1, 0, 0]
+
+
+def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(nodes, tmp_path):
+    job = ("method=fedltf_plus", "data.image_size=8")
+    expected = simulated(nodes, *job)
+    assert same_weights(weights_of(nodes.train(*job)), weights_of(expected.folder))
+
+    nodes.configs[10]["min-images"], nodes.configs[11]["min-images"] = "8", 30
+    for name in NAMES:
+        (tmp_path / name / "sent.jsonl").unlink()
+    folder = nodes.train(*job, "federation.min_images=1", "output_dir=stricter")
+
+    north, south, west = (
+        {line["task"]: line["arrays"] for line in map(json.loads, log.read_text().splitlines())}
+        for log in (tmp_path / name / "sent.jsonl" for name in NAMES)
+    )
+    assert sum(west["ridge_sums"]["statistics/labels"]["values"]) == 22
+    assert set(north["ridge_sums"]["statistics/labels"]["values"]) <= {0, 8}
+    assert south.keys() == {"hello", "prepare", "holdout", "close"}
+    assert not any(map(any, south["holdout"]["statistics/agreement"]["values"]))
+    assert summary_of(folder)["sites"][1]["estimated_noise_rate"] is None
+
+
+def test_a_minimum_that_is_no_number_is_named(nodes):
+    nodes.configs[10]["min-images"] = "five"
+    with pytest.raises(fedltf.FedLTFError, match=r"north.*min-images=five"):
+        nodes.train()

@@ -6,7 +6,13 @@ from torch.nn.functional import cross_entropy, dropout
 
 from client_app.job import Job
 from client_app.opinion import Opinion
-from fedltf_core.confusion import Tally, even_confusion, shrunk, surprise
+from fedltf_core.confusion import (
+    even_confusion,
+    own_confusion,
+    surprise,
+    unfound_classes,
+    with_room_for,
+)
 from fedltf_core.models import Network
 from fedltf_core.protocol import Report
 from fedltf_core.settings.phases import CorrectedSettings
@@ -17,7 +23,11 @@ def train_corrected(job: Job) -> Report:
     opinion = Opinion.kept_in(job.folder) or _opinion_from(network, job)
     chances, offsets, confusion = (
         each.to(job.hardware.device)
-        for each in (opinion.chances(labels.cpu()), opinion.offsets, opinion.confusion)
+        for each in (
+            opinion.chances(job.data.labels[: job.images]),
+            opinion.offsets,
+            opinion.confusion,
+        )
     )
 
     def batch_loss(rows: Tensor) -> Tensor:
@@ -39,8 +49,10 @@ def _opinion_from(network: Network, job: Job) -> Opinion:
     """Stand in for the probe's opinion, at a site that missed the probe or lost its folder."""
     job.notes.append("it lacks the probe's opinion of its labels, and takes the network's")
     logits, labels = job.outputs(network).cpu(), job.given_labels().cpu()
-    pattern = even_confusion(labels.bincount(minlength=logits.shape[1]))
-    confusion = shrunk(Tally.of(logits, labels).counts, pattern).float()
-    opinion = Opinion(logits, torch.zeros(logits.shape[1]), confusion)
+    counts, predicted = (x.bincount(minlength=logits.shape[1]) for x in (labels, logits.argmax(1)))
+    unfound = unfound_classes(predicted, counts)
+    confusion = own_confusion(logits, labels, towards=even_confusion(counts), unfound=unfound)
+    logits = with_room_for(unfound, logits, labels)
+    opinion = Opinion(logits, torch.zeros(len(counts)), confusion, can_judge=False)
     opinion.keep(job.folder)
     return opinion

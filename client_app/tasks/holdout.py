@@ -13,7 +13,13 @@ def score_holdout(job: Job) -> Report:
     rows = torch.arange(data.trainable, len(data))
     rows = rows[data.labels[rows] >= 0]
     if job.node:  # A simulation's sites are often too small to leave anything to score.
-        rows = rows[job.common_enough(data.labels[rows])]
+        told = job.common_enough(data.labels[rows])
+        if not told.all():
+            job.notes.append(
+                f"its held-out score leaves out the classes with under {job.min_images} held-out "
+                "images; raise data.holdout, or name a data.test"
+            )
+        rows = rows[told]
     if not len(rows):
         return job.report({}, agreement=torch.zeros(3, classes))
     features = job.frozen_outputs("encoder", job.backbone, only=rows)

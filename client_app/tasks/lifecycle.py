@@ -52,7 +52,7 @@ def _verdicts(job: Job) -> Verdicts:
     data, trained_on = job.data, job.order.options["trained_on"]
     assert isinstance(trained_on, int)
     opinion = Opinion.kept_in(job.folder)
-    if opinion and len(opinion.logits) == len(data):
+    if opinion and opinion.can_judge:
         return verdicts_from(opinion.chances(data.labels), opinion.logits, data.labels)
     if job.order.model.label_free_backbone:
         features = job.frozen_outputs("encoder", job.backbone)

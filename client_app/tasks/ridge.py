@@ -8,10 +8,10 @@ from client_app.opinion import Opinion
 from fedltf_core.confusion import (
     SHARPNESSES,
     Tally,
-    shrunk,
-    sparing,
+    own_confusion,
     surprise,
     unfound_classes,
+    with_room_for,
 )
 from fedltf_core.models.probe import NoisyProbe
 from fedltf_core.protocol import Report
@@ -52,9 +52,11 @@ def form_opinion(job: Job) -> Report:
     probe, scores = _held_out_scores(job)
     logits, labels = probe.sharpness * scores, job.data.labels[: job.images]
     trained = logits[: job.images]
-    opinion = Opinion(logits, _offsets(probe, trained), _own_confusion(job, probe, trained, labels))
-    opinion.keep(job.folder)
-    return job.report({}, loss=surprise(trained, labels, opinion.confusion).mean().item())
+    confusion = _own_confusion(job, probe, trained, labels)
+    learnt = job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any())
+    logits = with_room_for(unfound_classes(probe.predicted, probe.label_counts), logits, labels)
+    Opinion(logits, _offsets(probe, trained), confusion, can_judge=learnt).keep(job.folder)
+    return job.report({}, loss=surprise(trained, labels, confusion).mean().item())
 
 
 def _features(job: Job) -> Tensor:
@@ -85,10 +87,8 @@ def _held_out_scores(job: Job) -> tuple[NoisyProbe, Tensor]:
 def _own_confusion(job: Job, probe: NoisyProbe, scores: Tensor, labels: Tensor) -> Tensor:
     if not job.phase(RidgeSettings).learn_noise:
         return probe.confusion
-    own = shrunk(Tally.of(scores, labels).counts, probe.confusion.double())
-    shares = labels.bincount(minlength=len(own)).double() / max(1, len(labels))
     unfound = unfound_classes(probe.predicted, probe.label_counts)
-    return sparing(own, unfound, shares=shares).float()
+    return own_confusion(scores, labels, towards=probe.confusion, unfound=unfound)
 
 
 def _offsets(probe: NoisyProbe, logits: Tensor) -> Tensor:

@@ -140,6 +140,13 @@ def table_notes(results: Sequence[Result]) -> list[str]:
         notes.append("In brackets is the figure of Zhan et al. (ACML 2024).")
     if not all(cell.comparable for cell in cells):
         notes.append(f"{_NOT_COMPARABLE} Not comparable: that needs preset=paper, unchanged.")
+    unnamed = [r.run.cell.settings for r in results if "model" not in r.run.cell.values]
+    if len({(each.preset, each.model.type) for each in unnamed}) > len({s.preset for s in unnamed}):
+        notes.append(
+            "The networks differ: "
+            + ", ".join(sorted({f"{each.method} has {each.model.type}" for each in unnamed}))
+            + ". Name a model to give all the same one."
+        )
     told = {r.run.cell.settings.method for r in results if told_text(r.run.cell.settings)}
     return notes + [f"{method} is told the noise rate." for method in sorted(told)]
 

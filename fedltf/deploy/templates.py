@@ -31,7 +31,7 @@ data-path = ''
 labels = ''
 # Gets the decoded images, and each run's model and suspect labels.
 work-dir = 'work'
-# Send nothing that is computed from fewer images than this, whatever a run asks for.
+# Apart from counts of labels, send nothing that rests on fewer images, whatever a run asks for.
 min-images = 1
 """
 

@@ -28,6 +28,7 @@ from fedltf_core.protocol import (
 )
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.transfer import Halving
 from fedltf_core.weights import pack, parameter_masks, unpack
 from server_app.aggregators import AGGREGATORS
 from server_app.aggregators.base import Aggregator, Situation, WeightedMean
@@ -246,12 +247,12 @@ class PhaseStrategy(Strategy):
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
         forms = {} if step.query else self._sent
         halved = self.federation.settings.federation.half_precision and not step.query
-        sent = {name: pack(module) for name, module in step.models.items()} if halved else {}
+        halvings = {name: Halving.of(each) for name, each in step.models.items()} if halved else {}
         for site, reply in zip(self.asked, replies, strict=True):
             self.outcome.images_asked += self.images_at(site)
             try:
                 report = checked_report(
-                    reply, Expected(self.images_at(site), forms, step.statistics, sent)
+                    reply, Expected(self.images_at(site), forms, step.statistics, halvings)
                 )
             except RefusedReply as refusal:
                 self.outcome.left_out[site.name] = str(refusal)

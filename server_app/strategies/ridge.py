@@ -161,7 +161,16 @@ class RidgeStrategy(PhaseStrategy):
     def review(self, step: Round, statistics: Statistics) -> list[str]:
         if step.trains:
             statistics["ridge"] = np.asarray(self._strengths[self._known.strength])
+            self._leave_out_unfitted()
         return []
+
+    def _leave_out_unfitted(self) -> None:
+        outcome, fitted = self.outcome, self._known.fitted
+        for site in self.asked:
+            if site.name in outcome.counted and site.name not in fitted:
+                outcome.counted.remove(site.name)
+                outcome.left_out[site.name] = "its sums are not in the probe"
+                outcome.images_counted -= site.labelled
 
     def _withheld(self, sums: Sums) -> list[str]:
         share = 1 - sums.labels.sum() / self.outcome.images_counted

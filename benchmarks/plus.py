@@ -1,0 +1,170 @@
+"""fedltf_plus beside FedLTF, and beside baselines that get its network and its time.
+
+Each run has one thread. A run whose folder is there is not made again, so suites can be run in
+parts, and side by side.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from measure import TIME_ALLOWANCE, machine, timed_run, verdict
+
+PLUS = "fedltf_plus"
+_SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.03"
+_BASELINES = {name: f"method={name} {_SAME_NETWORK}" for name in ("fedavg", "symmetric_ce")}
+_FROZEN = (
+    "model=pretrained model.name=timm/resnet50.a1_in1k data.image_size=96 preset=quick "
+    "partition.sites=20 pretrain.rounds=0 finetune.rounds=0"
+)
+
+Means = Mapping[tuple[str, str], float]
+
+
+@dataclass(frozen=True)
+class Suite:
+    conditions: dict[str, str]
+    contenders: dict[str, str]
+    seeds: tuple[int, ...] = (0,)
+
+
+def contenders(rounds: int) -> dict[str, str]:
+    baselines = {name: text.format(rounds=rounds) for name, text in _BASELINES.items()}
+    return {PLUS: f"method={PLUS}", "fedltf": "method=fedltf", **baselines}
+
+
+_NOISE = {name: f"noise={name}" for name in ("symmetric", "asymmetric", "per_site", "none")}
+_DIRICHLET = "partition=dirichlet partition.alpha=0.5"
+_HEAVY = "preset=cpu noise.rate=0.7"
+SUITES = {
+    "quick": Suite({**_NOISE, "dirichlet": _DIRICHLET}, contenders(12), seeds=(0, 1, 2)),
+    "cpu": Suite(
+        {
+            "symmetric": _HEAVY,
+            "asymmetric": "preset=cpu noise=asymmetric",
+            "dirichlet": f"{_HEAVY} {_DIRICHLET}",
+        },
+        contenders(10)
+        | {
+            "fedltf_wavelets": "method=fedltf model=wavelet_cnn pretrain.rounds=0 finetune.rounds=8"
+        },
+    ),
+    "cifar": Suite({"scratch": "preset=cpu"}, contenders(10)),
+    "frozen": Suite({"frozen": _FROZEN}, {name: f"method={name}" for name in (PLUS, "fedltf")}),
+    "ablation": Suite(
+        {name: _NOISE[name] for name in ("symmetric", "asymmetric", "per_site")},
+        {
+            name: f"method={PLUS} {overrides}"
+            for name, overrides in {
+                "ridge_alone": "finetune.rounds=0 probe.learn_noise=false",
+                "noise_learnt": "finetune.rounds=0 probe.weigh_sites=false",
+                "sites_weighed": "finetune.rounds=0",
+                "small_cnn": "model=small_cnn",
+            }.items()
+        },
+    ),
+}
+
+
+def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
+    """A target whose runs are missing counts as missed."""
+
+    def ours(condition: str, figures: Means = accuracy) -> float:
+        return figures.get((condition, PLUS), float("nan"))
+
+    def gain(condition: str) -> float:
+        return ours(condition) - accuracy.get((condition, "fedltf"), float("nan"))
+
+    if suite == "cpu":
+        return {
+            "at least 87% under symmetric 0.7": ours("symmetric") >= 87,
+            "at least 89.5% under asymmetric 0.4": ours("asymmetric") >= 89.5,
+            "Dirichlet within 1.5 points": ours("dirichlet") >= ours("symmetric") - 1.5,
+        }
+    if suite == "ablation":
+        return {}
+    floors = dict.fromkeys(SUITES[suite].conditions, -0.5 if suite == "quick" else 0)
+    if suite == "quick":
+        floors |= {"asymmetric": 4, "dirichlet": 2}
+    found = {f"{name}: {floor:+} on fedltf": gain(name) >= floor for name, floor in floors.items()}
+    if suite == "cifar":
+        found["in time"] = ours("scratch", seconds) <= 1200 * TIME_ALLOWANCE
+    return found
+
+
+def run_missing(suite: Suite, out: Path, data: list[str], only: list[str]) -> None:
+    for name, overrides in suite.contenders.items():
+        for seed in suite.seeds:
+            stage1: list[str] = []
+            for condition, setting in suite.conditions.items():
+                folder = out / f"{condition}-{name}-{seed}"
+                shares = name in ("fedltf", "small_cnn") and "partition" not in setting
+                wanted = not only or any(folder.match(pattern) for pattern in only)
+                if wanted and not folder.exists():
+                    timed_run(
+                        folder,
+                        *(*overrides.split(), *setting.split(), *data, f"seed={seed}"),
+                        *("report.draw=false", *(stage1 if shares else ())),
+                        stop_when_trained=name in _BASELINES,  # All their time goes to training.
+                    )
+                if shares and (folder / "checkpoints/pretrain.json").exists():
+                    stage1 = [f"pretrain.from={folder}"]
+
+
+def tabulate(suite: Suite, out: Path) -> tuple[Means, Means]:
+    accuracy, seconds = {}, {}
+    print("Last round ± deviation (best round), seconds, runs")
+    for condition in suite.conditions:
+        for name in suite.contenders:
+            runs = [
+                json.loads((folder / "summary.json").read_bytes())
+                for seed in suite.seeds
+                if ((folder := out / f"{condition}-{name}-{seed}") / "model.safetensors").exists()
+            ]
+            if not runs:
+                continue
+            last = [run["test_accuracy"] for run in runs]
+            best = fmean(max(p["best_test_accuracy"] or 0 for p in run["phases"]) for run in runs)
+            took = fmean(
+                run["seconds"] + sum(p["seconds"] for p in run["phases"] if p["reused_from"])
+                for run in runs
+            )
+            spread = f" ± {stdev(last):.2f}" if last[1:] else ""
+            print(
+                f"{condition} {name}: {fmean(last):.2f}{spread} ({best:.2f}), {took:.0f} s, {len(runs)}"
+            )
+            if len(runs) == len(suite.seeds):
+                accuracy[condition, name], seconds[condition, name] = fmean(last), took
+    return accuracy, seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
+    parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder, or CIFAR-10's JPEGs")
+    parser.add_argument("--labels", type=Path, help="CIFAR-10N as path,label,true_label")
+    parser.add_argument("--only", nargs="+", default=[], help="run only these, as in '*-fedavg-0'")
+    arguments = parser.parse_args()
+    name, path, data = arguments.suite, arguments.data, []
+    if name in ("cifar", "frozen"):
+        if not (path and arguments.labels):
+            parser.error(f"{name} needs --data and --labels")
+        data = ["data=table", f"data.labels={arguments.labels}", f"data.test={path / 'test'}"]
+    elif name == "cpu" and not path:
+        parser.error("cpu needs --data")
+    data += [f"data.path={path}"] if path else []
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print(machine(), flush=True)
+    out = arguments.out.resolve() / name
+    run_missing(SUITES[name], out, data, arguments.only)
+    return verdict(targets(name, *tabulate(SUITES[name], out)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
