@@ -16,7 +16,7 @@ from measure import TIME_ALLOWANCE, machine, suspects_in, verdict
 
 import fedltf
 from client_app.tasks import lifecycle
-from fedltf_core.suspects.ranking import judge
+from fedltf_core.suspects.ranking import judge, verdicts_from
 
 BACKBONE = ("model=pretrained", "model.name=timm/resnet50.a1_in1k", "data.image_size=96")
 FROZEN = ("pretrain.rounds=0", "finetune.rounds=0")
@@ -32,11 +32,17 @@ def keep_probabilities() -> dict[str, tuple[Any, int]]:
         latest[:] = [logits.softmax(dim=1)]
         return judge(features, logits, labels, **options)
 
+    def noting_verdicts(chances: Any, logits: torch.Tensor, labels: Any) -> Any:
+        latest[:] = [logits.softmax(dim=1)]
+        return verdicts_from(chances, logits, labels)
+
     def noting_paths(verdicts: Any, paths: Any, labels: Any, *rest: Any) -> Any:
         kept.update(zip(paths, zip(latest[0].numpy(), labels, strict=True), strict=True))
         return honest(verdicts, paths, labels, *rest)
 
-    vars(lifecycle).update(judge=noting_judge, suspects_of=noting_paths)
+    vars(lifecycle).update(
+        judge=noting_judge, verdicts_from=noting_verdicts, suspects_of=noting_paths
+    )
     return kept
 
 
@@ -45,13 +51,14 @@ def main() -> int:
     parser.add_argument("--images", type=Path, required=True, help="holds train/ and test/")
     parser.add_argument("--labels", type=Path, required=True, help="path,label,true_label; gzip")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--method", default="fedltf_plus")
     arguments = parser.parse_args()
     os.environ["FEDLTF_CACHE"] = str(arguments.out / "cache")  # So that decoding is timed too.
     kept = keep_probabilities()
     summary, folder = fedltf.run(
         *("data=table", f"data.path={arguments.images}", f"data.labels={arguments.labels}"),
         *(f"data.test={arguments.images / 'test'}", "partition.sites=20", *BACKBONE, *FROZEN),
-        *("device=cpu", f"output_dir={arguments.out / 'run'}"),
+        *(f"method={arguments.method}", "device=cpu", f"output_dir={arguments.out / 'run'}"),
     )
     seconds = time.time() - psutil.Process().create_time()
 

@@ -16,12 +16,8 @@ from statistics import fmean, stdev
 from measure import TIME_ALLOWANCE, machine, timed_run, verdict
 
 PLUS = "fedltf_plus"
-_SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.03"
+_SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.07"
 _BASELINES = {name: f"method={name} {_SAME_NETWORK}" for name in ("fedavg", "symmetric_ce")}
-_FROZEN = (
-    "model=pretrained model.name=timm/resnet50.a1_in1k data.image_size=96 preset=quick "
-    "partition.sites=20 pretrain.rounds=0 finetune.rounds=0"
-)
 
 Means = Mapping[tuple[str, str], float]
 
@@ -55,7 +51,6 @@ SUITES = {
         },
     ),
     "cifar": Suite({"scratch": "preset=cpu"}, contenders(10)),
-    "frozen": Suite({"frozen": _FROZEN}, {name: f"method={name}" for name in (PLUS, "fedltf")}),
     "ablation": Suite(
         {name: _NOISE[name] for name in ("symmetric", "asymmetric", "per_site")},
         {
@@ -152,7 +147,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[], help="run only these, as in '*-fedavg-0'")
     arguments = parser.parse_args()
     name, path, data = arguments.suite, arguments.data, []
-    if name in ("cifar", "frozen"):
+    if name == "cifar":
         if not (path and arguments.labels):
             parser.error(f"{name} needs --data and --labels")
         data = ["data=table", f"data.labels={arguments.labels}", f"data.test={path / 'test'}"]

@@ -19,6 +19,15 @@ def flagged_share(folder: Path, label: str | None = None) -> float:
     return sum(row["flagged"] == "true" for row in rows) / len(rows)
 
 
+def found_in(folder: Path) -> tuple[float, float]:
+    """Return the recall and the precision of the flags, in a run on the sample."""
+    sample, rows = read_sample(), suspects_in(folder)
+    true = [sample.classes[sample.train.labels[int(Path(row["path"]).name)]] for row in rows]
+    wrong = np.array([row["given_label"] for row in rows]) != np.array(true)
+    flagged = np.array([row["flagged"] == "true" for row in rows])
+    return flagged[wrong].mean(), (flagged & wrong).sum() / max(1, flagged.sum())
+
+
 def write_imbalanced(root: Path) -> None:
     sample = read_sample()
     for label, name in enumerate(sample.classes):
@@ -32,16 +41,24 @@ def write_imbalanced(root: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the runs")
-    out = parser.parse_args().out
+    parser.add_argument("--method", default="fedltf_plus")
+    arguments = parser.parse_args()
+    out, run = arguments.out, (f"method={arguments.method}", "report.draw=false")
     print(machine(), flush=True)
 
-    sites = timed_run(out / "noisy").summary["sites"]
+    sites = timed_run(out / "noisy", *run).summary["sites"]
     errors = [site["estimated_noise_rate"] - site["noise_rate"] for site in sites]
     print(f"Half wrong: estimates are off by {min(errors):+.3f} to {max(errors):+.3f}", flush=True)
-    timed_run(out / "clean", "noise=none")
+    timed_run(out / "clean", *run, "noise=none")
     print(f"Clean: {(clean := flagged_share(out / 'clean')):.2%} flagged", flush=True)
+    timed_run(out / "one-way", *run, "noise=asymmetric")
+    print(
+        "One way: {:.1%} of the wrong labels flagged; {:.1%} of the flags right".format(
+            *found_in(out / "one-way")
+        )
+    )
     write_imbalanced(out / "images")
-    timed_run(out / "rare", "data=folder", f"data.path={out / 'images'}")
+    timed_run(out / "rare", *run, "data=folder", f"data.path={out / 'images'}")
     rare, overall = (flagged_share(out / "rare", label) for label in (RARE, None))
     print(f"{IMBALANCE}:1: {rare:.1%} of the rare class flagged, {overall:.2%} of all")
     return verdict(
