@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 from measure import HAS_BF16, machine, verdict
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from client_app.objectives.byol import Byol
@@ -103,6 +104,28 @@ def step_seconds(side: str, steps: int, device: str) -> list[float]:
     return [end - start for start, end in pairwise(ends)]
 
 
+def flop_per_image() -> float:
+    """Count a step's convolutions and matrix products as the plain loop does them."""
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        _, online, images = set_up(1)
+        for view in (images.float(), images.float()):
+            online.predictor(online.encoder(view)).sum().backward()
+            with torch.no_grad():
+                online.encoder(view)
+    return counter.get_total_flops() / len(images)
+
+
+def peak_flops(device: str) -> float:
+    """Return the best rate of a large matrix product, in the precision that training has."""
+    dtype = torch.bfloat16 if choose_hardware(device, "auto").bf16 else torch.float32
+    matrix, times = torch.randn(2048, 2048, dtype=dtype, device=device), []
+    for _ in range(10):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(times)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per turn")
@@ -115,8 +138,10 @@ def main() -> int:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             seconds[side] += pool.apply(step_seconds, (side, arguments.steps, arguments.device))
     speed = {side: 128 / statistics.median(times) for side, times in seconds.items()}
-    ratio, target = speed["ours"] / speed["plain"], 2.5 if HAS_BF16 else 1.35
+    ratio, target = speed["ours"] / speed["plain"], 3 if HAS_BF16 else 1.6
     print(f"plain {speed['plain']:.1f} images/s, ours {speed['ours']:.1f}: {ratio:.2f} times")
+    rate, peak = speed["ours"] * flop_per_image(), peak_flops(arguments.device)
+    print(f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a matrix product's {peak / 1e9:.0f}")
     return verdict({f"at least {target} times the plain loop": ratio >= target})
 
 

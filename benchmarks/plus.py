@@ -130,9 +130,8 @@ def tabulate(suite: Suite, out: Path) -> tuple[Means, Means]:
                 for run in runs
             )
             spread = f" ± {stdev(last):.2f}" if last[1:] else ""
-            print(
-                f"{condition} {name}: {fmean(last):.2f}{spread} ({best:.2f}), {took:.0f} s, {len(runs)}"
-            )
+            figures = f"{fmean(last):.2f}{spread} ({best:.2f}), {took:.0f} s, {len(runs)}"
+            print(f"{condition} {name}: {figures}")
             if len(runs) == len(suite.seeds):
                 accuracy[condition, name], seconds[condition, name] = fmean(last), took
     return accuracy, seconds

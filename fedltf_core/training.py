@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.winograd import use_winograd
 
 
 def train_locally(
@@ -33,7 +34,7 @@ def train_locally(
         before_epoch: Called with each epoch's number, from 0.
         rows_on: Where the row numbers go. Indexing a GPU's data from the CPU waits for the GPU.
     """
-    module.train()
+    use_winograd(module.train())
     optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
     sums, seen = [], 0
     for epoch in range(settings.local_epochs):

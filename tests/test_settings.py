@@ -190,7 +190,10 @@ def test_it_can_be_called_from_a_hydra_application(tmp_path):
 
 
 def test_the_docs_name_every_setting():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md"))
+    page = "".join(
+        (ROOT / "docs" / name).read_text()
+        for name in ("settings.md", "methods.md", "fedltf-plus.md")
+    )
     runs = [
         ("data=cifar10n", "noise=asymmetric", "partition=dirichlet", "model=pretrained"),
         ("data=table", "data.labels=x", "aggregator=krum"),
