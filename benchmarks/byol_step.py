@@ -112,7 +112,7 @@ def flop_per_image() -> float:
             online.predictor(online.encoder(view)).sum().backward()
             with torch.no_grad():
                 online.encoder(view)
-    return counter.get_total_flops() / len(images)
+    return int(counter.get_total_flops()) / len(images)
 
 
 def peak_flops(device: str) -> float:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     arguments = parser.parse_args()
-    seconds: dict[str, float] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
     in_phases: dict[str, float] = {}
 
     def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
