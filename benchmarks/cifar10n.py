@@ -81,7 +81,7 @@ def main() -> int:
         theirs = precision(-get_label_quality_scores(labels, probabilities, method=method))
         print(f"  cleanlab, {method}: {theirs:.1f}%")
     for name, flagged in {
-        "FedLTF": np.array([row["flagged"] == "true" for row in rows]),
+        arguments.method: np.array([row["flagged"] == "true" for row in rows]),
         "cleanlab": find_label_issues(labels, probabilities, n_jobs=1),
     }.items():
         print(f"{name} flags {flagged.mean():.1%}, of which {wrong[flagged].mean():.1%} are wrong")

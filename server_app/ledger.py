@@ -121,9 +121,9 @@ class Ledger:
             from server_app.report.of_run import write_report
 
             try:
-                measure(
-                    self.folder, settings, load_dataset(settings.data), self._plan.hardware.device
-                )
+                dataset, device = load_dataset(settings.data), self._plan.hardware.device
+                predicted = self._scorer.predicted(self._plan.network)
+                measure(self.folder, settings, dataset, device, predicted)
             finally:
                 write_report(self.folder)
         except Exception as error:

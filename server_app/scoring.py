@@ -45,10 +45,12 @@ class Scorer:
         self._features_of: tuple[str, Tensor] | None = None
 
     def agreement(self, network: Network) -> Agreement | None:
-        if not len(self._labels):
+        if (predicted := self.predicted(network)) is None:
             return None
-        logits = self._logits(network)
-        return Agreement.between(logits.argmax(dim=1), self._labels, logits.shape[1])
+        return Agreement.between(predicted, self._labels, network.head.out_features)
+
+    def predicted(self, network: Network) -> Tensor | None:
+        return self._logits(network).argmax(dim=1) if len(self._labels) else None
 
     def loss(self, network: Network) -> float | None:
         if not len(self._labels):

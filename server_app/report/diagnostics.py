@@ -49,8 +49,17 @@ class Diagnostics(Stored):
         return cls.read(folder.diagnostics) or cls()
 
 
-def measure(folder: RunFolder, settings: Settings, dataset: Dataset, device: torch.device) -> None:
-    """Add what needs a completed run's models and the data."""
+def measure(
+    folder: RunFolder,
+    settings: Settings,
+    dataset: Dataset,
+    device: torch.device,
+    predicted: Tensor | None = None,
+) -> None:
+    """Add what needs a completed run's models and the data.
+
+    `predicted` spares a pass over the test set, if the final model has just made one.
+    """
     found, classes = Diagnostics.of(folder), len(dataset.classes)
     shares = {} if settings.sites_bring_data else deal(dataset, settings)
 
@@ -65,8 +74,10 @@ def measure(folder: RunFolder, settings: Settings, dataset: Dataset, device: tor
         found.true_counts = {name: counts(share.true_labels) for name, share in shares.items()}
     if len(test := dataset.test):
         hardware = Hardware(device, bf16=False)
-        network = hardware.place(read_model(folder.path / MODEL_FILE)[0])
-        pairs = test.labels * classes + hardware.outputs(network, test.images).argmax(dim=1).numpy()
+        if predicted is None:
+            network = hardware.place(read_model(folder.path / MODEL_FILE)[0])
+            predicted = hardware.outputs(network, test.images).argmax(dim=1)
+        pairs = test.labels * classes + predicted.numpy()
         found.confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, -1).tolist()
         found.embeddings = _embeddings(folder, settings, test, hardware)
     found.measured = True
