@@ -14,14 +14,14 @@ from measure import machine, verdict
 import fedltf
 from client_app.objectives import base, byol
 from fedltf_core.hardware import Hardware
+from fedltf_core.optimiser import Optimiser
 from server_app.runner import Runner
 
 _OWN_WORK = ("forward passes", "backward passes")
 _PARTS: list[tuple[Any, str, str]] = [
     (Hardware, "forward", "forward passes"),
     (torch.Tensor, "backward", "backward passes"),
-    (torch.optim.Adam, "step", "optimiser and target"),
-    (torch.optim.SGD, "step", "optimiser and target"),
+    (Optimiser, "step", "optimiser and target"),
     (byol, "follow", "optimiser and target"),
     (base, "random_view", "augmentation"),
     (Runner, "_checkpoint_round", "checkpoints"),

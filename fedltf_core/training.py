@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fedltf_core.optimiser import Optimiser
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.winograd import use_winograd
 
@@ -35,7 +36,7 @@ def train_locally(
         rows_on: Where the row numbers go. Indexing a GPU's data from the CPU waits for the GPU.
     """
     use_winograd(module.train())
-    optimiser = _optimiser(module, settings, settings.lr_in_round(round_number))
+    optimiser = Optimiser(module, settings, settings.lr_in_round(round_number))
     sums, seen = [], 0
     for epoch in range(settings.local_epochs):
         if before_epoch:
@@ -46,7 +47,6 @@ def train_locally(
             if losses.requires_grad:  # A selector may have kept no image.
                 losses.mean().backward()
                 optimiser.step()
-                optimiser.zero_grad()
             if after_step:
                 after_step()
             # Read back once per round, not once per step.
@@ -67,17 +67,3 @@ def shuffled_rows(images: int, generator: torch.Generator) -> Tensor:
     """Shuffle the row numbers. BatchNorm needs two, so a lone image is paired with itself."""
     order = torch.randperm(images, generator=generator)
     return order.repeat(2) if images == 1 else order
-
-
-def _optimiser(module: nn.Module, settings: PhaseSettings, lr: float) -> torch.optim.Optimizer:
-    parameters = list(module.parameters())
-    fused = parameters[0].device.type in ("cpu", "cuda")
-    if settings.optimizer == "adam":
-        return torch.optim.Adam(parameters, lr, weight_decay=settings.weight_decay, fused=fused)
-    optimiser = torch.optim.SGD(
-        parameters, lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused
-    )
-    # The fused kernel makes all of these or none, but one of two networks may skip the first step.
-    for each in parameters if settings.momentum else ():
-        optimiser.state[each]["momentum_buffer"] = torch.zeros_like(each)
-    return optimiser

@@ -1,5 +1,6 @@
 """What holds for every method and objective."""
 
+import copy
 import math
 import os
 from functools import cache, partial
@@ -16,6 +17,7 @@ from torch import nn
 import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
+from fedltf_core.optimiser import Optimiser
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.training import train_locally
 from fedltf_core.weights import digest
@@ -185,3 +187,27 @@ def test_one_of_two_networks_may_sit_out_the_first_step(optimizer):
     )
 
     assert second.bias.item() == pytest.approx(before - 0.1, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "theirs"),
+    [
+        ("train.optimizer=adam", torch.optim.Adam),
+        ("train.momentum=0.9", partial(torch.optim.SGD, momentum=0.9)),
+        ("train.momentum=0", torch.optim.SGD),
+    ],
+)
+def test_the_optimiser_steps_as_pytorchs_classes_do(overrides, theirs):
+    settings = settings_for("method=fedavg", "train.weight_decay=0.1", overrides).phases["train"]
+    inputs, first = torch.randn(5, 4, 3), nn.Linear(3, 2)
+    second = copy.deepcopy(first)
+    ours = Optimiser(first, settings, 0.05)
+    reference = theirs(second.parameters(), 0.05, weight_decay=0.1, fused=True)
+
+    for batch in inputs:
+        for layer, optimiser in ((first, ours), (second, reference)):
+            layer(batch).square().sum().backward()
+            optimiser.step()
+        reference.zero_grad()
+
+    assert torch.equal(first.weight, second.weight)

@@ -79,11 +79,13 @@ def blank(build: Callable[[], ModuleT]) -> ModuleT:
     """Build a module whose weights are about to be loaded, without drawing random ones."""
     with torch.device("meta"):
         module = build()
+    # Not by `to_empty`, which takes half a second to import SymPy in every new process.
     for part in module.modules():
-        if any(
-            each.is_meta for each in (*part.parameters(recurse=False), *part.buffers(recurse=False))
-        ):
-            part.to_empty(device="cpu", recurse=False)
+        tensors = (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))
+        for name, each in (pair for pair in tensors if pair[1].is_meta):
+            empty = torch.empty(each.shape, dtype=each.dtype)
+            learnt = isinstance(each, nn.Parameter)
+            setattr(part, name, nn.Parameter(empty, each.requires_grad) if learnt else empty)
     return module
 
 
