@@ -20,7 +20,7 @@ class Opinion:
 
     Attributes:
         logits: For the site's images, in order.
-        offsets: What the site's own mix of classes adds to any logits.
+        offsets: What training adds to a network's logits, for the site's own mix of classes.
         confusion: The site's.
         can_judge: The noise was learnt, and no image's logits were fitted to its own label.
     """
@@ -44,4 +44,4 @@ class Opinion:
 
     def chances(self, labels: Tensor) -> Tensor:
         """Return the chances of each class for the first images, which have these labels."""
-        return posterior(self.logits[: len(labels)] + self.offsets, labels, self.confusion)
+        return posterior(self.logits[: len(labels)], labels, self.confusion)

@@ -138,6 +138,15 @@ def with_room_for(unfound: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     return torch.maximum(logits.log_softmax(dim=1), (shares * unfound).log())
 
 
+def handicaps(unfound: Tensor, labels: Tensor) -> Tensor:
+    """Return what training adds to the logits, so that it learns such a class as if it were common.
+
+    This is the logit adjustment of Menon et al. (2021).
+    """
+    shares = labels.bincount(minlength=len(unfound)).clamp_min(1) / max(1, len(labels))
+    return (len(unfound) * shares).log().clamp(max=0) * unfound
+
+
 def own_confusion(scores: Tensor, labels: Tensor, *, towards: Tensor, unfound: Tensor) -> Tensor:
     """Estimate one site's confusion from all its images."""
     estimate = shrunk(Tally.of(scores, labels).counts, towards.double())

@@ -154,3 +154,17 @@ def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypa
 def test_what_cannot_work_is_refused(overrides, message):
     with pytest.raises(fedltf.SettingsError, match=message):
         settings_for(PLUS, *overrides.split())
+
+
+def test_a_rare_class_that_every_site_withholds_is_learnt_in_fine_tuning(run, tmp_path):
+    for number, name in enumerate(("north", "south")):
+        make_classes(tmp_path / "sites" / name, 100, 100 * number, kinds=["bag", "boot"])
+        make_classes(tmp_path / "sites" / name, 4, 4 * number, kinds=["trouser"])
+    data = ("data=sites", f"data.path={tmp_path / 'sites'}", "data.holdout=0", "data.image_size=16")
+
+    _, folder = run(*data, "finetune.max_batches=null")
+
+    def found(model):
+        return fedltf.load_model(model).predict(pictures("trouser")[500:]).count("trouser")
+
+    assert found(folder / "checkpoints/probe.safetensors") < 50 < found(folder)

@@ -1,6 +1,5 @@
 """Stage 3 of fedltf_plus: train the whole network through the site's own confusion."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 
@@ -8,6 +7,7 @@ from client_app.job import Job
 from client_app.opinion import Opinion
 from fedltf_core.confusion import (
     even_confusion,
+    handicaps,
     own_confusion,
     surprise,
     unfound_classes,
@@ -53,6 +53,6 @@ def _opinion_from(network: Network, job: Job) -> Opinion:
     unfound = unfound_classes(predicted, counts)
     confusion = own_confusion(logits, labels, towards=even_confusion(counts), unfound=unfound)
     logits = with_room_for(unfound, logits, labels)
-    opinion = Opinion(logits, torch.zeros(len(counts)), confusion, can_judge=False)
+    opinion = Opinion(logits, handicaps(unfound, labels), confusion, can_judge=False)
     opinion.keep(job.folder)
     return opinion

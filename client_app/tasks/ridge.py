@@ -8,6 +8,7 @@ from client_app.opinion import Opinion
 from fedltf_core.confusion import (
     SHARPNESSES,
     Tally,
+    handicaps,
     own_confusion,
     surprise,
     unfound_classes,
@@ -54,8 +55,9 @@ def form_opinion(job: Job) -> Report:
     trained = logits[: job.images]
     confusion = _own_confusion(job, probe, trained, labels)
     learnt = job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any())
-    logits = with_room_for(unfound_classes(probe.predicted, probe.label_counts), logits, labels)
-    Opinion(logits, _offsets(probe, trained), confusion, can_judge=learnt).keep(job.folder)
+    unfound, mix = unfound_classes(probe.predicted, probe.label_counts), _offsets(probe, trained)
+    logits, offsets = with_room_for(unfound, logits, labels) + mix, mix + handicaps(unfound, labels)
+    Opinion(logits, offsets, confusion, can_judge=learnt).keep(job.folder)
     return job.report({}, loss=surprise(trained, labels, confusion).mean().item())
 
 
