@@ -59,7 +59,6 @@ SUITES = {
                 "ridge_alone": "finetune.rounds=0 probe.learn_noise=false",
                 "noise_learnt": "finetune.rounds=0 probe.weigh_sites=false",
                 "sites_weighed": "finetune.rounds=0",
-                "small_cnn": "model=small_cnn",
             }.items()
         },
     ),
@@ -98,7 +97,7 @@ def run_missing(suite: Suite, out: Path, data: list[str], only: list[str]) -> No
             stage1: list[str] = []
             for condition, setting in suite.conditions.items():
                 folder = out / f"{condition}-{name}-{seed}"
-                shares = name in ("fedltf", "small_cnn") and "partition" not in setting
+                shares = name == "fedltf" and "partition" not in setting
                 wanted = not only or any(folder.match(pattern) for pattern in only)
                 if wanted and not folder.exists():
                     timed_run(

@@ -103,7 +103,7 @@ def _answer(
         return protocol.lacking_content(lacking)
     keep_freed_memory()
     job = Job(order, models, digests, node, folder)
-    if order.phase and job.images < job.min_images:
+    if order.phase and job.min_images > 1 and job.images < job.min_images:
         raise SettingsError(f"it trains on no fewer than {job.min_images} images")
     # Dropout and the like draw from the global generator.
     purpose = "layers", order.site, order.phase, order.round

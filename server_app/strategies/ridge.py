@@ -179,9 +179,9 @@ class RidgeStrategy(PhaseStrategy):
         if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
             return []
         return [
-            f"The sites withheld {share:.1%} of the images from the probe, which have too few of "
-            f"their class beside them{f'; it saw none of {unseen}' if unseen else ''}. Only "
-            "fine-tuning learns from those. Use fewer sites, or lower federation.min_images."
+            f"The sites withheld {share:.1%} of the images from the probe, since each has too few "
+            f"of their class{f'; it saw none of {unseen}' if unseen else ''}. "
+            "Lower federation.min_images, or use fewer sites."
         ]
 
     def _in_second_fit(self, step: Round) -> bool:
