@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from measure import TIME_ALLOWANCE, machine, timed_run, verdict
+from benchmarks.measure import TIME_ALLOWANCE, machine, timed_run, verdict
 
 
 def fedavg_for(seconds: float, out: Path, *overrides: str) -> None:

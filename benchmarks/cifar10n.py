@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from measure import TIME_ALLOWANCE, machine, suspects_in, verdict
 
 import fedltf
+from benchmarks.measure import TIME_ALLOWANCE, machine, suspects_in, verdict
 from client_app.tasks import lifecycle
-from fedltf_core.suspects.ranking import judge, verdicts_from
+from fedltf_core.label_noise.suspects.ranking import judge, verdicts_from
 
 BACKBONE = ("model=pretrained", "model.name=timm/resnet50.a1_in1k", "data.image_size=96")
 FROZEN = ("pretrain.rounds=0", "finetune.rounds=0")

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from byol_step import step_seconds
-from measure import verdict
 
 import fedltf
+from benchmarks.measure import verdict
+from benchmarks.speed.byol_step import step_seconds
 from client_app import job
-from fedltf_core.training import train_locally
+from fedltf_core.training.loop import train_locally
 
 _PAPERS_SIZES = "preset=paper data=sample data.image_size=32 partition.sites=2"
 _PHASES = {

@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from measure import machine, verdict
-
+from benchmarks.measure import machine, verdict
 from fedltf_core.settings.catalogue import choices
 
 _NO_DEFENCE = ("fedavg", "fedprox", "finetune_ce")

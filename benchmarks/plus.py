@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-from measure import TIME_ALLOWANCE, machine, timed_run, verdict
+from benchmarks.measure import TIME_ALLOWANCE, machine, timed_run, verdict
 
 PLUS = "fedltf_plus"
 _SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.07"

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from measure import machine, suspects_in, timed_run, verdict
 from PIL import Image
 
-from fedltf_core.data.sample import read_sample
+from benchmarks.measure import machine, suspects_in, timed_run, verdict
+from fedltf_core.data.public.sample import read_sample
 
 RARE = "Shirt"  # The class that is easiest to take for others.
 IMBALANCE = 50

@@ -9,17 +9,17 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.job import Job
-from client_app.place import Node, folder_for
-from client_app.sent_log import log_sent
-from client_app.shares import holdings_of
-from client_app.site_folder import SiteFolder
+from client_app.site.folder import SiteFolder
+from client_app.site.node import Node, folder_for
+from client_app.site.sent_log import log_sent
+from client_app.site.sources import survey_of
 from client_app.tasks import TASKS
-from fedltf_core import protocol
-from fedltf_core.capacity import total_memory
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.seeds import seeded_layers
+from fedltf_core.training.memory import total_memory
+from fedltf_core.wire import protocol
 
 _CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
 # Nothing marks the end of a name with spaces or quotes in it, so the rest of the line goes too.
@@ -41,7 +41,7 @@ def hello(message: Message, context: Context) -> Message:
     try:
         answer.memory = total_memory(choose_hardware(node.device or "auto", "fp32").device)
         if protocol.read_hello(message.content).survey:
-            answer.holdings = holdings_of(node)
+            answer.holdings = survey_of(node)
     except Exception as error:
         answer.problem = _noted(error, SiteFolder(node.work_dir), node)
     reply = Message(protocol.hello_content(answer), reply_to=message)

@@ -48,8 +48,8 @@ def run_deployed(deployment: Path, overrides: Sequence[str]) -> RunResult:
 def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False) -> RunResult:
     """Go on from a run's last finished round, as `fedltf resume` does. It raises as `run` does."""
     os.environ.update(NO_TELEMETRY)
-    from server_app.run_folder import RunFolder
-    from server_app.run_lock import refuse_held_folder
+    from server_app.records.run_folder import RunFolder
+    from server_app.records.run_lock import refuse_held_folder
 
     stored = RunFolder(Path(folder).expanduser().resolve())
     settings = resumed_settings(stored.read_settings(), overrides, stored.path)
@@ -63,7 +63,7 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
 
 def _finish(settings: Settings, overrides: Sequence[str], *, quiet: bool) -> RunResult:
     os.environ.update(NO_TELEMETRY)  # Flower reads these when it is imported.
-    from server_app.run_folder import RunFolder  # Late, so that a typo is refused at once.
+    from server_app.records.run_folder import RunFolder  # Late, so that a typo is refused at once.
 
     folder = RunFolder(settings.output_dir)
     try:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fedltf.display import Display
+from fedltf_core.data.checks import check_dataset, per_class
 from fedltf_core.data.dataset import NO_LABEL
-from fedltf_core.data.review import per_class, review_data
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
 from fedltf_core.events import listening, printable, table
-from fedltf_core.files import FORMAT_VERSION
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
+from fedltf_core.storage.files import FORMAT_VERSION
 
 _MOST_COLUMNS = 12
 
@@ -22,7 +22,7 @@ def check_data(overrides: Sequence[str], *, as_json: bool) -> None:
     settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
     with Display(quiet=as_json) as display, listening(display.show_progress):
         dataset = load_dataset.__wrapped__(settings.data)
-    review = review_data(dataset, settings)
+    review = check_dataset(dataset, settings)
     found: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "classes": list(dataset.classes),

@@ -12,8 +12,8 @@ from PIL import Image
 
 from fedltf_core.errors import DataError
 from fedltf_core.hardware import choose_hardware, inference_batch_size
-from fedltf_core.images import ImageSource, decode
-from fedltf_core.model_file import read_model
+from fedltf_core.images.decoding import ImageSource, decode
+from fedltf_core.storage.model_file import read_model
 
 
 class Classifier:

@@ -11,9 +11,9 @@ def describe_run(overrides: Sequence[str]) -> str:
     """Make a run's checks, short of a download, and leave no run folder."""
     settings = resolve_settings(overrides, base_dir=Path.cwd())
     from fedltf_core.data.sources import load_dataset, must_fetch
-    from server_app.narration import phases_text, plan_text
-    from server_app.preflight import check_machine, preflight
-    from server_app.run_folder import settings_yaml
+    from server_app.planning.plan_text import phases_text, plan_text
+    from server_app.planning.preflight import check_machine, preflight
+    from server_app.records.run_folder import settings_yaml
 
     if fetched := must_fetch(settings):
         check_machine(settings)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedltf_core.errors import SettingsError
-from fedltf_core.images import Pixels
+from fedltf_core.pixels import Pixels
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

@@ -51,8 +51,9 @@ def agree_on_classes(
         names = {name_key(name): name for name in fixed}
         if others := sorted(tidy(min(spellings[key])) for key in spellings.keys() - names.keys()):
             raise UnknownClassesError(
-                f"The data has classes that data.classes lacks: {some(others)}. Add them to it, "
-                f"rename each to one of {some(fixed, 20)}, or move those images away.",
+                f"The data has classes that data.classes lacks: {format_names(others)}. Add "
+                "them to it, "
+                f"rename each to one of {format_names(fixed, 20)}, or move those images away.",
                 others,
             )
     merges = [
@@ -69,7 +70,7 @@ class UnknownClassesError(DataError):
         self.names = names
 
 
-def some(names: Sequence[str], most: int = 8) -> str:
+def format_names(names: Sequence[str], most: int = 8) -> str:
     """List names, but not so many that the message is lost."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
@@ -87,4 +88,4 @@ def changes_between(before: Mapping[str, str], now: Mapping[str, str]) -> str:
         "removed": [key for key in before if key not in now],
         "added": [key for key in now if key not in before],
     }
-    return "; ".join(f"{kind}: {some(keys, 5)}" for kind, keys in kinds.items() if keys)
+    return "; ".join(f"{kind}: {format_names(keys, 5)}" for kind, keys in kinds.items() if keys)

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from fedltf_core.data.dataset import Images, Split
-from fedltf_core.data.sample import SAMPLE_FILE
+from fedltf_core.data.public.sample import SAMPLE_FILE
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.files import write_json
 from fedltf_core.settings.schema import DataSettings
+from fedltf_core.storage.files import write_json
 
 CREDIT = (
     "Part of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017). Copyright 2017 Zalando SE, under "

@@ -20,7 +20,7 @@ from fedltf_core.settings.resolve import (
 )
 from fedltf_core.settings.schema import Settings
 from server_app.launch import Launch, run_method
-from server_app.run_folder import RunFolder
+from server_app.records.run_folder import RunFolder
 
 _WINDOW = 64  # More simulated sites at once would only queue, each with a copy of the model.
 

@@ -10,15 +10,20 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
-from server_app.checkpoints import Checkpoint
-from server_app.exchange import Exchange
-from server_app.ledger import Ledger
-from server_app.opening import deployed_plan, resumed_plan
-from server_app.preflight import Plan, check_machine, preflight
-from server_app.roster import DeployedRoster, Roster, SimulatedRoster
-from server_app.run_folder import RunFolder
-from server_app.run_lock import holding
+from server_app.planning.plan import Plan
+from server_app.planning.plans import deployed_plan, resumed_plan
+from server_app.planning.preflight import check_machine, preflight
+from server_app.records.checkpoints import Checkpoint
+from server_app.records.recorder import RunRecorder
+from server_app.records.run_folder import RunFolder
+from server_app.records.run_lock import holding
 from server_app.runner import Runner
+from server_app.transport.exchange import Exchange
+from server_app.transport.site_registry import (
+    DeployedSiteRegistry,
+    SimulatedSiteRegistry,
+    SiteRegistry,
+)
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,10 @@ def run_method(grid: Grid, launch: Launch) -> None:
 
 def _start(launch: Launch, exchange: Exchange, started: float) -> None:
     check_machine(launch.settings)  # Before any wait for deployed sites.
-    plan, roster = _plan(launch, exchange, None)
+    plan, registry = _plan(launch, exchange, None)
     folder = RunFolder(plan.settings.output_dir)
     with folder.claimed(plan.settings):
-        _run(plan, Ledger(plan, folder, started), exchange, roster, None)
+        _run(plan, RunRecorder(plan, folder, started), exchange, registry, None)
 
 
 def _resume(launch: Launch, exchange: Exchange, started: float) -> None:
@@ -61,26 +66,26 @@ def _resume(launch: Launch, exchange: Exchange, started: float) -> None:
             emit(Event("note", f"{folder.path} is already complete."))
             return
         checkpoint, damaged = folder.checkpoints.latest()
-        plan, roster = _plan(launch, exchange, checkpoint)
+        plan, registry = _plan(launch, exchange, checkpoint)
         folder.rewind(checkpoint.record.position.lines if checkpoint else 0, plan.settings)
-        ledger = Ledger(plan, folder, started)
-        ledger.go_on_from(checkpoint.record if checkpoint else None, before, damaged)
-        _run(plan, ledger, exchange, roster, checkpoint)
+        recorder = RunRecorder(plan, folder, started)
+        recorder.go_on_from(checkpoint.record if checkpoint else None, before, damaged)
+        _run(plan, recorder, exchange, registry, checkpoint)
 
 
 def _plan(
     launch: Launch, exchange: Exchange, checkpoint: Checkpoint | None
-) -> tuple[Plan, Roster | None]:
+) -> tuple[Plan, SiteRegistry | None]:
     settings = launch.settings
     if settings.runtime != "deploy":
         return resumed_plan(settings, checkpoint) if checkpoint else preflight(settings), None
-    roster = DeployedRoster(exchange, settings.federation)
+    registry = DeployedSiteRegistry(exchange, settings.federation)
     if checkpoint:
         plan = resumed_plan(settings, checkpoint)
-        roster.gather([site.name for site in checkpoint.record.sites], count=0, survey=False)
-        return plan, roster
+        registry.gather([site.name for site in checkpoint.record.sites], count=0, survey=False)
+        return plan, registry
     counted = "partition.sites" in settings.named or not settings.sites_bring_data
-    hellos = roster.gather(
+    hellos = registry.gather(
         settings.partition.names or launch.sites,
         count=settings.partition.sites if counted else settings.federation.min_sites or 2,
         survey=settings.sites_bring_data,
@@ -90,17 +95,17 @@ def _plan(
         plan.warnings.append(
             f"{', '.join(absent)} did not join, and will have no part in this run."
         )
-    return plan, roster
+    return plan, registry
 
 
 def _run(
     plan: Plan,
-    ledger: Ledger,
+    recorder: RunRecorder,
     exchange: Exchange,
-    roster: Roster | None,
+    registry: SiteRegistry | None,
     checkpoint: Checkpoint | None,
 ) -> None:
     exchange.spool_parent = plan.settings.output_dir
-    with ledger.kept():
-        roster = roster or SimulatedRoster(exchange, plan.settings.federation)
-        Runner(plan, ledger, exchange, roster, checkpoint).run()
+    with recorder.kept():
+        registry = registry or SimulatedSiteRegistry(exchange, plan.settings.federation)
+        Runner(plan, recorder, exchange, registry, checkpoint).run()

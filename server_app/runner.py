@@ -7,25 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from flwr.app import ConfigRecord, Message
 from pydantic import JsonValue
 
-from fedltf_core.data.review import class_warnings, per_class
+from fedltf_core.data.checks import class_warnings, per_class
 from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.events import Event, emit
-from fedltf_core.names import some
-from fedltf_core.protocol import Models, Report
-from fedltf_core.weights import digest, pack, unpack
-from server_app.checkpoints import Checkpoint, Position, Record
-from server_app.exchange import Exchange, FrozenInputs
-from server_app.federation import Federation, by_cause, quorum, require_quorum
-from server_app.ledger import Ledger
-from server_app.narration import round_line
-from server_app.preflight import Plan, refuse_too_few_sites
-from server_app.progress import Progress
-from server_app.queries import Answers, Query, ask
-from server_app.roster import Roster, Site
+from fedltf_core.names import format_names
+from fedltf_core.wire.protocol import Models, Report
+from fedltf_core.wire.weights import digest, pack, unpack
+from server_app.planning.plan import Plan
+from server_app.planning.preflight import refuse_too_few_sites
+from server_app.records.checkpoints import Checkpoint, Position, Record
+from server_app.records.narration import round_line
+from server_app.records.progress import Progress
+from server_app.records.recorder import RunRecorder
+from server_app.records.summary import PhaseSummary
+from server_app.rounds.round import Handover, Outcome
 from server_app.strategies import STRATEGIES
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Handover, Outcome
-from server_app.summary import PhaseSummary
+from server_app.transport.exchange import Exchange, FrozenInputs
+from server_app.transport.federation import Federation
+from server_app.transport.queries import Answers, Query, ask
+from server_app.transport.quorum import by_cause, quorum, require_quorum
+from server_app.transport.site_registry import Site, SiteRegistry
 
 _FROZEN = "frozen-"
 
@@ -34,22 +36,25 @@ class Runner:
     def __init__(
         self,
         plan: Plan,
-        ledger: Ledger,
+        recorder: RunRecorder,
         exchange: Exchange,
-        roster: Roster,
+        registry: SiteRegistry,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self._plan, self._ledger, self._exchange = plan, ledger, exchange
-        self._settings, self._summary = plan.settings, ledger.summary
+        self._plan, self._recorder, self._exchange = plan, recorder, exchange
+        self._settings, self._summary = plan.settings, recorder.summary
         self._restored = checkpoint.arrays if checkpoint else {}
         if checkpoint:
             record = checkpoint.record
             sites, run_id, self._position = record.sites, record.run_id, record.position
         else:
             sites = [Site(site.name, site.trainable, site.labelled) for site in plan.sites]
-            run_id, self._position = f"{ledger.folder.path.name}-{uuid.uuid4().hex[:6]}", Position()
+            run_id, self._position = (
+                f"{recorder.folder.path.name}-{uuid.uuid4().hex[:6]}",
+                Position(),
+            )
         network = plan.hardware.place(plan.network)
-        self._federation = Federation(plan.settings, plan.model, network, sites, roster, run_id)
+        self._federation = Federation(plan.settings, plan.model, network, sites, registry, run_id)
 
     def run(self) -> None:
         self._open()
@@ -67,7 +72,7 @@ class Runner:
             wanted = any(later.continues for later in strategies[position.phase :][:1])
             position.handed = strategy.handover() if wanted else Handover()
             if position.phase == len(strategies):
-                self._ledger.warn_of_neglected_classes()
+                self._recorder.warn_of_neglected_classes()
                 self._save_checkpoint({}, {})
         self._close()
 
@@ -92,7 +97,7 @@ class Runner:
             self._enrol(answers.reports)
             if reused := self._plan.reused:
                 unpack(reused.backbone, federation.network.backbone)
-                self._ledger.add_reused(reused, federation.network)
+                self._recorder.add_reused(reused, federation.network)
                 self._position.phase, self._position.lines = 1, len(reused.lines)
             self._save_checkpoint({}, {}, first=True)
 
@@ -116,8 +121,8 @@ class Runner:
             for warning in class_warnings(
                 by_site, per_class(self._plan.test.labels, classes), real_sites=True
             ):
-                self._ledger.warn(warning)
-        self._ledger.add_holdings(reports)
+                self._recorder.warn(warning)
+        self._recorder.add_holdings(reports)
         self._federation.sites = sites = [
             Site(
                 site.name,
@@ -130,13 +135,13 @@ class Runner:
         ]
         refuse_too_few_sites(self._settings, sites)
         if small := [site.name for site in sites if 0 < site.labelled < site.min_images]:
-            self._ledger.warn(
-                f"No label of {some(small)} is trained on: there are fewer than "
+            self._recorder.warn(
+                f"No label of {format_names(small)} is trained on: there are fewer than "
                 "federation.min_images, or than the site's own min-images."
             )
 
     def _run_phase(self, strategy: PhaseStrategy, progress: Progress) -> None:
-        ledger, network, position = self._ledger, self._federation.network, self._position
+        recorder, network, position = self._recorder, self._federation.network, self._position
         kept: Models = {}
         strategy.take_over(position.handed)
         if position.steps:
@@ -164,22 +169,22 @@ class Runner:
             if step.trains:
                 phase.rounds, position.lines = phase.rounds + 1, position.lines + 1
                 classifier = network if strategy.classifies else None
-                ledger.add_round(phase, outcome, round_began, classifier)
+                recorder.add_round(phase, outcome, round_began, classifier)
             phase.bytes_up, phase.bytes_down = self._exchange.bytes_up, self._exchange.bytes_down
             phase.seconds = round(time.monotonic() - began, 2)
-            ledger.save()
+            recorder.save()
             self._checkpoint_round(strategy, frozen)
             if step.trains:
                 progress.announce(
                     round_line(strategy.title(step), outcome.metrics, phase.test_accuracy)
                 )
 
-        ledger.folder.save_phase(strategy.name, network, self._plan.model)
+        recorder.folder.save_phase(strategy.name, network, self._plan.model)
         if strategy.classifies:
-            ledger.score(network, phase)
+            recorder.score(network, phase)
             self._score_holdout(phase)
         else:
-            ledger.score_features(network, phase)
+            recorder.score_features(network, phase)
         phase.seconds = round(time.monotonic() - began, 2)
 
     def _run_round(
@@ -203,10 +208,10 @@ class Runner:
         arrays, _ = strategy.aggregate_train(number, counting(replies))
         outcome = strategy.outcome
         if outcome.left_out:
-            self._ledger.warn(f"Left out of {title}: {by_cause(outcome.left_out)}")
+            self._recorder.warn(f"Left out of {title}: {by_cause(outcome.left_out)}")
         for warning in outcome.warnings:
-            self._ledger.warn(warning)
-        self._ledger.add_judgements(outcome.judged_noisy)
+            self._recorder.warn(warning)
+        self._recorder.add_judgements(outcome.judged_noisy)
         strategy.adopt(number, arrays)
         return outcome
 
@@ -233,7 +238,7 @@ class Runner:
             summary=self._summary,
             position=self._position,
         )
-        self._ledger.folder.checkpoints.save(
+        self._recorder.folder.checkpoints.save(
             Checkpoint(record, {**arrays, "network": pack(federation.network)})
         )
 
@@ -243,11 +248,11 @@ class Runner:
             counts = {"agreement": (3, len(self._plan.model.classes))}
             answers = self._ask(Query("holdout", self._settings.round_timeout, True, counts), sites)
             self._require_enough(answers, "scoring its held-out images")
-            self._ledger.add_holdout(answers.reports, phase)
+            self._recorder.add_holdout(answers.reports, phase)
 
     def _close(self) -> None:
         federation = self._federation
-        self._ledger.folder.save_result(federation.network, federation.model)
+        self._recorder.folder.save_result(federation.network, federation.model)
         emit(Event("tick", "Listing suspect labels", 1.0))
         trained_on = sum(site.labelled for site in federation.sites)
         timeout = self._settings.federation.prepare_timeout
@@ -256,9 +261,9 @@ class Runner:
         remaining = [
             site.name for site in federation.sites if site.name not in self._position.closed
         ]
-        federation.roster.await_sites(remaining, len(remaining))
+        federation.registry.await_sites(remaining, len(remaining))
         answers = self._ask(query, federation.sites)
-        self._ledger.add_noise_rates(answers.reports)
+        self._recorder.add_noise_rates(answers.reports)
         try:
             self._require_enough(answers, "taking the model and listing its suspects")
         except RunError:
@@ -271,10 +276,10 @@ class Runner:
         closed = self._position.closed
         needed = quorum(self._settings, len(sites)) - len(closed)
         sites = [site for site in sites if site.name not in closed]
-        self._federation.roster.await_sites([site.name for site in sites], needed)
+        self._federation.registry.await_sites([site.name for site in sites], needed)
         answers = ask(query, sites, self._federation, self._exchange)
         if notes := {name: "; ".join(r.notes) for name, r in answers.reports.items() if r.notes}:
-            self._ledger.warn(by_cause(notes))
+            self._recorder.warn(by_cause(notes))
         return answers
 
     def _require_enough(self, answers: Answers, doing: str) -> None:
@@ -282,4 +287,4 @@ class Runner:
         needed = quorum(self._settings, counted + len(answers.failures))
         require_quorum(counted, needed, answers.failures, doing)
         if answers.failures:
-            self._ledger.warn(f"Failed in {doing}: {by_cause(answers.failures)}")
+            self._recorder.warn(f"Failed in {doing}: {by_cause(answers.failures)}")

@@ -3,10 +3,10 @@ import signal
 import pytest
 import torch
 from hypothesis import settings
-from support import TINY
 
 import fedltf
 from fedltf.processes import NO_TELEMETRY
+from tests.support.runs import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -8,7 +8,10 @@ import zipfile
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
-from support import (
+
+import fedltf
+from fedltf.runtimes.staging import BUNDLED
+from tests.support.runs import (
     EIGHT_PX,
     ROOT,
     TINY,
@@ -18,9 +21,6 @@ from support import (
     same_weights,
     weights_of,
 )
-
-import fedltf
-from fedltf.runtimes.staging import BUNDLED
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 

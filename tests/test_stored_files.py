@@ -1,10 +1,10 @@
 """Files that a release wrote. They must keep opening, so never write them again."""
 
 import pytest
-from support import ROOT
 
 import fedltf
-from fedltf_core.data.sample import read_sample
+from fedltf_core.data.public.sample import read_sample
+from tests.support.runs import ROOT
 
 
 # 84.00% and 87.45% of 2,000.

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from client_app.job import Job
-from fedltf_core.augment import random_view
 from fedltf_core.hardware import Hardware
+from fedltf_core.images.augment import random_view
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import SslSettings

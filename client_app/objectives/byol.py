@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from client_app.job import Job
 from client_app.objectives.base import Objective
-from fedltf_core.losses.byol import byol_loss
-from fedltf_core.models.online import follow, slow_copy
-from fedltf_core.weights import pack, unpack
+from fedltf_core.losses.self_supervised.byol import byol_loss
+from fedltf_core.models.online import ema_copy, ema_update
+from fedltf_core.wire.weights import pack, unpack
 
 
 class WithTarget(Objective):
@@ -16,10 +16,10 @@ class WithTarget(Objective):
 
     @cached_property
     def target(self) -> nn.Module:
-        return slow_copy(self.online.encoder)
+        return ema_copy(self.online.encoder)
 
     def after_step(self) -> None:
-        follow(self.target, self.online.encoder, momentum=self.settings.target_momentum)
+        ema_update(self.target, self.online.encoder, momentum=self.settings.target_momentum)
 
 
 class Byol(WithTarget):

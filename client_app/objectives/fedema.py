@@ -4,7 +4,14 @@ import numpy as np
 
 from client_app.job import Job
 from client_app.objectives.byol import Byol
-from fedltf_core.weights import Weights, named, pack, parameter_masks, part, unpack
+from fedltf_core.wire.weights import (
+    Weights,
+    add_prefix,
+    pack,
+    parameter_masks,
+    strip_prefix,
+    unpack,
+)
 
 
 class FedEma(Byol):
@@ -16,18 +23,18 @@ class FedEma(Byol):
         self._scale = float(kept["scale"][0])
         if job.order.state_rounds[-1:] != [job.order.round - 1]:
             return
-        unpack(part(kept, "target"), self.target)
+        unpack(strip_prefix(kept, "target"), self.target)
         encoder, masks = pack(self.online.encoder), parameter_masks(self.online.encoder)
         changes = [(encoder[d] - kept[f"encoder/{d}"])[mask] for d, mask in masks.items()]
         distance = float(np.linalg.norm(np.concatenate(changes).astype(np.float64)))
         self._scale, share = local_share(distance, self._scale, self.ssl.local_share)
         for name, module in self.online.named_children():
-            unpack(blended(part(kept, name), pack(module), share), module)
+            unpack(blended(strip_prefix(kept, name), pack(module), share), module)
 
     def keep(self, job: Job) -> None:
         state: Weights = {"scale": np.array([self._scale])}
         for name, module in (*self.online.named_children(), ("target", self.target)):
-            state |= named(name, pack(module))
+            state |= add_prefix(name, pack(module))
         job.remember(state)
 
 

@@ -6,7 +6,7 @@ from torch.nn.functional import normalize
 
 from client_app.job import Job
 from client_app.objectives.byol import WithTarget
-from fedltf_core.losses.contrastive import moco_loss
+from fedltf_core.losses.self_supervised.contrastive import moco_loss
 
 
 class Moco(WithTarget):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from client_app.objectives.base import Objective
-from fedltf_core.losses.contrastive import simclr_loss
+from fedltf_core.losses.self_supervised.contrastive import simclr_loss
 
 
 class SimClr(Objective):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from client_app.objectives.base import Objective
-from fedltf_core.losses.simsiam import simsiam_loss
+from fedltf_core.losses.self_supervised.simsiam import simsiam_loss
 
 
 class SimSiam(Objective):

@@ -7,21 +7,17 @@ from client_app.objectives import OBJECTIVES
 from client_app.tasks import (
     calibrate,
     corrected,
-    coteaching,
-    fedcorr,
-    feddual,
-    fedlsr,
-    fednoro,
     finetune,
     holdout,
     lifecycle,
-    own,
+    plugin,
     pretrain,
     probe,
     ridge,
     supervised,
 )
-from fedltf_core.protocol import Report
+from client_app.tasks.baselines import coteaching, fedcorr, feddual, fedlsr, fednoro
+from fedltf_core.wire.protocol import Report
 
 TASKS: dict[str, Callable[[Job], Report]] = {
     "prepare": lifecycle.prepare,
@@ -49,7 +45,7 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "class_losses": fednoro.class_losses,
     "fednoro_train": fednoro.train_robustly,
     "feddual": feddual.feddual,
-    "own": own.own,
+    "own": plugin.run_plugin,
     "holdout": holdout.score_holdout,
     "close": lifecycle.close,
 }

@@ -9,8 +9,8 @@ from torch.optim.swa_utils import update_bn
 
 from client_app.job import Job
 from fedltf_core.hardware import inference_batch_size
-from fedltf_core.protocol import Report
-from fedltf_core.training import shuffled_rows
+from fedltf_core.training.loop import shuffled_rows
+from fedltf_core.wire.protocol import Report
 
 _ENOUGH_IMAGES = 512
 

@@ -5,11 +5,11 @@ from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
 from client_app.tasks.supervised import fit_labels
+from fedltf_core.label_noise.selectors import relabelled
 from fedltf_core.losses.distillation import distillation_loss
 from fedltf_core.losses.rectified import rectified_cross_entropy
-from fedltf_core.protocol import Report
-from fedltf_core.selectors import relabelled
 from fedltf_core.settings.phases import FinetuneSettings
+from fedltf_core.wire.protocol import Report
 
 
 def finetune(job: Job) -> Report:

@@ -3,8 +3,8 @@
 import torch
 
 from client_app.job import Job
-from fedltf_core.agreement import Agreement
-from fedltf_core.protocol import Report
+from fedltf_core.metrics import ClassCounts
+from fedltf_core.wire.protocol import Report
 
 
 @torch.no_grad()
@@ -24,4 +24,6 @@ def score_holdout(job: Job) -> Report:
         return job.report({}, agreement=torch.zeros(3, classes))
     features = job.frozen_outputs("encoder", job.backbone, only=rows)
     predicted = job.head(features.shape[1])(features).argmax(dim=1).cpu()
-    return job.report({}, agreement=Agreement.between(predicted, data.labels[rows], classes).counts)
+    return job.report(
+        {}, agreement=ClassCounts.between(predicted, data.labels[rows], classes).counts
+    )

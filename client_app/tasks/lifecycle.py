@@ -6,19 +6,19 @@ import numpy as np
 import torch
 
 from client_app.job import Job
-from client_app.opinion import Opinion
-from fedltf_core.files import write_json, write_text
-from fedltf_core.model_file import MODEL_FILE, save_model
+from client_app.site.probe_estimate import ProbeEstimate
+from fedltf_core.label_noise.suspects.evidence import ShiftedFeatures
+from fedltf_core.label_noise.suspects.ranking import LabelScores, judge, verdicts_from
 from fedltf_core.models import blank
-from fedltf_core.protocol import Report
-from fedltf_core.suspects.evidence import ShiftedFeatures
-from fedltf_core.suspects.files import suspects_csv, suspects_of, suspects_page
-from fedltf_core.suspects.ranking import Verdicts, judge, verdicts_from
+from fedltf_core.storage.files import write_json, write_text
+from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from fedltf_core.storage.suspects import suspects_csv, suspects_of, suspects_page
+from fedltf_core.wire.protocol import Report
 
 
 def prepare(job: Job) -> Report:
     """Make the site's images ready, and note in its folder what it holds."""
-    data_digest = job.take_stock()
+    data_digest = job.write_manifest()
     classes, labels = job.order.model.classes, job.data.labels
     counts = labels[labels >= 0].bincount(minlength=len(classes)).tolist()
     holdings = {"images": len(job.data), "per_class": dict(zip(classes, counts, strict=True))}
@@ -48,10 +48,10 @@ def close(job: Job) -> Report:
     return report
 
 
-def _verdicts(job: Job) -> Verdicts:
+def _verdicts(job: Job) -> LabelScores:
     data, trained_on = job.data, job.order.options["trained_on"]
     assert isinstance(trained_on, int)
-    opinion = Opinion.kept_in(job.folder)
+    opinion = ProbeEstimate.kept_in(job.folder)
     if opinion and opinion.can_judge:
         return verdicts_from(opinion.chances(data.labels), opinion.logits, data.labels)
     if job.order.model.label_free_backbone:

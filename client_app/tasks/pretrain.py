@@ -5,8 +5,8 @@ import torch
 from client_app.job import Job
 from client_app.objectives import OBJECTIVES
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.protocol import Report
 from fedltf_core.settings.phases import PretrainSettings
+from fedltf_core.wire.protocol import Report
 
 
 def pretrain(job: Job) -> Report:

@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
 from fedltf_core.models.standard_scale import read_raw_features, read_standard_features
-from fedltf_core.protocol import Report
+from fedltf_core.wire.protocol import Report
 
 
 def feature_moments(job: Job) -> Report:

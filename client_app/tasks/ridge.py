@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 from client_app.job import Job
-from client_app.opinion import Opinion
-from fedltf_core.confusion import (
+from client_app.site.probe_estimate import ProbeEstimate
+from fedltf_core.label_noise.transition_matrix import (
     SHARPNESSES,
     Tally,
-    handicaps,
-    own_confusion,
-    surprise,
-    unfound_classes,
-    with_room_for,
+    floor_rare_class_probs,
+    rare_class_logit_adjustment,
+    rare_classes,
+    site_transition_matrix,
 )
-from fedltf_core.models.probe import NoisyProbe
-from fedltf_core.protocol import Report
-from fedltf_core.ridge import RidgeFit, Sums, left_out
+from fedltf_core.losses.forward_correction import forward_corrected_loss
+from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.training.ridge import RidgeFit, Sums, left_out
+from fedltf_core.wire.protocol import Report
 
 _LOWEST_OFFSET = -2.5
 
@@ -43,8 +43,11 @@ def tally_confusion(job: Job) -> Report:
     rows = _told_rows(job)
     probe, scores = _held_out_scores(job)
     scores, labels = scores[rows], job.data.labels[rows]
-    confusion = _own_confusion(job, probe, scores, labels)
-    surprises = [surprise(sharp * scores, labels, confusion).sum().item() for sharp in SHARPNESSES]
+    confusion = _site_transition_matrix(job, probe, scores, labels)
+    surprises = [
+        forward_corrected_loss(sharp * scores, labels, confusion).sum().item()
+        for sharp in SHARPNESSES
+    ]
     tally = Tally.of(scores, labels, min_images=job.min_images)
     return job.report({}, **tally.as_statistics(), surprises=surprises)
 
@@ -53,12 +56,15 @@ def form_opinion(job: Job) -> Report:
     probe, scores = _held_out_scores(job)
     logits, labels = probe.sharpness * scores, job.data.labels[: job.images]
     trained = logits[: job.images]
-    confusion = _own_confusion(job, probe, trained, labels)
+    confusion = _site_transition_matrix(job, probe, trained, labels)
     learnt = job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any())
-    unfound, mix = unfound_classes(probe.predicted, probe.label_counts), _offsets(probe, trained)
-    logits, offsets = with_room_for(unfound, logits, labels) + mix, mix + handicaps(unfound, labels)
-    Opinion(logits, offsets, confusion, can_judge=learnt).keep(job.folder)
-    return job.report({}, loss=surprise(trained, labels, confusion).mean().item())
+    unfound, mix = rare_classes(probe.predicted, probe.label_counts), _offsets(probe, trained)
+    logits, offsets = (
+        floor_rare_class_probs(unfound, logits, labels) + mix,
+        mix + rare_class_logit_adjustment(unfound, labels),
+    )
+    ProbeEstimate(logits, offsets, confusion, can_judge=learnt).keep(job.folder)
+    return job.report({}, loss=forward_corrected_loss(trained, labels, confusion).mean().item())
 
 
 def _features(job: Job) -> Tensor:
@@ -71,10 +77,10 @@ def _told_rows(job: Job) -> Tensor:
 
 
 @torch.no_grad()
-def _held_out_scores(job: Job) -> tuple[NoisyProbe, Tensor]:
+def _held_out_scores(job: Job) -> tuple[NoiseAwareProbe, Tensor]:
     """Return the probe, and for every image corrected scores that its label had no part in."""
     features, classes = _features(job), len(job.order.model.classes)
-    probe = job.loaded(lambda: NoisyProbe(features.shape[1], classes), job.models["probe"])
+    probe = job.loaded(lambda: NoiseAwareProbe(features.shape[1], classes), job.models["probe"])
     scores, rows, options = probe.layer(features).cpu(), _told_rows(job), job.order.options
     # A site that missed the latest trial makes do with the mean leverage.
     leverage = torch.tensor(options["leverage"]).expand(len(rows))
@@ -86,17 +92,19 @@ def _held_out_scores(job: Job) -> tuple[NoisyProbe, Tensor]:
     return probe.cpu(), scores @ probe.correction
 
 
-def _own_confusion(job: Job, probe: NoisyProbe, scores: Tensor, labels: Tensor) -> Tensor:
+def _site_transition_matrix(
+    job: Job, probe: NoiseAwareProbe, scores: Tensor, labels: Tensor
+) -> Tensor:
     if not job.phase(RidgeSettings).learn_noise:
         return probe.confusion
-    unfound = unfound_classes(probe.predicted, probe.label_counts)
-    return own_confusion(scores, labels, towards=probe.confusion, unfound=unfound)
+    unfound = rare_classes(probe.predicted, probe.label_counts)
+    return site_transition_matrix(scores, labels, towards=probe.confusion, unfound=unfound)
 
 
-def _offsets(probe: NoisyProbe, logits: Tensor) -> Tensor:
+def _offsets(probe: NoiseAwareProbe, logits: Tensor) -> Tensor:
     """Return the log of how much commoner each class is here than in the federation."""
     classes = logits.shape[1]
     usual = (probe.predicted + 1) / (probe.predicted + 1).sum()
     here = logits.argmax(dim=1).bincount(minlength=classes) + classes * usual
     offsets = (here / here.sum() / usual).log().clamp_min(_LOWEST_OFFSET)
-    return offsets * ~unfound_classes(probe.predicted, probe.label_counts)
+    return offsets * ~rare_classes(probe.predicted, probe.label_counts)

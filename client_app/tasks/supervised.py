@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
-from fedltf_core.losses.proximal import Drift
+from fedltf_core.losses.proximal import ParameterDistance
 from fedltf_core.losses.symmetric import symmetric_cross_entropy
-from fedltf_core.protocol import Report
 from fedltf_core.settings.phases import FedProxSettings, SymmetricSettings
+from fedltf_core.wire.protocol import Report
 
 _plain = partial(cross_entropy, reduction="none")
 
@@ -27,7 +27,7 @@ def supervised(job: Job) -> Report:
 
 def fedprox(job: Job) -> Report:
     network, mu = job.received(), job.phase(FedProxSettings).mu
-    drift = Drift(network)
+    drift = ParameterDistance(network)
     return fit_labels(
         job, network, lambda logits, labels: _plain(logits, labels) + mu / 2 * drift.squared()
     )

@@ -16,12 +16,12 @@ from fedltf.display import Display
 from fedltf_core.data.sources import load_dataset, must_fetch
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, clock, emit, listening, table
-from fedltf_core.files import write_json, write_text
 from fedltf_core.models.pretrained.fetch import is_cached
+from fedltf_core.storage.files import write_json, write_text
+from server_app.planning.reuse import finished_stage1
+from server_app.records.run_folder import refuse_used_folder
+from server_app.records.run_lock import holding
 from server_app.report.page import REPORT_FILE, percent
-from server_app.reuse import finished_recipe
-from server_app.run_folder import refuse_used_folder
-from server_app.run_lock import holding
 
 _SWEEP_FILE = "sweep.json"
 
@@ -51,7 +51,7 @@ def run_sweep(sweep: Sweep, jobs: int) -> None:
 def describe_sweep(sweep: Sweep, jobs: int) -> None:
     rows, times, unknown, estimator = [], [0.0], 0, Estimator()
     with _shown(sweep), _threads(threads_for(jobs)):
-        recipes = [finished_recipe(each) for each in sweep.folder.glob("*/")]
+        recipes = [finished_stage1(each) for each in sweep.folder.glob("*/")]
         for cell in _checking(sweep):
             if (fetched := must_fetch(cell.settings)) and not (
                 fetched == cell.settings.model.name and is_cached(fetched)

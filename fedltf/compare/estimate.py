@@ -6,13 +6,13 @@ import time
 
 import torch
 
-from fedltf.protocol_rules import PROTOCOLS
+from fedltf.saved_model.evaluation_protocols import PROTOCOLS
 from fedltf_core.hardware import keep_freed_memory
 from fedltf_core.settings.phases import PhaseSettings, RidgeSettings
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
-from server_app.preflight import Plan
-from server_app.reuse import STAGE1
-from server_app.strategies.rounds import INFERENCE_COST
+from server_app.planning.plan import Plan
+from server_app.planning.reuse import STAGE1
+from server_app.rounds.round import INFERENCE_COST
 
 _TIMED_PIXELS, _TIMED_STEPS = 32 * 32 * 32, 3
 _SECONDS_PER_MESSAGE = 0.03

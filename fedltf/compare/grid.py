@@ -10,7 +10,7 @@ from pathlib import Path
 from fedltf.compare.experiment import Experiment, Values
 from fedltf.compare.published import key_of, published_figures
 from fedltf.compare.values import same_value, split_values
-from fedltf.protocol_rules import PROTOCOLS, TEACHER_KEYS
+from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import resolve_settings, split_overrides

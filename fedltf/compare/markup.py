@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fedltf_core.events import printable
-from fedltf_core.files import FORMAT_VERSION
+from fedltf_core.storage.files import FORMAT_VERSION
 from server_app.report.page import Table
 
 # An underscore inside a word means nothing in Markdown, and every method's name has some.

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from fedltf.compare.grid import Sweep
 from fedltf.compare.results import Result, grouped, headline, spread_of, table_notes, tables
+from server_app.records.run_folder import RunFolder
 from server_app.report import curves, maps
-from server_app.report.canvas import Picture, drawing, label, legend_below, legend_height, look
+from server_app.report.canvas import Chart, drawing, label, legend_below, legend_height, look
 from server_app.report.diagnostics import Diagnostics
 from server_app.report.page import Section, Table, percent, write_page
-from server_app.run_folder import RunFolder
 
 _ONE_PICTURE_EACH = ("data", "partition", "noise")
 _LONGEST_NAME = 44
@@ -79,7 +79,7 @@ def _name(keys: Sequence[str], values: Sequence[str]) -> str:
     return " ".join(v if k in ("method", "ssl") else f"{k}={v}" for k, v in pairs if v)
 
 
-def _against_noise(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
+def _against_noise(sweep: Sweep, results: Sequence[Result]) -> list[Chart]:
     keys = [key for key in sweep.keys if key not in ("seed", "noise.rate")]
     apart = [key for key in keys if key.split(".")[0] in _ONE_PICTURE_EACH]
     rivals = [key for key in keys if key not in apart]
@@ -88,7 +88,7 @@ def _against_noise(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
     scored = [each for each in results if measure(each) is not None]
     clean = [each for each in scored if each.run.cell.settings.noise.type == "none"]
     looks = list(grouped(scored, rivals))
-    pictures: list[Picture] = []
+    pictures: list[Chart] = []
     noisy = [each for each in scored if each.run.cell.settings.noise.type != "none"]
     for values, some in grouped(noisy, apart).items():
         # Clean labels are the start of every kind of noise.
@@ -102,7 +102,7 @@ def _against_noise(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
             _wrapped(_name(rivals, v) or own[0].run.cell.settings.method, _LONGEST_NAME)
             for v, own in series.items()
         ]
-        picture = Picture(
+        picture = Chart(
             f"accuracy-by-noise-{len(pictures) + 1}",
             ": ".join(filter(None, [f"{name} against noise rate", _name(apart, values)])),
             "A bar is one sample deviation over the seeds." if "seed" in sweep.keys else "",
@@ -124,7 +124,7 @@ def _rate(result: Result) -> float:
     return result.run.cell.settings.noise.rate
 
 
-def _ranking(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
+def _ranking(sweep: Sweep, results: Sequence[Result]) -> list[Chart]:
     """Stands in where the noise rate does not vary."""
     keys, (name, measure) = [key for key in sweep.keys if key != "seed"], headline(results)
     spreads = [
@@ -138,7 +138,7 @@ def _ranking(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
     means, deviations, _ = zip(*(spread for _, spread in spreads), strict=True)
     names = [_wrapped(text, _LONGEST_NAME * 2 // 3) for text, _ in spreads]
     lines = max(len(each.splitlines()) for each in names)
-    with drawing(picture := Picture("accuracy", name), 0.8 + 0.18 * lines * len(names)) as axes:
+    with drawing(picture := Chart("accuracy", name), 0.8 + 0.18 * lines * len(names)) as axes:
         places = range(len(spreads))
         axes.errorbar(means, places, xerr=deviations, **{**look(0), "linestyle": ""})
         axes.set_yticks(places, names)
@@ -147,9 +147,9 @@ def _ranking(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
     return [picture]
 
 
-def _panels(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
+def _panels(sweep: Sweep, results: Sequence[Result]) -> list[Chart]:
     """Draw the figures that an experiment names, for the first seed of each run."""
-    pictures: list[Picture] = []
+    pictures: list[Chart] = []
     done = [each for each in results if each.status == "completed"]
     for first, *_ in grouped(done, [key for key in sweep.keys if key != "seed"]).values():
         assert first.run.folder is not None
@@ -166,7 +166,7 @@ def _panels(sweep: Sweep, results: Sequence[Result]) -> list[Picture]:
     return pictures
 
 
-def _figures_of(folder: RunFolder, kind: str) -> Sequence[Picture | None]:
+def _figures_of(folder: RunFolder, kind: str) -> Sequence[Chart | None]:
     found, classes = Diagnostics.of(folder), folder.summary().classes
     if kind == "features":
         return [maps.tsne(each, classes) for each in found.embeddings[-1:]]

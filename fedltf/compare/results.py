@@ -7,8 +7,8 @@ from typing import Self
 
 from fedltf.compare.grid import Sweep
 from fedltf.compare.runs import Run
-from fedltf_core.spreadsheet import as_path, as_text, csv_text
-from server_app.narration import told_text
+from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from server_app.records.narration import told_text
 from server_app.report.page import Table
 
 _NOT_COMPARABLE = "†"

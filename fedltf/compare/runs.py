@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from fedltf.compare.grid import Cell, Sweep
-from fedltf.report import lacks_report
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError, FedLTFError
 from fedltf_core.fingerprint import code_fingerprint, run_fingerprint
-from fedltf_core.weights import digest, pack
-from server_app.preflight import Plan, preflight
-from server_app.reuse import Recipe, hashed
-from server_app.run_folder import RunFolder
+from fedltf_core.wire.weights import digest, pack
+from server_app.planning.plan import Plan
+from server_app.planning.preflight import preflight
+from server_app.planning.reuse import Stage1Fingerprint, hashed
+from server_app.records.run_folder import RunFolder
+from server_app.report.redraw import lacks_report
 
 EVALUATION_FILE = "evaluation.json"
 _UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.]+")
@@ -32,7 +33,7 @@ class Run:
     cell: Cell
     label: str
     folder: RunFolder | None = None
-    recipe: Recipe | None = None
+    recipe: Stage1Fingerprint | None = None
     error: FedLTFError | None = None
 
     @property

@@ -19,7 +19,7 @@ from fedltf.compare.worker import FREE
 from fedltf.processes import NO_TELEMETRY
 from fedltf_core.errors import DataError, RunError
 from fedltf_core.events import Event, decode_event, emit
-from server_app.reuse import STAGE1, finished_recipe
+from server_app.planning.reuse import STAGE1, finished_stage1
 
 _SECONDS_TO_STOP = 30
 
@@ -124,7 +124,7 @@ def _startable(
     waiting: Sequence[Run], busy: Sequence[Run], folder: Path
 ) -> Iterator[tuple[Run, Path | None]]:
     """Yield each run that need not wait for a stage 1, with the folder to take that from."""
-    finished = [(each, finished_recipe(each)) for each in sorted(folder.iterdir()) if each.is_dir()]
+    finished = [(each, finished_stage1(each)) for each in sorted(folder.iterdir()) if each.is_dir()]
     # One that has begun goes first, since it may be part of the way through that stage.
     for run in sorted(waiting, key=lambda run: not (run.folder and run.folder.holds_a_run)):
         source = next((path for path, recipe in finished if recipe == run.recipe), None)

@@ -49,12 +49,12 @@ def main() -> None:
 def _carry_out(order: dict[str, Any]) -> None:
     from fedltf.compare.grid import content_of
     from fedltf.compare.runs import EVALUATION_FILE, evaluation_fingerprint
-    from fedltf.evaluate import evaluate
-    from fedltf.report import draw_again, lacks_report
     from fedltf.runtimes import run_in
-    from fedltf_core.files import write_json
+    from fedltf.saved_model.evaluate import evaluate
     from fedltf_core.settings.resolve import resolve_settings, resumed_settings
-    from server_app.run_folder import RunFolder
+    from fedltf_core.storage.files import write_json
+    from server_app.records.run_folder import RunFolder
+    from server_app.report.redraw import draw_again, lacks_report
 
     folder = RunFolder(Path(order["folder"]))
     if not folder.holds_a_run:

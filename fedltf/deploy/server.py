@@ -6,11 +6,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedltf.control import Control
 from fedltf.deploy.certificates import days_left
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
 from fedltf.deploy.templates import nginx_conf
+from fedltf.flower_cli import FlowerCli
 from fedltf.processes import comes_up, is_listening, program, start, stop_processes_of
 from fedltf_core.errors import RunError, SettingsError
 
@@ -53,7 +53,9 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
         stack.callback(stop_gently, superlink := start(superlink_command, environment, empty))
         if not comes_up(settings.control_port, superlink):
             raise RunError("Flower's SuperLink did not start. Its messages are above.")
-        control = Control.create(path / "run" / "control", settings.control_port, server.authority)
+        control = FlowerCli.create(
+            path / "run" / "control", settings.control_port, server.authority
+        )
         registry = _Registry(server, control)
         registry.update()
         nginx_command = ["nginx", "-e", "stderr", "-p", str(path), "-c", str(path / "nginx.conf")]
@@ -72,7 +74,7 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
 class _Registry:
     """Keeps the SuperLink's nodes the same as the files in keys/."""
 
-    def __init__(self, server: ServerFolder, control: Control) -> None:
+    def __init__(self, server: ServerFolder, control: FlowerCli) -> None:
         self._server, self._control = server, control
         self._nodes: dict[tuple[str, bytes], str] = {}
         self._next_try: dict[tuple[str, bytes], float] = {}

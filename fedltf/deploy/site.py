@@ -5,9 +5,9 @@ import threading
 import time
 from pathlib import Path
 
-from fedltf.control import toml_value
 from fedltf.deploy.layout import SiteFile, read_toml
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
+from fedltf.flower_cli import toml_value
 from fedltf.processes import free_port, start, stop_processes_of
 from fedltf_core.errors import DataError
 

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from fedltf.control import toml_value
 from fedltf.deploy.layout import DEPLOYMENT_FORMAT, ServerFile
+from fedltf.flower_cli import toml_value
 
 
 def server_toml(server: ServerFile) -> str:

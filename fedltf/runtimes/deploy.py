@@ -8,15 +8,15 @@ from pathlib import Path
 
 import psutil
 
-from fedltf.control import Control
 from fedltf.deploy.layout import ServerFolder
+from fedltf.flower_cli import FlowerCli
 from fedltf.processes import is_listening
 from fedltf.runtimes.staging import stage_app
 from fedltf.runtimes.submission import Submission, ending_noted
 from fedltf_core.errors import RunError, SettingsError
 from fedltf_core.settings.schema import Settings
-from server_app.run_folder import RunFolder, refuse_used_folder
-from server_app.run_lock import holder_of
+from server_app.records.run_folder import RunFolder, refuse_used_folder
+from server_app.records.run_lock import holder_of
 
 
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
@@ -36,7 +36,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
         raise SettingsError(f"{settings.deployment} has no site. Add one with `fedltf deploy add`.")
     ours = {"events": "encoded", "deployment": str(settings.deployment), "sites": json.dumps(sites)}
     with ending_noted(folder), tempfile.TemporaryDirectory(prefix="fedltf-") as scratch:
-        control = Control.create(Path(scratch, "flwr-home"), port, server.authority)
+        control = FlowerCli.create(Path(scratch, "flwr-home"), port, server.authority)
         submission = Submission(control, folder)
         try:
             submission.follow(stage_app(Path(scratch, "fedltf"), settings, {**run_config, **ours}))
@@ -46,7 +46,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
 
 
 def _stop(
-    submission: Submission, control: Control, server: ServerFolder, folder: RunFolder
+    submission: Submission, control: FlowerCli, server: ServerFolder, folder: RunFolder
 ) -> None:
     """Leave no ServerApp behind. One can outlive both `flwr stop` and its SuperLink."""
     if holder := holder_of(folder.path):

@@ -20,8 +20,8 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import SettingsError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
-from server_app.preflight import check_machine, preflight
-from server_app.run_folder import RunFolder
+from server_app.planning.preflight import check_machine, preflight
+from server_app.records.run_folder import RunFolder
 
 _MOST_LOCAL_WORKERS, _MOST_CLUSTER_WORKERS = 8, 64
 _BYTES_PER_WORKER = 2 << 30

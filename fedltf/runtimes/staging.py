@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedltf.control import toml_value
+from fedltf.flower_cli import toml_value
 from fedltf_core import __version__
 from fedltf_core.fingerprint import CODE_ROOT
-from fedltf_core.own_code import code_file
-from fedltf_core.settings.phases import OwnSettings
+from fedltf_core.settings.phases import PluginSettings
+from fedltf_core.settings.plugin_code import code_file
 from fedltf_core.settings.schema import Settings
 
 BUNDLED = ("server_app", "client_app", "fedltf_core", "conf")
@@ -39,7 +39,7 @@ def stage_app(folder: Path, settings: Settings, run_config: Mapping[str, str]) -
             CODE_ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
         )
     for phase in settings.phases.values():
-        if isinstance(phase, OwnSettings):
+        if isinstance(phase, PluginSettings):
             file = code_file(phase.code, settings.config_dir)
             (folder / "conf" / "method").chmod(0o700)  # An installed package may be read-only.
             (folder / "conf" / "method" / file.name).write_bytes(file.read_bytes())

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedltf.control import Control
+from fedltf.flower_cli import FlowerCli
 from fedltf_core.errors import DataError, RunError, SettingsError
 from fedltf_core.events import Event, decode_event, emit
-from server_app.run_folder import RunFolder
+from server_app.records.run_folder import RunFolder
 
 _STARTED = re.compile(r"started run (\d+)")
 
 
 class Submission:
-    def __init__(self, control: Control, folder: RunFolder) -> None:
+    def __init__(self, control: FlowerCli, folder: RunFolder) -> None:
         self.run_id: str | None = None
         self._control, self._folder = control, folder
 

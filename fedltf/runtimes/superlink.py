@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedltf.control import Control
+from fedltf.flower_cli import FlowerCli
 from fedltf.processes import comes_up, flower_environment, free_port, start, stop_processes_of
-from fedltf_core.data.locate import cache_folder
+from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.errors import RunError
 
 
 @contextmanager
-def private_superlink(scratch: Path, ray_address: str | None) -> Iterator[Control]:
+def private_superlink(scratch: Path, ray_address: str | None) -> Iterator[FlowerCli]:
     # Ray's workers import from the working directory first, so it has to be empty.
     home, empty, log = scratch / "flwr-home", scratch / "empty", scratch / "superlink.log"
     empty.mkdir()
     port = free_port()
-    control = Control.create(home, port)
+    control = FlowerCli.create(home, port)
     environment = {
         **flower_environment(home),
         "FEDLTF_CACHE": str(cache_folder()),

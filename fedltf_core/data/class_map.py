@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedltf_core.errors import SettingsError
-from fedltf_core.names import name_key, some
+from fedltf_core.names import format_names, name_key
 
 
 def read_class_map(pairs: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
@@ -22,7 +22,7 @@ def read_class_map(pairs: Sequence[str], classes: Sequence[str]) -> dict[int, in
         if len(readings) != 1 or readings[0][0] == readings[0][1]:
             raise SettingsError(
                 f"noise.map has {pair}, which is not two classes with a colon between them. "
-                f"The classes are {some(classes, 20)}; their numbers from 0 serve too."
+                f"The classes are {format_names(classes, 20)}; their numbers from 0 serve too."
             )
         if (true_class := readings[0][0]) in confusions:
             raise SettingsError(f"noise.map names {classes[true_class]} twice. Keep one.")

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedltf_core.images import Pixels, Preprocessing
+from fedltf_core.images.preprocessing import Preprocessing
+from fedltf_core.pixels import Pixels
 
 Images = NDArray[np.uint8]
 Labels = NDArray[np.int64]

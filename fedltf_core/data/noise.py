@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from fedltf_core.data.dataset import Labels
-from fedltf_core.images import Pixels
+from fedltf_core.pixels import Pixels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.schema import NoiseSettings
 

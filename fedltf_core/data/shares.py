@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from fedltf_core.data import noise
 from fedltf_core.data.class_map import read_class_map
-from fedltf_core.data.classes import CIFAR100_BLOCK_CONFUSIONS, CONFUSIONS
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split
 from fedltf_core.data.holdout import held_out
 from fedltf_core.data.noise import LabelSpace
 from fedltf_core.data.partition import partition, partition_groups
+from fedltf_core.data.public.classes import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
 from fedltf_core.errors import SettingsError
-from fedltf_core.images import Pixels
+from fedltf_core.pixels import Pixels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
@@ -51,7 +51,9 @@ class _Labelled:
     generator: np.random.Generator
 
 
-def deal(dataset: Dataset, settings: Settings, only: str | None = None) -> dict[str, Share]:
+def split_among_sites(
+    dataset: Dataset, settings: Settings, only: str | None = None
+) -> dict[str, Share]:
     """Partition, and corrupt the labels. Returns shares by site name."""
     train, space = dataset.train, label_space(dataset.classes, settings)
     truth = train.true_labels
@@ -82,8 +84,8 @@ def deal(dataset: Dataset, settings: Settings, only: str | None = None) -> dict[
 def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:
     if settings.noise.map:
         return LabelSpace(len(classes), read_class_map(settings.noise.map, classes))
-    usual = CONFUSIONS.get(settings.data.images_of, {})
-    return LabelSpace(len(classes), CIFAR100_BLOCK_CONFUSIONS if settings.noise.blocks else usual)
+    usual = ASYMMETRIC_MAPS.get(settings.data.images_of, {})
+    return LabelSpace(len(classes), CIFAR100_BLOCK_MAP if settings.noise.blocks else usual)
 
 
 def _corrupted_as_one(train: Split, settings: Settings, space: LabelSpace) -> Split:

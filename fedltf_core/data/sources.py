@@ -7,23 +7,25 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedltf_core.data.cifar_n import label_file, with_human_labels
 from fedltf_core.data.dataset import Dataset, Images, Rows, Split, texts
-from fedltf_core.data.locate import cache_folder, checked_files, needs_download
-from fedltf_core.data.own.assemble import read_own_data
-from fedltf_core.data.own.cache import ImageCache
-from fedltf_core.data.own.survey import LISTERS
-from fedltf_core.data.public import PUBLIC_DATA
-from fedltf_core.data.sample import read_sample
+from fedltf_core.data.public.catalogue import PUBLIC_DATA
+from fedltf_core.data.public.cifar_n import label_file, with_human_labels
+from fedltf_core.data.public.locate import cache_folder, checked_files, needs_download
+from fedltf_core.data.public.sample import read_sample
 from fedltf_core.data.subset import subset_rows
-from fedltf_core.images import Pixels, Preprocessing, decode
+from fedltf_core.data.user_data.assemble import read_user_data
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.data.user_data.survey import LISTERS
+from fedltf_core.images.decoding import decode
+from fedltf_core.images.preprocessing import Preprocessing
+from fedltf_core.pixels import Pixels
 from fedltf_core.settings.schema import LABEL_SETS, DataSettings, Settings
 
 
 @lru_cache(maxsize=1)  # Simulated sites that share a process share one reading.
 def load_dataset(settings: DataSettings) -> Dataset:
     if settings.type in LISTERS:
-        return read_own_data(settings, ImageCache(cache_folder()))
+        return read_user_data(settings, ImageCache(cache_folder()))
     whole = _read_public(settings)
     native = whole.preprocessing
     form = Preprocessing(

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedltf_core.losses.selected import over_kept
-from fedltf_core.selectors import smallest_losses
+from fedltf_core.label_noise.selectors import smallest_losses
+from fedltf_core.losses.selected import mask_losses
 
 
 def coteaching_losses(
@@ -13,6 +13,6 @@ def coteaching_losses(
     """Return both networks' losses, each of shape (batch,), from their logits."""
     ours, theirs = (cross_entropy(logits, labels, reduction="none") for logits in (first, second))
     return (
-        over_kept(ours, smallest_losses(theirs, forget)),
-        over_kept(theirs, smallest_losses(ours, forget)),
+        mask_losses(ours, smallest_losses(theirs, forget)),
+        mask_losses(theirs, smallest_losses(ours, forget)),
     )

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 _UNDER_THE_ROOT = 1e-12  # A norm has no gradient at zero, which is where every round starts.
 
 
-class Drift:
+class ParameterDistance:
     """How far a module's parameters are from those that it had when this was made."""
 
     def __init__(self, module: nn.Module) -> None:

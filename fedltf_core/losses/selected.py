@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def over_kept(losses: Tensor, kept: Tensor) -> Tensor:
+def mask_losses(losses: Tensor, kept: Tensor) -> Tensor:
     """Rescale a batch's losses so that their mean is that of the kept ones.
 
     With none kept the result has no gradient, so that the network skips the step.

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.images import Fit, Preprocessing
+from fedltf_core.images.preprocessing import Fit, Preprocessing
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.lenet5 import lenet5
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec

@@ -37,13 +37,13 @@ def _head(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
     )
 
 
-def slow_copy(encoder: nn.Module) -> nn.Module:
+def ema_copy(encoder: nn.Module) -> nn.Module:
     """In training mode, so that it keeps BatchNorm statistics of its own."""
     return copy.deepcopy(encoder).requires_grad_(False).train()
 
 
 @torch.no_grad()
-def follow(target: nn.Module, online: nn.Module, *, momentum: float) -> None:
+def ema_update(target: nn.Module, online: nn.Module, *, momentum: float) -> None:
     """Move the target's parameters towards the online ones; its buffers stay its own."""
     for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
         slow.lerp_(fast, 1 - momentum)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class NoisyProbe(nn.Module):
+class NoiseAwareProbe(nn.Module):
     """`layer` scores given labels. Times `correction` and `sharpness`, those are class logits.
 
     Attributes:

@@ -18,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import CONF_DIR, choices
-from fedltf_core.settings.own_methods import OwnMethods, own_layers
 from fedltf_core.settings.phases import PHASE_KEYS
+from fedltf_core.settings.plugin_methods import PluginMethods, plugin_layers
 from fedltf_core.settings.schema import Settings
 
 Tree = dict[str, Any]
@@ -30,7 +30,7 @@ _USUAL_MODEL = "usual_model"  # By preset: the model that a method takes unless 
 _HYDRA_LOCK = threading.Lock()
 
 
-def defaults_for(chosen: Mapping[str, str], own: OwnMethods = ()) -> Tree:
+def defaults_for(chosen: Mapping[str, str], own: PluginMethods = ()) -> Tree:
     """Compose conf/, apply the method's values for the preset and model, and keep its phases."""
     method = chosen.get("method", DEFAULT_METHOD)
     tree = _with_own(chosen, method, own) if method in dict(own) else _built_in(chosen, method)
@@ -56,10 +56,10 @@ def _built_in(chosen: Mapping[str, str], method: str) -> Tree:
     return _without_stale_keys(_with(rest, _method(method), rest), said={})
 
 
-def _with_own(chosen: Mapping[str, str], method: str, own: OwnMethods) -> Tree:
+def _with_own(chosen: Mapping[str, str], method: str, own: PluginMethods) -> Tree:
     """What a user's file says wins over the presets of the methods that it derives from."""
     try:
-        layers = list(own_layers(method, dict(own)))
+        layers = list(plugin_layers(method, dict(own)))
         rest = _all_but_method(chosen, _method(method, own))
         tree = _with(rest, _method(method, own), rest)
         for layer in layers:
@@ -123,12 +123,12 @@ def _merged(under: Tree, over: Tree) -> Tree:
     return under | {key: value(key) for key in over}
 
 
-def _method(name: str, own: OwnMethods = ()) -> Tree:
+def _method(name: str, own: PluginMethods = ()) -> Tree:
     return _composed(None, (f"+method='{name}'",), own)
 
 
 @cache
-def _composed(name: str | None, overrides: tuple[str, ...], own: OwnMethods = ()) -> Tree:
+def _composed(name: str | None, overrides: tuple[str, ...], own: PluginMethods = ()) -> Tree:
     with _conf_with(own) as folder, _own_hydra(folder):
         return cast(Tree, OmegaConf.to_container(compose(name, list(overrides))))
 
@@ -164,7 +164,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 @contextmanager
-def _conf_with(own: OwnMethods) -> Iterator[Path]:
+def _conf_with(own: PluginMethods) -> Iterator[Path]:
     """Put a user's methods beside ours. Hydra's search path cannot name every folder."""
     if not own:
         yield CONF_DIR

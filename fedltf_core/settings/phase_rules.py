@@ -6,11 +6,11 @@ from fedltf_core.errors import SettingsError
 from fedltf_core.settings.phases import (
     CorrectedSettings,
     CoteachingSettings,
-    DualSettings,
+    FedDualSettings,
     FedLsrSettings,
     FinetuneSettings,
-    OwnSettings,
     Phase,
+    PluginSettings,
     PretrainSettings,
     RidgeSettings,
     SymmetricSettings,
@@ -86,15 +86,15 @@ def _conflict(name: str, phase: Phase, earlier: Sequence[Phase], settings: Setti
             f"{name}.rectify, {name}.beta and {name}.relabel_above need a teacher, and "
             f"{settings.method} trains none. Leave them off, or use method=fedltf."
         )
-    if isinstance(phase, OwnSettings) and (taken := _FIELDS_OF_A_ROUND & set(phase.reports)):
+    if isinstance(phase, PluginSettings) and (taken := _FIELDS_OF_A_ROUND & set(phase.reports)):
         return f"{name}.reports cannot have {min(taken)}, which every round records. Rename it."
-    if isinstance(phase, DualSettings):
+    if isinstance(phase, FedDualSettings):
         has_encoder = settings.model.name is not None or any(each.rounds for each in earlier)
         return _dual_conflict(name, phase, has_encoder)
     return None
 
 
-def _dual_conflict(name: str, phase: DualSettings, has_encoder: bool) -> str | None:
+def _dual_conflict(name: str, phase: FedDualSettings, has_encoder: bool) -> str | None:
     if phase.selector == "none" and phase.who != "global":
         return f"{name}.who={phase.who} has nothing to do with {name}.selector=none. Choose one."
     if phase.features == "own":
@@ -131,14 +131,14 @@ def missing_in_phase(block: str, name: str, settings: Settings) -> str | None:
         return f"{block}.beta above 0"
     if isinstance(phase, FedLsrSettings) and name == "entropy_weight" and phase.form != "code":
         return f"{block}.form=code"
-    if isinstance(phase, DualSettings):
+    if isinstance(phase, FedDualSettings):
         return _missing_in_dual(block, name, phase)
     if isinstance(phase, PretrainSettings):
         return _missing_in_pretrain(block, name, phase, settings)
     return None
 
 
-def _missing_in_dual(block: str, name: str, phase: DualSettings) -> str | None:
+def _missing_in_dual(block: str, name: str, phase: FedDualSettings) -> str | None:
     if name in ("beta", "ramp") and phase.selector == "knn":
         return f"{block}.selector=cores"
     if name == "neighbours" and phase.selector != "knn":

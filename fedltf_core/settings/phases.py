@@ -151,14 +151,14 @@ class MixupSettings(PhaseSettings):
     mixup: NonNegative
 
 
-class FedCorrPassSettings(MixupSettings):
+class FedCorrPreprocessSettings(MixupSettings):
     type: Literal["fedcorr_preprocess"]
     proximal: NonNegative
     relabel_share: Fraction
     relabel_above: Fraction
 
 
-class FedCorrCleanSettings(MixupSettings):
+class FedCorrFinetuneSettings(MixupSettings):
     type: Literal["fedcorr_finetune"]
     clean_up_to: Fraction
     relabel_above: Fraction
@@ -168,7 +168,7 @@ class FedCorrTrainSettings(MixupSettings):
     type: Literal["fedcorr_train"]
 
 
-class AdjustedSettings(PhaseSettings):
+class FedNoRoWarmupSettings(PhaseSettings):
     type: Literal["fednoro_warmup"]
 
 
@@ -182,7 +182,7 @@ class FedNoRoSettings(PhaseSettings):
         return self.distillation * math.exp(-5 * (1 - self.ramped(number, self.ramp)) ** 2)
 
 
-class DualSettings(PhaseSettings):
+class FedDualSettings(PhaseSettings):
     views = 2
 
     type: Literal["feddual"]
@@ -211,7 +211,7 @@ class DualSettings(PhaseSettings):
         return self.beta * (min(number / length, 1) if length else 1)
 
 
-class OwnSettings(PhaseSettings):
+class PluginSettings(PhaseSettings):
     """A phase whose task is a user's file. `digest` pins the file's content for the run."""
 
     type: Literal["own"]
@@ -233,13 +233,13 @@ AnyPhase = Annotated[
     | SymmetricSettings
     | CoteachingSettings
     | FedLsrSettings
-    | FedCorrPassSettings
-    | FedCorrCleanSettings
+    | FedCorrPreprocessSettings
+    | FedCorrFinetuneSettings
     | FedCorrTrainSettings
-    | AdjustedSettings
+    | FedNoRoWarmupSettings
     | FedNoRoSettings
-    | DualSettings
-    | OwnSettings,
+    | FedDualSettings
+    | PluginSettings,
     Field(discriminator="type"),
 ]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.phase_rules import missing_in_phase, refuse_phase_conflicts
-from fedltf_core.settings.phases import OwnSettings, PretrainSettings
+from fedltf_core.settings.phases import PluginSettings, PretrainSettings
 from fedltf_core.settings.schema import LABEL_SETS, Settings
 
 _OWN_DATA = ("folder", "sites", "table", "clothing1m")
@@ -88,7 +88,7 @@ def _missing_for(key: str, settings: Settings) -> str | None:
         return "data=cifar100"
     if key == "noise.blocks" and settings.noise.map:
         return "the data's own class map, not noise.map"
-    own_code = any(isinstance(phase, OwnSettings) for phase in settings.phases.values())
+    own_code = any(isinstance(phase, PluginSettings) for phase in settings.phases.values())
     if key == "config_dir" and settings.method in choices("method") and not own_code:
         return "method= with the name of a file in its method/"
     if key == "report.tsne_images" and not settings.report.draw:

@@ -10,12 +10,12 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
-from fedltf_core.own_code import pinned_digest
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.defaults import Tree, defaults_for, leaves
-from fedltf_core.settings.own_methods import OwnMethods, read_own_methods
 from fedltf_core.settings.phase_rules import with_noise_rate_told
-from fedltf_core.settings.phases import OwnSettings
+from fedltf_core.settings.phases import PluginSettings
+from fedltf_core.settings.plugin_code import pinned_digest
+from fedltf_core.settings.plugin_methods import PluginMethods, read_plugin_methods
 from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
 from fedltf_core.settings.schema import Settings, assign
 
@@ -56,7 +56,7 @@ def resolve_settings(
         given.setdefault("data", "sites")
     chosen = {key: value for key, value in given.items() if key in GROUPS}
     config_dir = _value("config_dir", given.get("config_dir", "null"), base_dir)
-    own = read_own_methods(Path(config_dir) if config_dir else None)
+    own = read_plugin_methods(Path(config_dir) if config_dir else None)
     for group, choice in chosen.items():
         if choice not in (known := _choices(group, own)):
             raise SettingsError(f"There is no {group}={choice}. {suggestion(choice, known)}")
@@ -131,13 +131,13 @@ def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
     return given
 
 
-def _choices(group: str, own: OwnMethods) -> list[str]:
+def _choices(group: str, own: PluginMethods) -> list[str]:
     return [*choices(group), *(name for name, _ in own if group == "method")]
 
 
 def _with_code_pinned(settings: Settings) -> Settings:
     for name, phase in settings.phases.items():
-        if isinstance(phase, OwnSettings):
+        if isinstance(phase, PluginSettings):
             digest = pinned_digest(phase.code, settings.config_dir)
             settings = settings.with_values({f"{name}.digest": digest})
     return settings
@@ -175,7 +175,9 @@ def _names_a_folder(text: str, base_dir: Path) -> bool:
     return text.startswith((".", "~")) or os.path.isdir(base_dir / text)
 
 
-def _unknown(key: str, chosen: Mapping[str, str], own: OwnMethods, settable: Tree) -> SettingsError:
+def _unknown(
+    key: str, chosen: Mapping[str, str], own: PluginMethods, settable: Tree
+) -> SettingsError:
     block = key.partition(".")[0]
     if block in GROUPS and key == f"{block}.type":
         return SettingsError(

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from server_app.aggregators.base import Aggregator, Situation, WeightedMean
+from server_app.aggregators.base import AggregationContext, Aggregator, WeightedMean
 from server_app.aggregators.optimisers import ServerAdam, ServerMomentum
 from server_app.aggregators.robust import Krum, Median, TrimmedMean
 
-AGGREGATORS: dict[str, Callable[[Situation], Aggregator]] = {
+AGGREGATORS: dict[str, Callable[[AggregationContext], Aggregator]] = {
     "mean": lambda _: WeightedMean(),
     "momentum": ServerMomentum,
     "adam": ServerAdam,

@@ -14,7 +14,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Situation:
+class AggregationContext:
     """One model in one round.
 
     Attributes:

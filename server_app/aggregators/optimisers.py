@@ -9,29 +9,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from server_app.aggregators.base import Arrays, Situation, WeightedMean
+from server_app.aggregators.base import AggregationContext, Arrays, WeightedMean
 
 _SECOND_MOMENTUM, _ADAPTIVITY = 0.99, 1e-3
 
 
 class _ServerOptimiser(WeightedMean, ABC):
-    def __init__(self, situation: Situation) -> None:
+    def __init__(self, context: AggregationContext) -> None:
         super().__init__()
-        self._situation = situation
+        self._context = context
 
     def result(self) -> Arrays:
-        result, situation = super().result(), self._situation
-        for name, mask in situation.is_parameter.items() if situation.trains else ():
-            before = situation.previous[name][mask]
+        result, context = super().result(), self._context
+        for name, mask in context.is_parameter.items() if context.trains else ():
+            before = context.previous[name][mask]
             step = self._step(name, result[name][mask] - before)
-            result[name][mask] = before + situation.settings.lr * step
+            result[name][mask] = before + context.settings.lr * step
         return result
 
     @abstractmethod
     def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]: ...
 
     def _accumulate(self, key: str, decay: float, addition: NDArray[Any]) -> NDArray[Any]:
-        memory = self._situation.memory
+        memory = self._context.memory
         memory[key] = decay * memory[key] + addition if key in memory else addition
         return memory[key]
 
@@ -40,14 +40,14 @@ class ServerMomentum(_ServerOptimiser):
     """FedAvgM (Hsu et al., 2019, arXiv:1909.06335)."""
 
     def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]:
-        return self._accumulate(f"velocity-{name}", self._situation.settings.momentum, change)
+        return self._accumulate(f"velocity-{name}", self._context.settings.momentum, change)
 
 
 class ServerAdam(_ServerOptimiser):
     """FedAdam (Reddi et al., 2021, arXiv:2003.00295), with both moments starting at zero."""
 
     def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]:
-        momentum = self._situation.settings.momentum
+        momentum = self._context.settings.momentum
         first = self._accumulate(f"first-{name}", momentum, (1 - momentum) * change)
         second = self._accumulate(
             f"second-{name}", _SECOND_MOMENTUM, (1 - _SECOND_MOMENTUM) * change**2

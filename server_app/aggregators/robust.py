@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from server_app.aggregators.base import Arrays, Situation
+from server_app.aggregators.base import AggregationContext, Arrays
 
 _VALUES_IN_MEMORY = 1 << 22
 
@@ -19,8 +19,8 @@ _VALUES_IN_MEMORY = 1 << 22
 class Median:
     """Each entry's median (Yin et al., 2018, arXiv:1803.01498). A variance stays positive."""
 
-    def __init__(self, situation: Situation) -> None:
-        self._situation = situation
+    def __init__(self, context: AggregationContext) -> None:
+        self._context = context
         self._counters: Arrays = {}
         self._replies = 0
 
@@ -30,7 +30,7 @@ class Median:
             if array.dtype.kind != "f":
                 self._counters.setdefault(name, array)
                 continue
-            with (self._situation.scratch / name).open("ab") as file:
+            with (self._context.scratch / name).open("ab") as file:
                 file.write(array.data)
 
     def result(self) -> Arrays:
@@ -38,16 +38,16 @@ class Median:
 
     def _by_entry(self, combine: Callable[[NDArray[Any]], NDArray[Any]]) -> Arrays:
         result = dict(self._counters)
-        for name in self._situation.is_parameter:
-            result[name] = np.empty_like(self._situation.previous[name])
+        for name in self._context.is_parameter:
+            result[name] = np.empty_like(self._context.previous[name])
             for entries, values in self._slices(name):
                 result[name][entries] = combine(values)
         return result
 
     def _slices(self, name: str) -> Iterator[tuple[slice, NDArray[np.float64]]]:
         """Yield runs of entries, with their values in shape (replies, entries)."""
-        like, width = self._situation.previous[name], max(1, _VALUES_IN_MEMORY // self._replies)
-        with (self._situation.scratch / name).open("rb") as file:
+        like, width = self._context.previous[name], max(1, _VALUES_IN_MEMORY // self._replies)
+        with (self._context.scratch / name).open("rb") as file:
             for start in range(0, like.size, width):
                 values = np.empty((self._replies, min(width, like.size - start)), like.dtype)
                 for reply, row in enumerate(values):
@@ -60,7 +60,7 @@ class TrimmedMean(Median):
     """Each entry's mean without its extremes: a share `trim` at each end, and at least one."""
 
     def result(self) -> Arrays:
-        cut = max(1, math.floor(Fraction(str(self._situation.settings.trim)) * self._replies))
+        cut = max(1, math.floor(Fraction(str(self._context.settings.trim)) * self._replies))
         return self._by_entry(lambda values: np.sort(values, axis=0)[cut:-cut].mean(axis=0))
 
 
@@ -71,14 +71,14 @@ class Krum(Median):
     """
 
     def result(self) -> Arrays:
-        if not self._situation.trains:  # All parameters are equal then.
+        if not self._context.trains:  # All parameters are equal then.
             return super().result()
         distances = np.zeros((self._replies, self._replies))
-        for name, mask in self._situation.is_parameter.items():
+        for name, mask in self._context.is_parameter.items():
             for entries, values in self._slices(name):
-                changes = (values - self._situation.previous[name][entries])[:, mask[entries]]
+                changes = (values - self._context.previous[name][entries])[:, mask[entries]]
                 products = changes @ changes.T
                 distances += products.diagonal() + products.diagonal()[:, None] - 2 * products
-        neighbours = self._replies - self._situation.settings.faulty - 2
+        neighbours = self._replies - self._context.settings.faulty - 2
         winner = np.sort(distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1).argmin()
         return self._by_entry(lambda values: values[winner])

@@ -35,7 +35,7 @@ _STYLE: dict[Any, Any] = {
 
 
 @dataclass
-class Picture:
+class Chart:
     """`name` is the stem of its file. `svg` is set when the drawing is done."""
 
     name: str
@@ -45,7 +45,7 @@ class Picture:
 
 
 @contextmanager
-def drawing(picture: Picture, height: float = 3.0) -> Iterator[Axes]:
+def drawing(picture: Chart, height: float = 3.0) -> Iterator[Axes]:
     with (
         mpl.rc_context(),
         warnings.catch_warnings(action="ignore"),

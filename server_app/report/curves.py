@@ -6,32 +6,32 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from server_app.report.canvas import Picture, drawing, label, legend_below, look
-from server_app.summary import Summary
+from server_app.records.summary import Summary
+from server_app.report.canvas import Chart, drawing, label, legend_below, look
 
 Lines = Sequence[Mapping[str, Any]]
 
 _MOST_MARKERS = 20
 
 
-def accuracy_by_round(lines: Lines) -> Picture | None:
+def accuracy_by_round(lines: Lines) -> Chart | None:
     caption = "The global model on the test set. A phase without a classifier has no accuracy."
-    picture = Picture("accuracy", "Accuracy by round", caption)
+    picture = Chart("accuracy", "Accuracy by round", caption)
     return _by_phase(picture, lines, "test_accuracy", "Test accuracy (%)")
 
 
-def loss_by_round(lines: Lines) -> Picture | None:
+def loss_by_round(lines: Lines) -> Chart | None:
     caption = (
         "The sites' mean. Each phase has its own loss, so levels do not compare across phases."
     )
-    return _by_phase(Picture("loss", "Training loss by round", caption), lines, "loss", "Loss")
+    return _by_phase(Chart("loss", "Training loss by round", caption), lines, "loss", "Loss")
 
 
-def clean_against_corrupted(lines: Lines) -> Picture | None:
+def clean_against_corrupted(lines: Lines) -> Chart | None:
     series = {"Right labels": "clean_loss", "Wrong labels": "corrupted_loss"}
     if not any(line.get("corrupted_loss") is not None for line in lines):
         return None
-    picture = Picture(
+    picture = Chart(
         "clean-and-corrupted",
         "Loss on right and on wrong labels",
         "The global model's cross-entropy against the given labels, on a fixed sample of the "
@@ -44,10 +44,10 @@ def clean_against_corrupted(lines: Lines) -> Picture | None:
     return picture
 
 
-def time_by_phase(summary: Summary) -> Picture | None:
+def time_by_phase(summary: Summary) -> Chart | None:
     if not summary.phases:
         return None
-    picture = Picture("time", "Time by phase")
+    picture = Chart("time", "Time by phase")
     with drawing(picture, 0.8 + 0.35 * len(summary.phases)) as axes:
         places = range(len(summary.phases))
         seconds = [phase.seconds for phase in summary.phases]
@@ -58,7 +58,7 @@ def time_by_phase(summary: Summary) -> Picture | None:
     return picture
 
 
-def _by_phase(picture: Picture, lines: Lines, key: str, meaning: str) -> Picture | None:
+def _by_phase(picture: Chart, lines: Lines, key: str, meaning: str) -> Chart | None:
     if not any(line.get(key) is not None for line in lines):
         return None
     with drawing(picture) as axes:

@@ -9,14 +9,14 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Split
-from fedltf_core.data.shares import deal
-from fedltf_core.files import Stored
+from fedltf_core.data.shares import split_among_sites
 from fedltf_core.hardware import Hardware
-from fedltf_core.model_file import MODEL_FILE, read_model
 from fedltf_core.models import Network
 from fedltf_core.settings.schema import Settings
-from fedltf_core.weights import digest, pack
-from server_app.run_folder import RunFolder
+from fedltf_core.storage.files import Stored
+from fedltf_core.storage.model_file import MODEL_FILE, read_model
+from fedltf_core.wire.weights import digest, pack
+from server_app.records.run_folder import RunFolder
 
 _PERPLEXITY, _COMPONENTS, _FEWEST_POINTS = 30, 50, 8
 _STEPS = 750  # Of the usual 1,000: t-SNE is most of a report's time.
@@ -33,7 +33,7 @@ class Embedding(BaseModel):
 class Diagnostics(Stored):
     """Counts are by site and class; `confusion` is by true and predicted class.
 
-    `holdout` is an Agreement's counts. `measured` says that the fields after it are filled in,
+    `holdout` is an ClassCounts's counts. `measured` says that the fields after it are filled in,
     as far as the data allows.
     """
 
@@ -61,7 +61,7 @@ def measure(
     `predicted` spares a pass over the test set, if the final model has just made one.
     """
     found, classes = Diagnostics.of(folder), len(dataset.classes)
-    shares = {} if settings.sites_bring_data else deal(dataset, settings)
+    shares = {} if settings.sites_bring_data else split_among_sites(dataset, settings)
 
     def counts(labels: Labels) -> list[int]:
         # A table's true label may be none of the classes.

@@ -7,25 +7,25 @@ import numpy as np
 from matplotlib.axis import Axis
 from numpy.typing import NDArray
 
-from server_app.report.canvas import Picture, drawing, label, legend_below, legend_height, look
+from server_app.report.canvas import Chart, drawing, label, legend_below, legend_height, look
 from server_app.report.diagnostics import Diagnostics, Embedding
 
 _MOST_TICKS, _MOST_IN_LEGEND, _MOST_NUMBERED = 20, 20, 10
 _MOST_VECTOR_CELLS = 1000
 
 
-def confusion(found: Diagnostics, classes: Sequence[str]) -> Picture | None:
+def confusion(found: Diagnostics, classes: Sequence[str]) -> Chart | None:
     if not found.confusion:
         return None
     counts = np.array(found.confusion, np.float64)
-    picture = Picture("confusion", "Confusion", "Each row is a true class of the test set.")
+    picture = Chart("confusion", "Confusion", "Each row is a true class of the test set.")
     shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     return _heat_map(picture, shares, classes, classes, "Predicted class", "% of the row")
 
 
-def site_maps(found: Diagnostics, classes: Sequence[str]) -> list[Picture]:
-    def draw(kind: str, counts: Mapping[str, list[int]]) -> Picture:
-        picture = Picture(f"sites-by-{kind}-label", f"Sites by {kind} label")
+def site_maps(found: Diagnostics, classes: Sequence[str]) -> list[Chart]:
+    def draw(kind: str, counts: Mapping[str, list[int]]) -> Chart:
+        picture = Chart(f"sites-by-{kind}-label", f"Sites by {kind} label")
         values = np.array(list(counts.values()), np.float64)
         return _heat_map(picture, values, list(counts), classes, f"{kind.title()} label", "Images")
 
@@ -33,12 +33,12 @@ def site_maps(found: Diagnostics, classes: Sequence[str]) -> list[Picture]:
     return [draw(kind, counts) for kind, counts in kinds.items() if counts]
 
 
-def tsne(embedding: Embedding, classes: Sequence[str]) -> Picture:
+def tsne(embedding: Embedding, classes: Sequence[str]) -> Chart:
     points, labels = np.array(embedding.points), np.array(embedding.labels)
     present = np.unique(labels).tolist()
     names = [label(classes[each]) for each in present] if len(present) <= _MOST_IN_LEGEND else []
     caption = f"t-SNE of {len(points):,} test images, marked by true class."
-    picture = Picture(
+    picture = Chart(
         f"tsne-{embedding.phases[0]}",
         f"Features after {' and '.join(embedding.phases)}",
         caption if names else f"{caption} There are too many classes to name.",
@@ -61,13 +61,13 @@ def tsne(embedding: Embedding, classes: Sequence[str]) -> Picture:
 
 
 def _heat_map(
-    picture: Picture,
+    picture: Chart,
     values: NDArray[np.float64],
     rows: Sequence[str],
     columns: Sequence[str],
     across: str,
     unit: str,
-) -> Picture:
+) -> Chart:
     with drawing(picture, min(4.4, 2 + 0.19 * len(rows))) as axes:
         large = values.size > _MOST_VECTOR_CELLS
         mesh = axes.pcolormesh(values, cmap="Blues", vmin=0, rasterized=large)

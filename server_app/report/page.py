@@ -8,8 +8,8 @@ from jinja2 import Environment
 
 from fedltf_core import __version__
 from fedltf_core.events import printable
-from fedltf_core.files import FORMAT_VERSION, write_text
-from server_app.report.canvas import Picture
+from fedltf_core.storage.files import FORMAT_VERSION, write_text
+from server_app.report.canvas import Chart
 
 REPORT_FILE = "report.html"
 
@@ -108,7 +108,7 @@ class Table:
 class Section:
     title: str
     texts: Sequence[str] = ()
-    pictures: Sequence[Picture] = field(default_factory=list)
+    pictures: Sequence[Chart] = field(default_factory=list)
     tables: Sequence[Table] = ()
     command: str = ""
 

@@ -16,7 +16,10 @@ from flwr.serverapp.strategy import Strategy
 from pydantic import JsonValue
 from torch import nn
 
-from fedltf_core.protocol import (
+from fedltf_core.seeds import numpy_generator
+from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.wire.codecs import Bf16DeltaCodec
+from fedltf_core.wire.protocol import (
     KEPT_ROUNDS,
     Models,
     Order,
@@ -26,17 +29,15 @@ from fedltf_core.protocol import (
     order_content,
     read_models,
 )
-from fedltf_core.seeds import numpy_generator
-from fedltf_core.settings.phases import PhaseSettings
-from fedltf_core.transfer import Halving
-from fedltf_core.weights import pack, parameter_masks, unpack
+from fedltf_core.wire.weights import pack, parameter_masks, unpack
 from server_app.aggregators import AGGREGATORS
-from server_app.aggregators.base import Aggregator, Situation, WeightedMean
-from server_app.checks import Expected, Form, RefusedReply, checked_report
-from server_app.exchange import SPOOL_PREFIX
-from server_app.federation import Federation, quorum, require_quorum, sites_per_round
-from server_app.roster import Site
-from server_app.strategies.rounds import Handover, Outcome, Round
+from server_app.aggregators.base import AggregationContext, Aggregator, WeightedMean
+from server_app.rounds.round import Handover, Outcome, Round
+from server_app.transport.exchange import SPOOL_PREFIX
+from server_app.transport.federation import Federation
+from server_app.transport.quorum import quorum, require_quorum, sites_per_round
+from server_app.transport.reply_checks import Expected, Form, RefusedReply, checked_report
+from server_app.transport.site_registry import Site
 
 
 class PhaseStrategy(Strategy):
@@ -181,13 +182,13 @@ class PhaseStrategy(Strategy):
     ) -> list[Message]:
         step = self.rounds[server_round - 1]
         self.asked = self.choose_sites(step)
-        roster = self.federation.roster
-        roster.await_sites([site.name for site in self.asked], self.sites_needed(step))
+        registry = self.federation.registry
+        registry.await_sites([site.name for site in self.asked], self.sites_needed(step))
         self._sent = {name: (tuple(array.shape), array.dtype) for name, array in arrays.items()}
         return [
             Message(
                 order_content(self._order(step, site), arrays),
-                roster.node_of(site.name),
+                registry.node_of(site.name),
                 "train",
                 group_id=f"{self.name}-{server_round}",
             )
@@ -228,7 +229,7 @@ class PhaseStrategy(Strategy):
         (scratch / model).mkdir()
         previous, masks = pack(module), parameter_masks(module)
         return AGGREGATORS[settings.type](
-            Situation(settings, previous, masks, step.trains, memory, scratch / model)
+            AggregationContext(settings, previous, masks, step.trains, memory, scratch / model)
         )
 
     def _order(self, step: Round, site: Site) -> Order:
@@ -247,7 +248,9 @@ class PhaseStrategy(Strategy):
     def _accepted(self, step: Round, replies: Iterable[Message]) -> Iterator[tuple[Site, Report]]:
         forms = {} if step.query else self._sent
         halved = self.federation.settings.federation.half_precision and not step.query
-        halvings = {name: Halving.of(each) for name, each in step.models.items()} if halved else {}
+        halvings = (
+            {name: Bf16DeltaCodec.of(each) for name, each in step.models.items()} if halved else {}
+        )
         for site, reply in zip(self.asked, replies, strict=True):
             self.outcome.images_asked += self.images_at(site)
             try:

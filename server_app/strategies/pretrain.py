@@ -1,12 +1,12 @@
 """Stage 1: the online network travels. A target or a queue stays at its site."""
 
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.protocol import Statistics
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phase_rules import missing_in_phase
 from fedltf_core.settings.phases import PretrainSettings
+from fedltf_core.wire.protocol import Statistics
+from server_app.rounds.round import Round
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Round
 
 COLLAPSED = "Stage 1 collapsed"
 _COLLAPSED_BELOW = 0.1

@@ -4,11 +4,11 @@ from pydantic import JsonValue
 from torch import nn
 
 from fedltf_core.models.standard_scale import standard_scale
-from fedltf_core.protocol import Statistics
 from fedltf_core.settings.phases import ProbeSettings
-from server_app.roster import Site
+from fedltf_core.wire.protocol import Statistics
+from server_app.rounds.round import INFERENCE_COST, Round
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import INFERENCE_COST, Round
+from server_app.transport.site_registry import Site
 
 
 class ProbeStrategy(PhaseStrategy):

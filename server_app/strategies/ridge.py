@@ -8,18 +8,18 @@ import torch
 from pydantic import BaseModel, JsonValue
 from torch import nn
 
-from fedltf_core import confusion
-from fedltf_core.confusion import SHARPNESSES, Tally
-from fedltf_core.models.probe import NoisyProbe
-from fedltf_core.names import some
-from fedltf_core.protocol import Models, Report, Statistics
-from fedltf_core.ridge import STRENGTHS, RidgeFit, Sums
+from fedltf_core.label_noise import transition_matrix as confusion
+from fedltf_core.label_noise.transition_matrix import SHARPNESSES, Tally
+from fedltf_core.models.probe import NoiseAwareProbe
+from fedltf_core.names import format_names
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import RidgeSettings
-from server_app.federation import Federation
-from server_app.roster import Site
+from fedltf_core.training.ridge import STRENGTHS, RidgeFit, Sums
+from fedltf_core.wire.protocol import Models, Report, Statistics
+from server_app.rounds.round import Round
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Round
+from server_app.transport.federation import Federation
+from server_app.transport.site_registry import Site
 
 _SUMS, _TRIAL, _TALLY, _OPINION = "ridge_sums", "ridge_trial", "confusion", "opinion"
 _WORK = {_SUMS: 1.0, _TRIAL: 0.5}
@@ -54,7 +54,7 @@ class RidgeStrategy(PhaseStrategy):
         self._sizes = federation.network.features, len(federation.model.classes)
         self._strengths = STRENGTHS if self.settings.ridge is None else (self.settings.ridge,)
         with seeded_initialisation(federation.settings.seed, "probe"):
-            self._fit, self._probe = RidgeFit(*self._sizes), NoisyProbe(*self._sizes)
+            self._fit, self._probe = RidgeFit(*self._sizes), NoiseAwareProbe(*self._sizes)
         tallies = [_TALLY, _TALLY] if self.settings.learn_noise else []
         self._first_fit = [_SUMS, _TRIAL, *tallies]
         self._second_fit = [_SUMS, _TRIAL] if tallies and self.settings.weigh_sites else []
@@ -147,9 +147,11 @@ class RidgeStrategy(PhaseStrategy):
         probe.sharpness.fill_(SHARPNESSES[int(surprises.argmin())])
         if self.settings.learn_noise:
             labels = probe.label_counts.double()
-            learnt = confusion.sparing(
-                confusion.shrunk(total.counts, confusion.even_confusion(labels)),
-                confusion.unfound_classes(total.predicted, labels),
+            learnt = confusion.cap_rare_class_noise(
+                confusion.shrink_to_prior(
+                    total.counts, confusion.uniform_transition_matrix(labels)
+                ),
+                confusion.rare_classes(total.predicted, labels),
                 shares=labels / labels.sum().clamp_min(1),
             )
             probe.confusion.copy_(learnt)
@@ -175,7 +177,7 @@ class RidgeStrategy(PhaseStrategy):
     def _withheld(self, sums: Sums) -> list[str]:
         share = 1 - sums.labels.sum() / self.outcome.images_counted
         classes = self.federation.model.classes
-        unseen = some([classes[number] for number in np.flatnonzero(sums.labels <= 0)])
+        unseen = format_names([classes[number] for number in np.flatnonzero(sums.labels <= 0)])
         if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
             return []
         return [

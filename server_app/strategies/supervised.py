@@ -1,7 +1,7 @@
 """FedAvg (McMahan et al., 2017), and the methods that change only what a site does."""
 
+from server_app.rounds.round import Round
 from server_app.strategies.base import PhaseStrategy
-from server_app.strategies.rounds import Round
 
 
 class SupervisedStrategy(PhaseStrategy):

@@ -1,0 +1,1 @@
+"""Real SuperLinks and SuperNodes, and what happens when they fail."""

@@ -1,0 +1,115 @@
+"""A site's images and given labels. True labels and the test set stop here."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from client_app.site.folder import SiteFolder, Tensors
+from client_app.site.node import Node
+from client_app.site.sources import share_of
+from fedltf_core.data.checks import problems_csv
+from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.shares import Share
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.errors import ChangedDataError
+from fedltf_core.names import changes_between
+from fedltf_core.pixels import Pixels
+from fedltf_core.storage.files import Stored, write_text
+from fedltf_core.wire.protocol import Order
+
+
+class Manifest(Stored):
+    """What a site holds, fixed when a run starts.
+
+    The rows are in three runs: `labelled` ones to train on, unlabelled ones up to `trainable`,
+    and then those held out. A public data set has no `files` and no `digests`.
+    """
+
+    paths: list[str]
+    labels: list[int]
+    labelled: int
+    trainable: int
+    files: list[str]
+    digests: list[str]
+
+    def digest(self, run_id: str) -> str:
+        """One hash of it all. The folder may move, and another run gets another hash."""
+        content = json.dumps([run_id, self.model_dump(exclude={"files"})])
+        return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    def by_path(self) -> dict[str, str]:
+        digests = self.digests or [""] * len(self.paths)
+        return {p: f"{y} {d}" for p, y, d in zip(self.paths, self.labels, digests, strict=True)}
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """All that a task can see: uint8 images and given labels, in the manifest's order."""
+
+    pixels: Pixels
+    labels: Tensor
+    paths: list[str]
+    labelled: int
+    trainable: int
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def subset(self, rows: Tensor) -> Pixels:
+        return Selection(self.pixels, rows.numpy())
+
+    def images(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.pixels[rows.numpy()])
+
+
+def write_manifest(
+    order: Order, node: Node | None, folder: SiteFolder, notes: list[str]
+) -> Manifest:
+    """Read the site's data as it is now, and refuse it if the run began with other data."""
+    train, share, findings = share_of(order, node)
+    manifest = _manifest(train, share)
+    if order.data_digest not in (None, manifest.digest(order.run_id)):
+        before = Manifest.read(folder.manifest)
+        changes = changes_between(before.by_path(), manifest.by_path()) if before else ""
+        raise ChangedDataError(f"The data has changed since the run began. {changes}")
+    if findings.problems:
+        write_text(folder.root / "problems.csv", problems_csv(findings.problems))
+        notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
+    manifest.write(folder.manifest)
+    return manifest
+
+
+def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
+    def public_images() -> Tensors:
+        train, share, _ = share_of(order, node)
+        return {"images": torch.from_numpy(train.images[share.rows])}
+
+    manifest = Manifest.read(folder.manifest) or write_manifest(order, node, folder, [])
+    if manifest.files:
+        cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
+        stored = cache.restored(dict(zip(manifest.digests, manifest.files, strict=True)), form)
+        pixels: Pixels = cache.pixels([stored[digest].slot for digest in manifest.digests], form)
+    else:
+        pixels = folder.cached("data", public_images)["images"].numpy()
+    labels = torch.tensor(manifest.labels)
+    return SiteData(pixels, labels, manifest.paths, manifest.labelled, manifest.trainable)
+
+
+def _manifest(train: Split, share: Share) -> Manifest:
+    order, trained = share.order(), ~share.held_out
+
+    def listed(column: Texts | None) -> list[str]:
+        return [] if column is None else list(column[share.rows[order]])
+
+    return Manifest(
+        paths=listed(train.paths),
+        labels=share.given_labels[order].tolist(),
+        labelled=int((trained & (share.given_labels != NO_LABEL)).sum()),
+        trainable=int(trained.sum()),
+        files=listed(train.files),
+        digests=listed(train.digests),
+    )

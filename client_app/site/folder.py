@@ -1,0 +1,98 @@
+"""A site's memory. Flower may start a new process for every message, so it is all on disk."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedltf_core.errors import DataError
+from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.wire.weights import Weights, digest
+
+Tensors = dict[str, Tensor]
+
+_UNSAFE = re.compile(r'[\x00-\x1f%/\\:*?"<>|]|^\.|\.$')
+_LONGEST_NAME = 200
+
+
+class SiteFolder:
+    """Holds `cache/`, which can always be rebuilt, and `state/`, which cannot."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.manifest = root / "state" / "manifest.json"
+
+    def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
+        """Return the tensors kept under a key that names all they derive from."""
+        file = self._cache_file(key)
+        if (tensors := _read(file)) is None:
+            write_tensors(file, compute())
+            tensors, _ = read_tensors(file)
+        return tensors
+
+    def has_cached(self, key: str) -> bool:
+        return self._cache_file(key).exists()
+
+    def keep_frozen(self, named_digest: str, weights: Weights) -> None:
+        if digest(weights) != named_digest:
+            raise ValueError("a frozen model does not match the digest that names it")
+        write_tensors(self._cache_file(named_digest), _as_tensors(weights))
+
+    def frozen(self, named_digest: str) -> Weights | None:
+        return _as_weights(_read(self._cache_file(named_digest)))
+
+    def state(self, phase: str, round_number: int) -> Weights | None:
+        """Return the state that a round left, if it is still there."""
+        return _as_weights(_read(self._state_file(phase, round_number)))
+
+    def keep_state(
+        self, phase: str, round_number: int, state: Weights, *, fallbacks: Sequence[int]
+    ) -> None:
+        """Save a round's state. `fallbacks` stay too: this round, or they, may be undone."""
+        kept = [self._state_file(phase, n) for n in (round_number, *fallbacks)]
+        write_tensors(kept[0], _as_tensors(state))
+        for file in kept[0].parent.iterdir():
+            if file not in kept:
+                file.unlink()
+
+    def log_error(self, text: str) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / "errors.log").open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text + "\n")
+
+    def clear_working_files(self) -> None:
+        for name in ("cache", "state"):
+            shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def _cache_file(self, key: str) -> Path:
+        return self.root / "cache" / f"{key}.safetensors"
+
+    def _state_file(self, phase: str, round_number: int) -> Path:
+        return self.root / "state" / phase / f"{round_number}.safetensors"
+
+
+def folder_name(site: str) -> str:
+    """Escape what a folder's name cannot hold, since a table may call a site `../x` or `A/B`."""
+    escaped = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", site)
+    if len(escaped.encode()) <= _LONGEST_NAME:
+        return escaped
+    return f"{escaped[: _LONGEST_NAME // 5]}-{hashlib.sha256(site.encode()).hexdigest()[:12]}"
+
+
+def _read(file: Path) -> Tensors | None:
+    try:
+        return read_tensors(file)[0]
+    except DataError:
+        return None
+
+
+def _as_tensors(weights: Weights) -> Tensors:
+    return {dtype: torch.from_numpy(array) for dtype, array in weights.items()}
+
+
+def _as_weights(tensors: Mapping[str, Tensor] | None) -> Weights | None:
+    return None if tensors is None else {dtype: flat.numpy() for dtype, flat in tensors.items()}

@@ -1,0 +1,82 @@
+"""Where a site keeps things. A deployed one takes that from its own node config alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from client_app.site.folder import SiteFolder, folder_name
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.errors import SettingsError
+from fedltf_core.settings.schema import DataSettings
+from fedltf_core.wire.protocol import Order
+
+
+@dataclass(frozen=True)
+class Node:
+    """A deployed site."""
+
+    name: str
+    work_dir: Path
+    data_path: Path | None
+    labels: Path | None
+    device: str | None
+    min_images: int = 1
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, object]) -> Self | None:
+        """Return None for a node of a simulation."""
+        if "site" not in config:
+            return None
+
+        def path(key: str) -> Path | None:
+            return Path(str(config[key])).expanduser().resolve() if config.get(key) else None
+
+        work_dir, device = path("work-dir") or Path.cwd() / "work", config.get("device")
+        return cls(
+            str(config["site"]).strip(),
+            work_dir,
+            path("data-path"),
+            path("labels"),
+            str(device) if device else None,
+            _min_images(config.get("min-images", 1)),
+        )
+
+    @property
+    def cache(self) -> ImageCache:
+        return ImageCache(self.work_dir / "cache")
+
+    def own_data(self, agreed: DataSettings | None = None) -> DataSettings:
+        """Describe this site's images, in the form that the server fixed if it has."""
+        root = self.data_path or (self.labels.parent if self.labels else None)
+        if root is None:
+            raise SettingsError("its node config has no data-path")
+        if not self.labels and self.work_dir.is_relative_to(root):
+            raise SettingsError("its work-dir lies inside its data-path")
+        fixed = {"classes", "image_size", "channels", "fit", "white_level"}
+        return DataSettings(
+            type="table" if self.labels else "folder",
+            path=root,
+            labels=self.labels,
+            **(agreed.model_dump(include=fixed) if agreed else {}),
+        )
+
+
+def _min_images(value: object) -> int:
+    if not (str(value).strip().isdecimal() and (count := int(str(value))) >= 1):
+        raise SettingsError(f"its node config has min-images={value}, not a whole number from 1")
+    return count
+
+
+def folder_for(order: Order, node: Node | None) -> SiteFolder:
+    if node:
+        if order.site != node.name:
+            raise SettingsError(f"this node is {node.name}, and the order is for {order.site}")
+        return SiteFolder(node.work_dir / "runs" / folder_name(order.run_id))
+    if order.settings.runtime == "deploy":
+        raise SettingsError("its node config has no site")
+    if not order.settings.output_dir.is_dir():
+        raise SettingsError(
+            "the run folder is not on this machine; put output_dir on a shared disk"
+        )
+    return SiteFolder(order.settings.output_dir / "sites" / folder_name(order.site))

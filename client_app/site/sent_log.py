@@ -1,0 +1,41 @@
+"""A deployed site's own record of everything that it sent."""
+
+import json
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+
+from flwr.app import Array, Message
+
+from fedltf_core.storage.files import FORMAT_VERSION
+
+_MOST_VALUES_SHOWN = 64
+
+
+def log_sent(folder: Path, reply: Message, **about: object) -> None:
+    """Describe the reply itself, not what went into it, so that nothing can be missing."""
+    line = {
+        "format_version": FORMAT_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        **about,
+    }
+    if reply.has_error():
+        line["error"] = reply.error.reason
+    else:
+        line["text"] = {name: dict(record) for name, record in reply.content.config_records.items()}
+        line["arrays"] = {
+            f"{group}/{name}": {
+                "shape": array.shape,
+                "bytes": len(array.data),
+                **({"values": array.numpy().tolist()} if _is_small(array) else {}),
+            }
+            for group, record in reply.content.array_records.items()
+            for name, array in record.items()
+        }
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def _is_small(array: Array) -> bool:
+    return math.prod(array.shape) <= _MOST_VALUES_SHOWN

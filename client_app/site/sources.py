@@ -1,0 +1,69 @@
+"""Find a site's images: its share of a data set that all can read, or its own folder."""
+
+from collections import Counter
+from dataclasses import replace
+
+from client_app.site.node import Node
+from fedltf_core.data.checks import too_many_unreadable
+from fedltf_core.data.dataset import Dataset, Findings, Split, texts
+from fedltf_core.data.public.catalogue import PUBLIC_DATA
+from fedltf_core.data.public.locate import is_in
+from fedltf_core.data.shares import Share, split_among_sites
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.user_data.assemble import read_user_data
+from fedltf_core.data.user_data.preprocessing import usual_white
+from fedltf_core.data.user_data.survey import survey_data
+from fedltf_core.errors import DataError
+from fedltf_core.settings.schema import DataSettings
+from fedltf_core.wire.protocol import DataSurvey, Order
+
+
+def survey_of(node: Node) -> DataSurvey:
+    """Say what the server needs to agree on classes and preprocessing."""
+    survey = survey_data(node.own_data(), node.cache, site=node.name)
+    _require_usable(Findings(survey.tried, tuple(survey.problems)), len(survey.train))
+    return DataSurvey(
+        images=len(survey.train),
+        labels=Counter(entry.label for entry in survey.train if entry.label),
+        traits=survey.traits(),
+        usual_white=usual_white([survey.inspected[entry.file].traits for entry in survey.train]),
+    )
+
+
+def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
+    """Return a split, the site's part of it, and what only the site knows to be wrong there."""
+    settings, findings = order.settings, Findings()
+    if node and settings.sites_bring_data:
+        dataset = read_user_data(node.own_data(settings.data), node.cache, site=node.name)
+        findings = dataset.findings
+        _require_usable(findings, len(dataset.train))
+        train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
+        dataset = replace(dataset, train=train)
+    elif node:
+        dataset = _public_data(settings.data, node)
+    else:
+        dataset = load_dataset(settings.data)
+    return (
+        dataset.train,
+        split_among_sites(dataset, settings, only=order.site)[order.site],
+        findings,
+    )
+
+
+def _public_data(data: DataSettings, node: Node) -> Dataset:
+    """The node's paths usually name its own images, so they count only if they hold this data."""
+    public, path, labels = PUBLIC_DATA.get(data.images_of), node.data_path, node.labels
+    ours = {
+        "path": path if public and path and is_in(public, path) else None,
+        "labels": labels if labels and labels.suffix == ".pt" else None,
+    }
+    return load_dataset(data.model_copy(update=ours))
+
+
+def _require_usable(findings: Findings, images: int) -> None:
+    if refusal := too_many_unreadable(findings):
+        error = DataError(refusal)
+        error.without_names = "over 5% of its images are missing or unreadable"
+        raise error
+    if not images:
+        raise DataError("The site has no training image. Check its data-path, or its table.")

@@ -1,0 +1,1 @@
+"""The tasks of the methods that FedLTF is compared with."""

@@ -1,0 +1,1 @@
+"""What can be done with a trained model: predict, evaluate, audit and export."""

@@ -1,0 +1,77 @@
+"""`fedltf audit`: rank a data set's suspect labels with a saved model."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedltf.display import Display
+from fedltf.saved_model.data import dataset_for_model, settings_for_model
+from fedltf.saved_model.output import refuse_precious, write_out
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
+from fedltf_core.data.shares import split_among_sites
+from fedltf_core.errors import DataError
+from fedltf_core.events import Event, emit, listening
+from fedltf_core.hardware import choose_hardware
+from fedltf_core.label_noise.suspects.evidence import ShiftedFeatures
+from fedltf_core.label_noise.suspects.ranking import judge
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.model_file import read_model
+from fedltf_core.storage.suspects import Suspect, suspects_csv, suspects_of, suspects_page
+
+_RELEVANT = ("preset", "data", "partition", "noise", "seed", "device", "precision")
+
+
+def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
+    refuse_precious(out, ".csv")
+    page = out.with_suffix(".html") if out.name else out
+    network, spec = read_model(model)
+    settings = settings_for_model(model, overrides, spec, verb="audit", relevant=_RELEVANT)
+    if page == out or out.resolve() == settings.data.labels:
+        raise DataError(
+            f"--out {out} would overwrite the labels or the page. Name a new .csv file."
+        )
+    with Display(quiet=False) as display, listening(display.show_progress):
+        dataset = dataset_for_model(settings, spec.classes)
+        if not len(dataset.train):
+            raise DataError("The data has no training image to audit. Check its splits.")
+        suspects = _suspects(dataset, settings, network, spec)
+    write_out(out, suspects_csv(suspects))
+    flagged = sum(each.flagged for each in suspects)
+    said = f"{flagged:,} of {len(suspects):,} images are flagged in {out}"
+    if out.is_file():
+        images = dataset.train.images
+        write_out(
+            page,
+            suspects_page(
+                suspects, lambda row: images[np.array([row])][0], owner=out.stem, table=out.name
+            ),
+        )
+        said += f", and shown in {page}"
+    print(said, file=sys.stderr)
+
+
+def _suspects(
+    dataset: Dataset, settings: Settings, network: Network, spec: ModelSpec
+) -> list[Suspect]:
+    hardware = choose_hardware(settings.device, settings.precision)
+    encoder = hardware.place(
+        network.backbone if spec.label_free_backbone else ShiftedFeatures(network.backbone)
+    )
+    train, suspects = dataset.train, list[Suspect]()
+    assert train.paths is not None
+    trained_on = int((train.labels != NO_LABEL).sum())
+    for share in split_among_sites(dataset, settings).values():
+        emit(Event("tick", "Auditing", len(suspects) / len(train)))
+        features = hardware.outputs(encoder, Selection(train.images, share.rows))
+        with torch.no_grad():
+            logits = network.head(features)
+        labels = torch.from_numpy(share.given_labels)
+        verdicts = judge(features, logits, labels, trained_on=trained_on)
+        suspects += suspects_of(
+            verdicts, train.paths[share.rows], labels.tolist(), share.rows.tolist(), spec.classes
+        )
+    return suspects

@@ -1,0 +1,80 @@
+"""Data for a saved model: that which the overrides name, else its run's, in the model's form."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedltf_core.data.checks import problems_text, too_many_unreadable
+from fedltf_core.data.dataset import Dataset
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.user_data.survey import LISTERS
+from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.events import Event, emit
+from fedltf_core.models import ModelSpec
+from fedltf_core.names import UnknownClassesError, format_names
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_overrides
+from fedltf_core.settings.schema import Settings
+from server_app.records.run_folder import RunFolder
+
+_MODEL_DECIDES = ("data.image_size", "data.channels", "data.fit", "data.classes", "data.holdout")
+
+
+def settings_for_model(
+    model: Path,
+    overrides: Sequence[str],
+    spec: ModelSpec,
+    *,
+    verb: str,
+    relevant: Sequence[str],
+    same_classes: bool = True,
+) -> Settings:
+    """`relevant` lists the blocks that can affect the command, which `verb` names."""
+    given = split_overrides(overrides)
+    for key in given:
+        if key in _MODEL_DECIDES or key.partition(".")[0] not in relevant:
+            raise SettingsError(
+                f"{key} cannot affect `fedltf {verb}`: the model is as it was saved. Drop it."
+            )
+    machine: dict[str, str] = {key: given[key] for key in ("device", "precision") if key in given}
+    if "data" in given:
+        settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
+    elif model.is_dir() and given.keys() <= {*machine, "data.test"}:
+        settings = RunFolder(model).read_settings()
+        resolve_settings([f"{k}={v}" for k, v in machine.items()], base_dir=Path.cwd())  # Typos.
+        if test := given.get("data.test"):
+            if settings.data.type not in LISTERS:
+                raise SettingsError(
+                    f"data={settings.data.type} has its own test set. Drop data.test."
+                )
+            machine["data.test"] = str(Path(test).expanduser().resolve())
+        settings = settings.with_values(machine)
+    else:
+        raise SettingsError(f"Name the data to {verb}, as in: data=folder data.path=images")
+    values: dict[str, object] = {"data.channels": spec.channels, "data.image_size": spec.image_size}
+    if settings.data.type in LISTERS:
+        values |= {"data.fit": spec.fit, "data.holdout": 0}
+        if same_classes:
+            values["data.classes"] = spec.classes
+        if "data.white_level" not in given:
+            values["data.white_level"] = spec.white_level
+        if settings.noise.type == "none":  # Made-up sites would only have less to go on.
+            values["partition.sites"] = 1
+    return settings.with_values(values)
+
+
+def dataset_for_model(settings: Settings, classes: tuple[str, ...] | None) -> Dataset:
+    """Read the data. If the model's classes are given, it must have no others."""
+    try:
+        dataset = load_dataset.__wrapped__(settings.data)
+        unknown = [] if classes in (None, dataset.classes) else list(dataset.classes)
+    except UnknownClassesError as error:
+        unknown = list(error.names)
+    if unknown:
+        raise DataError(
+            f"The data has classes that the model does not know: {format_names(unknown)}. "
+            f"The model's are {format_names(classes or (), 20)}. Rename them, or name other data."
+        )
+    if refusal := too_many_unreadable(dataset.findings):
+        raise DataError(refusal)
+    if problems := dataset.findings.problems:
+        emit(Event("warning", f"{problems_text(problems)}. `fedltf check` lists them all."))
+    return dataset

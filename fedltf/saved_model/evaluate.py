@@ -1,0 +1,153 @@
+"""`fedltf evaluate`: score a saved model, or judge its encoder by one of the paper's protocols."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from fedltf.display import Display
+from fedltf.saved_model.data import dataset_for_model, settings_for_model
+from fedltf.saved_model.encoder_evaluation import train_centrally
+from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Split
+from fedltf_core.errors import DataError, SettingsError, suggestion
+from fedltf_core.events import Event, emit, listening, printable, table
+from fedltf_core.hardware import Hardware, choose_hardware
+from fedltf_core.metrics import ClassCounts
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_overrides
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.files import FORMAT_VERSION
+from fedltf_core.storage.model_file import read_model
+from server_app.planning.reuse import STAGE1
+from server_app.records.run_folder import RunFolder
+
+_RELEVANT = ("data", "device")
+
+
+def print_evaluation(
+    model: Path, overrides: Sequence[str], protocol: str | None, *, as_json: bool
+) -> None:
+    with Display(quiet=as_json) as display, listening(display.show_progress):
+        scores = evaluate(model, overrides, protocol)
+    print(json.dumps(scores, indent=2) if as_json else printable(_text(scores)))
+
+
+def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dict[str, Any]:
+    if protocol is not None:
+        return _judge_encoder(model, overrides, protocol)
+    network, spec = read_model(model)
+    given = split_overrides(overrides)
+    if "data.test" in given and "data" not in given:
+        given |= {"data": "folder", "data.path": given.pop("data.test")}
+    overrides = [f"{key}={value}" for key, value in given.items()]
+    settings = settings_for_model(model, overrides, spec, verb="evaluate", relevant=_RELEVANT)
+    dataset = dataset_for_model(settings, spec.classes)
+    scored = dataset.test
+    if not len(scored) and "data" in given:
+        scored = _labelled(dataset)
+        emit(Event("note", "The data has no test split, so all its labelled images are scored."))
+    return _scores(network, _required(scored), spec.classes, settings) | {"protocol": None}
+
+
+def _judge_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict[str, Any]:
+    if protocol not in PROTOCOLS:
+        raise SettingsError(f"There is no protocol {protocol}. {suggestion(protocol, PROTOCOLS)}")
+    stage1 = RunFolder(model).phase_model(STAGE1)
+    encoder = stage1 if os.path.isfile(stage1) else model
+    network, spec = read_model(encoder)
+    phase = PROTOCOLS[protocol].phase
+    ours = {"preset", "seed", "precision", phase}
+    of_training = [each for each in overrides if each.split("=")[0].split(".")[0] in ours]
+    settings = settings_for_model(
+        model,
+        [each for each in overrides if each not in of_training],
+        spec,
+        verb="evaluate",
+        relevant=_RELEVANT,
+        same_classes=False,
+    )
+    training = _training_settings(model, spec, of_training).with_values({"device": settings.device})
+    dataset = dataset_for_model(settings, None)
+    test, train = _required(dataset.test), _labelled(dataset)
+    if not len(train):
+        raise DataError("The data has no labelled training image. Check its splits.")
+    emit(Event("note", f"Judging the encoder in {encoder}."))
+    images = train_centrally(network, Dataset(dataset.classes, train, test), protocol, training)
+    scores = _scores(network, test, dataset.classes, training)
+    return scores | {"protocol": protocol, "training_images": images}
+
+
+def _training_settings(model: Path, spec: ModelSpec, overrides: Sequence[str]) -> Settings:
+    """FedLTF's own stages 2 and 3, at the preset, seed and precision of the model's run."""
+    run = RunFolder(model).read_settings() if model.is_dir() else None
+    inherited = [f"{key}={getattr(run, key)}" for key in ("preset", "seed", "precision") if run]
+    for key in split_overrides(overrides):
+        if key.rpartition(".")[2] in TEACHER_KEYS:
+            raise SettingsError(f"{key} cannot affect a protocol, which has no teacher. Drop it.")
+    return resolve_settings(
+        [*inherited, f"model={spec.architecture}", *overrides, NO_RUN_FOLDER], base_dir=Path.cwd()
+    )
+
+
+def _labelled(dataset: Dataset) -> Split:
+    """Keep the training images that are of some class, by the true label where it is known."""
+    split = dataset.train
+    truth = split.labels if split.true_labels is None else split.true_labels
+    split = replace(split, labels=np.where(truth != NO_LABEL, truth, split.labels))
+    usable = (split.labels != NO_LABEL) & (split.labels < len(dataset.classes))
+    return split if usable.all() else split.take(np.flatnonzero(usable))
+
+
+def _required(test: Split) -> Split:
+    if not len(test):
+        raise DataError(
+            "There is no test set to score. Name a folder of classes, as in data.test=images."
+        )
+    return test
+
+
+def _scores(
+    network: Network, test: Split, classes: Sequence[str], settings: Settings
+) -> dict[str, Any]:
+    hardware = Hardware(choose_hardware(settings.device, "fp32").device, bf16=False)
+    logits, labels = (
+        hardware.outputs(hardware.place(network), test.images),
+        torch.tensor(test.labels),
+    )
+    if not logits.isfinite().all():
+        raise SettingsError("The model's outputs are not finite. If it was just trained, lower lr.")
+    agreement = ClassCounts.between(logits.argmax(dim=1), labels, len(classes))
+    return {
+        "format_version": FORMAT_VERSION,
+        "images": len(test),
+        "test_accuracy": agreement.percent,
+        "balanced_accuracy": agreement.balanced_percent,
+        "loss": round(cross_entropy(logits, labels).item(), 4),
+        "per_class": dict(zip(classes, agreement.per_class(), strict=True)),
+    }
+
+
+def _text(scores: dict[str, Any]) -> str:
+    def percent(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}%"
+
+    rows = [
+        [name, f"{each['images']:,}", percent(each["accuracy"]), percent(each["precision"])]
+        for name, each in scores["per_class"].items()
+    ]
+    how = ""
+    if scores["protocol"]:
+        how = f" Protocol {scores['protocol']}, trained on {scores['training_images']:,} images."
+    return (
+        f"{table(['Class', 'Images', 'Accuracy', 'Precision'], rows)}\n\n"
+        f"Test accuracy {percent(scores['test_accuracy'])} "
+        f"(balanced {percent(scores['balanced_accuracy'])}) "
+        f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}"
+    )

@@ -1,0 +1,26 @@
+"""Write what a command's --out names, without costing the user an image or a model."""
+
+from pathlib import Path
+
+from fedltf_core.errors import DataError
+from fedltf_core.images.files import IMAGE_SUFFIXES
+from fedltf_core.storage.files import replacing
+
+
+def refuse_precious(out: Path, suffix: str) -> None:
+    if out.suffix.lower() in {*IMAGE_SUFFIXES, ".safetensors"}:
+        raise DataError(f"--out {out} names an image or a model. Name a {suffix} file.")
+
+
+def write_out(out: Path, content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    try:
+        if out.exists() and not out.is_file():  # A pipe or a device must not be renamed over.
+            out.write_bytes(data)
+        else:
+            with replacing(out.resolve()) as temporary:
+                temporary.write_bytes(data)
+    except OSError as error:
+        raise DataError(
+            f"--out {out} cannot be written ({error.strerror}). Name another file."
+        ) from error

@@ -1,0 +1,235 @@
+"""Decoded images, kept between runs and read through a memory map.
+
+An index remembers each file's hash for as long as its size and times stay the same. Pixels are
+stored under that hash and only ever appended, so runs can share the cache while it grows.
+"""
+
+import hashlib
+import os
+import shutil
+import sqlite3
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from math import prod
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from fedltf_core.data.dataset import Images, Selection
+from fedltf_core.errors import ChangedDataError, DataError
+from fedltf_core.events import Event, emit
+from fedltf_core.images.decoding import UnreadableImageError, decode, image_stats
+from fedltf_core.images.preprocessing import ImageStats, Preprocessing
+
+_VERSION = "v1"  # A decoder that gives other pixels needs another.
+_CHUNK = 256
+_MOST_THREADS = 8
+_TABLES = """
+CREATE TABLE IF NOT EXISTS files (file BLOB PRIMARY KEY, stamp TEXT, digest TEXT,
+    longer_side INTEGER, colour INTEGER, peak INTEGER);
+CREATE TABLE IF NOT EXISTS pixels (form TEXT, digest TEXT, slot INTEGER, look TEXT,
+    PRIMARY KEY (form, digest));
+CREATE INDEX IF NOT EXISTS slots ON pixels (form, slot);
+"""
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    digest: str
+    traits: ImageStats
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """`look` is a hash of the pixels, so that it is equal for duplicates."""
+
+    slot: int
+    look: str
+
+
+class ImageCache:
+    """Where a method returns text for a file, that is why the file cannot be read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "images" / _VERSION
+
+    def inspect(self, files: Sequence[str]) -> dict[str, Inspected | str]:
+        """Hash each file and read its header, unless it is as it was last time."""
+        found: dict[str, Inspected | str] = {}
+        stamps = {}
+        with self._index() as index:
+            for file in files:
+                try:
+                    stamp = _stamp(file)
+                except (OSError, ValueError) as error:
+                    found[file] = getattr(error, "strerror", None) or str(error)
+                    continue
+                query = "SELECT * FROM files WHERE file = ? AND stamp = ?"
+                if row := index.execute(query, (os.fsencode(file), stamp)).fetchone():
+                    found[file] = Inspected(row[2], ImageStats(row[3], bool(row[4]), row[5]))
+                else:
+                    stamps[file] = stamp
+        for chunk in _in_parallel(_inspect, list(stamps), "Reading"):
+            found |= chunk
+            with self._index() as index:
+                index.executemany(
+                    "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)",
+                    [
+                        (os.fsencode(file), stamps[file], seen.digest, *astuple(seen.traits))
+                        for file, seen in chunk.items()
+                        if isinstance(seen, Inspected)
+                    ],
+                )
+        return found
+
+    def store(self, files: Mapping[str, str], form: Preprocessing) -> dict[str, Stored | str]:
+        """Decode what is not here yet. `files` and the result are keyed by digest."""
+        found: dict[str, Stored | str] = {**self.stored(list(files), form)}
+        missing = [digest for digest in files if digest not in found]
+        self._require_room(len(missing), form)
+
+        def decoded(digest: str) -> Images | str:
+            try:
+                return decode(files[digest], form)
+            except UnreadableImageError as error:
+                return error.problem
+
+        for chunk in _in_parallel(decoded, missing, "Decoding"):
+            found |= {digest: why for digest, why in chunk.items() if isinstance(why, str)}
+            found |= self._append({d: p for d, p in chunk.items() if not isinstance(p, str)}, form)
+        return found
+
+    def stored(self, digests: Sequence[str], form: Preprocessing) -> dict[str, Stored]:
+        query = "SELECT slot, look FROM pixels WHERE form = ? AND digest = ?"
+        name = _name(form)
+        with self._index() as index:
+            self._next_slot(index, form)
+            rows = ((each, index.execute(query, (name, each)).fetchone()) for each in digests)
+            return {digest: Stored(*row) for digest, row in rows if row}
+
+    def restored(self, files: Mapping[str, str], form: Preprocessing) -> dict[str, Stored]:
+        """Find images that a run has begun with, decoding again any that the cache has lost."""
+        found = self.stored(list(files), form)
+        if lost := {digest: file for digest, file in files.items() if digest not in found}:
+            now = self.inspect(list(lost.values()))
+            for digest, file in lost.items():
+                if isinstance(seen := now[file], str) or seen.digest != digest:
+                    raise ChangedDataError(f"{file} has changed since the run began. Put it back.")
+            self.store(lost, form)
+            found |= self.stored(list(lost), form)
+        return found
+
+    def pixels(self, slots: Sequence[int], form: Preprocessing) -> Selection:
+        rows = np.array(slots, np.int64)
+        if not len(rows):
+            return Selection(np.zeros((0, *form.shape), np.uint8), rows)
+        shape = (int(rows.max()) + 1, *form.shape)
+        return Selection(np.memmap(self._file(form), np.uint8, "r", shape=shape), rows)
+
+    def _append(self, images: Mapping[str, Images], form: Preprocessing) -> dict[str, Stored]:
+        added = {}
+        with self._index() as index, self._file(form).open("ab") as file:
+            first = self._next_slot(index, form)
+            file.truncate(first * prod(form.shape))  # Drops what a killed run left half written.
+            for slot, (digest, image) in enumerate(images.items(), start=first):
+                content = image.tobytes()
+                file.write(content)
+                added[digest] = Stored(slot, hashlib.sha256(content).hexdigest()[:24])
+            file.flush()
+            os.fsync(file.fileno())
+            index.executemany(
+                "INSERT OR REPLACE INTO pixels VALUES (?, ?, ?, ?)",
+                [(_name(form), digest, *astuple(stored)) for digest, stored in added.items()],
+            )
+        return added
+
+    def _next_slot(self, index: sqlite3.Connection, form: Preprocessing) -> int:
+        """Return the first free slot, forgetting any that the pixel file has lost."""
+        file, name = self._file(form), _name(form)
+        whole = file.stat().st_size // prod(form.shape) if file.exists() else 0
+        index.execute("DELETE FROM pixels WHERE form = ? AND slot >= ?", (name, whole))
+        (last,) = index.execute("SELECT max(slot) FROM pixels WHERE form = ?", (name,)).fetchone()
+        return 0 if last is None else int(last) + 1
+
+    def _require_room(self, images: int, form: Preprocessing) -> None:
+        needed, free = images * prod(form.shape), shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise DataError(
+                f"Decoding {images:,} images at {form.image_size} px needs {needed / 1e9:.2f} GB "
+                f"in {self.folder}, which has {free / 1e9:.2f} GB free. Lower data.image_size, "
+                "free some space, or point FEDLTF_CACHE at a larger disk."
+            )
+
+    def _file(self, form: Preprocessing) -> Path:
+        return self.folder / f"{_name(form)}.uint8"
+
+    @contextmanager
+    def _index(self) -> Iterator[sqlite3.Connection]:
+        """Lock the cache, and commit at the end."""
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(self.folder / "lock"), closing(self._connect()) as index, index:
+                yield index
+        except (OSError, sqlite3.Error) as error:
+            raise DataError(
+                f"The image cache in {self.folder} cannot be used ({error}). Free some space, "
+                "delete that folder, or point FEDLTF_CACHE at another."
+            ) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        file = self.folder / "index.sqlite"
+        index = sqlite3.connect(file)
+        try:
+            index.executescript(_TABLES)
+        except sqlite3.OperationalError:  # A full or read-only disk, and no damage.
+            raise
+        except sqlite3.DatabaseError:
+            index.close()
+            file.unlink()
+            index = sqlite3.connect(file)
+            index.executescript(_TABLES)
+        return index
+
+
+def _name(form: Preprocessing) -> str:
+    return f"{form.channels}x{form.image_size}-{form.fit}-{form.white_level or 0}"
+
+
+def _stamp(file: str) -> str:
+    status = os.stat(file)
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file")
+    # A copy can keep the time of modification, but not the time of change.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _inspect(file: str) -> Inspected | str:
+    try:
+        traits = image_stats(file)
+        with open(file, "rb") as stream:
+            digest = hashlib.sha256()
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return Inspected(digest.hexdigest()[:24], traits)
+    except UnreadableImageError as error:
+        return error.problem
+    except OSError as error:
+        return error.strerror or str(error)
+
+
+def _in_parallel(work: Callable[[T], R], items: Sequence[T], doing: str) -> Iterator[dict[T, R]]:
+    """Yield results a chunk at a time, so that few are in memory. Pillow releases the GIL."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as pool:
+        for start in range(0, len(items), _CHUNK):
+            emit(Event("tick", f"{doing} {len(items):,} images", start / len(items)))
+            chunk = items[start : start + _CHUNK]
+            yield dict(zip(chunk, pool.map(work, chunk), strict=True))

@@ -1,0 +1,126 @@
+"""List a source and read its files' headers: all that is known before decoding."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedltf_core.data.dataset import Problem
+from fedltf_core.data.subset import subset_rows
+from fedltf_core.data.user_data.cache import ImageCache, Inspected
+from fedltf_core.data.user_data.clothing1m import list_clothing1m
+from fedltf_core.data.user_data.folders import list_folder, list_sites, list_test_folder
+from fedltf_core.data.user_data.listing import Entry, Listing
+from fedltf_core.data.user_data.preprocessing import typical, usual_white
+from fedltf_core.data.user_data.table import list_table
+from fedltf_core.errors import readable_paths
+from fedltf_core.images.preprocessing import ImageStats
+from fedltf_core.names import name_key
+from fedltf_core.settings.schema import DataSettings
+
+LISTERS: dict[str, Callable[[DataSettings], Listing]] = {
+    "folder": list_folder,
+    "sites": list_sites,
+    "table": list_table,
+    "clothing1m": list_clothing1m,
+}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The images whose headers can be read, in order of path. `tried` counts the others too."""
+
+    train: list[Entry]
+    test: list[Entry]
+    inspected: dict[str, Inspected]
+    tried: int
+    problems: list[Problem]
+    notes: list[str]
+
+    def traits(self) -> ImageStats:
+        return typical([self.inspected[entry.file].traits for entry in self.train])
+
+    def usual_white_by_site(self) -> dict[str, int]:
+        by_site = defaultdict(list)
+        for entry in self.train:
+            by_site[entry.site].append(self.inspected[entry.file].traits)
+        return {site: usual_white(traits) for site, traits in by_site.items()}
+
+
+@readable_paths()
+def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Survey:
+    """With `site`, pass over the rows that a table gives to other sites."""
+    listing = LISTERS[settings.type](settings) if settings.path else Listing()
+    if site:
+        own = ("", name_key(site))
+        listing.entries = [entry for entry in listing.entries if name_key(entry.site) in own]
+    train, test = _train_and_test(listing, settings)
+    if site and test:
+        listing.problems.append(
+            Problem(
+                test[0].path,
+                "not used, nor the other val and test images: only the server has a test set",
+            )
+        )
+        test = []
+    train = [train[row] for row in subset_rows(len(train), settings.train_images, "train_images")]
+    if test:
+        test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]
+    tried = len(train) + len(test) + sum(problem.unreadable for problem in listing.problems)
+    found = cache.inspect([entry.file for entry in (*train, *test)])
+    inspected = {file: seen for file, seen in found.items() if isinstance(seen, Inspected)}
+    listing.problems += [
+        Problem(entry.path, f"unreadable: {found[entry.file]}", unreadable=True)
+        for entry in (*train, *test)
+        if entry.file not in inspected
+    ]
+    train, test = ([e for e in part if e.file in inspected] for part in (train, test))
+    return Survey(train, test, inspected, tried, listing.problems, listing.notes)
+
+
+def _train_and_test(listing: Listing, settings: DataSettings) -> tuple[list[Entry], list[Entry]]:
+    splits = defaultdict(list)
+    for entry in listing.entries:
+        splits[entry.split].append(entry)
+    if settings.test:
+        named = list_test_folder(settings.test, settings.path)
+        listing.problems += named.problems
+        test, source = named.entries, "data.test"
+    else:
+        source = "test" if splits["test"] else "val"
+        test = splits[source]  # type: ignore[index]
+    tested = {entry.file for entry in test}
+    for split in ("val", "test"):
+        if unused := sum(entry.file not in tested for entry in splits[split]):
+            listing.notes.append(
+                f"The {unused:,} {split} images are not used: the test set is {source}."
+            )
+
+    train = _apart_from(listing, tested)
+    listing.problems += [
+        Problem(entry.path, "skipped: a test image needs a label")
+        for entry in test
+        if not entry.label
+    ]
+    return sorted(train, key=_order), sorted((e for e in test if e.label), key=_order)
+
+
+def _apart_from(listing: Listing, tested: set[str]) -> list[Entry]:
+    """Return the training images, without those that are held out or share a group with one."""
+    held = {
+        e.group for e in listing.entries if e.group and (e.split != "train" or e.file in tested)
+    }
+    kept = []
+    for entry in (each for each in listing.entries if each.split == "train"):
+        if entry.file in tested:
+            why = "duplicate: it is in the test set too; left out of training"
+        elif entry.group in held:
+            why = f"its group {entry.group!r} has val or test images too; left out of training"
+        else:
+            kept.append(entry)
+            continue
+        listing.problems.append(Problem(entry.path, why))
+    return kept
+
+
+def _order(entry: Entry) -> tuple[str, str]:
+    return entry.path, entry.site

@@ -1,0 +1,1 @@
+"""Estimating label noise: transition matrices, sample selection, and suspect scores."""

@@ -1,0 +1,1 @@
+"""The losses of stage 1, which need no label."""

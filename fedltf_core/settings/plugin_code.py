@@ -1,0 +1,89 @@
+"""The Python file of a user's method. It travels in Flower's bundle, never in a message."""
+
+import hashlib
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from fedltf_core.errors import SettingsError
+from fedltf_core.settings.catalogue import CONF_DIR
+from fedltf_core.settings.phases import PluginSettings
+from fedltf_core.settings.schema import UNWEIGHTED_AGGREGATORS, Settings
+
+_LEADING_ARGUMENTS = {"train": ("site",), "weigh": ("images", "reported")}
+
+
+def code_file(name: str, config_dir: Path | None) -> Path:
+    """Prefer the bundle's copy: a site or a Ray worker may have no other."""
+    files = [folder / "method" / f"{name}.py" for folder in (CONF_DIR, config_dir) if folder]
+    if found := next((file for file in files if file.is_file()), None):
+        return found
+    raise SettingsError(f"The code of the method is not there. Put it in {files[-1]}")
+
+
+def pinned_digest(name: str, config_dir: Path | None) -> str:
+    """Hash the code for a new run. A stale copy in the bundle must not pass for the user's file."""
+    used, theirs = code_file(name, config_dir), (config_dir or CONF_DIR) / "method" / f"{name}.py"
+    digest = code_digest(used.read_bytes())
+    if theirs.is_file() and code_digest(theirs.read_bytes()) != digest:
+        raise SettingsError(f"{used} differs from {theirs}. Copy yours over it, or remove it.")
+    return digest
+
+
+def code_digest(source: bytes) -> str:
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def load_code(phase: PluginSettings, config_dir: Path | None) -> ModuleType:
+    """Run the file afresh, so that no global outlives a message here if it would not deployed."""
+    file = code_file(phase.code, config_dir)
+    source = file.read_bytes()
+    if code_digest(source) != phase.digest:
+        raise SettingsError(
+            f"The code of the method has changed since the run began. Put back {file}, "
+            "or start a new run."
+        )
+    module = ModuleType(f"fedltf_method_{phase.code}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    exec(compile(source, file, "exec"), module.__dict__)
+    return module
+
+
+def check_code(settings: Settings) -> None:
+    for name, phase in settings.phases.items():
+        if not isinstance(phase, PluginSettings):
+            continue
+        module, aggregator = (
+            _checked(phase, settings.config_dir),
+            settings.aggregator.in_phase(name),
+        )
+        if hasattr(module, "weigh") and aggregator.type in UNWEIGHTED_AGGREGATORS:
+            raise SettingsError(
+                f"aggregator={aggregator.type} counts all sites alike, so it cannot serve weigh "
+                f"in {phase.code}.py. Drop one of them."
+            )
+
+
+def _checked(phase: PluginSettings, config_dir: Path | None) -> ModuleType:
+    try:
+        module = load_code(phase, config_dir)
+    except SettingsError:
+        raise
+    except Exception as error:
+        raise SettingsError(
+            f"{phase.code}.py fails when it is imported. Correct it: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    for name, leading in _LEADING_ARGUMENTS.items():
+        if name != "train" and not hasattr(module, name):
+            continue
+        try:
+            inspect.signature(getattr(module, name)).bind(*leading, **phase.options)
+        except (AttributeError, TypeError):
+            wanted = ", ".join([*leading, *phase.options])
+            raise SettingsError(
+                f"{phase.code}.py needs `def {name}({wanted})`, to match the phase's options."
+            ) from None
+    return module

@@ -1,0 +1,1 @@
+"""The files that FedLTF writes. Each has a format version, and none is a pickle."""

@@ -1,0 +1,59 @@
+"""The model file: weights, with all that is needed to use them in its metadata."""
+
+import json
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from fedltf_core.errors import DataError, readable_paths
+from fedltf_core.models import ModelSpec, Network, blank_network
+from fedltf_core.storage.files import read_tensors, write_tensors
+
+MODEL_FILE = "model.safetensors"
+
+_SPEC = TypeAdapter(ModelSpec)
+_PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop")
+_OTHERS = ("classes", "pretrained", "label_free_backbone")
+
+
+def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
+    # A default is left out, so that a model without it stays readable by earlier releases.
+    described = _SPEC.dump_python(spec, mode="json", exclude_defaults=True)
+    preprocessing = {key: described.pop(key) for key in _PREPROCESSING if key in described}
+    metadata = {
+        "architecture": described.pop("architecture"),
+        "preprocessing": json.dumps(preprocessing),
+        **{key: json.dumps(value) for key, value in described.items()},
+    }
+    write_tensors(path, network.state_dict(), metadata)
+
+
+@readable_paths()
+def read_model(path: Path) -> tuple[Network, ModelSpec]:
+    """Read a model file, or the model of a run folder."""
+    if path.is_dir():
+        if not (path / MODEL_FILE).exists():
+            raise DataError(
+                f"{path} holds no {MODEL_FILE}. Give the folder of a completed run, or a model "
+                "file; an unfinished run keeps its finished phases' models in checkpoints/."
+            )
+        path /= MODEL_FILE
+    if not path.exists():
+        raise DataError(f"{path} does not exist. Give a run folder or its {MODEL_FILE}.")
+    tensors, metadata = read_tensors(path)
+    try:
+        spec = _SPEC.validate_python(
+            {
+                "architecture": metadata["architecture"],
+                **{key: json.loads(metadata[key]) for key in _OTHERS if key in metadata},
+                **json.loads(metadata["preprocessing"]),
+            }
+        )
+        network = blank_network(spec)
+        network.load_state_dict(tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"{path} is not a model that this FedLTF can build ({error!r:.200}). "
+            f"Give a run's {MODEL_FILE}, or upgrade FedLTF if a later one wrote it."
+        ) from error
+    return network.eval(), spec

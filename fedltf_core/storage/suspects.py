@@ -1,0 +1,143 @@
+"""The list of suspects, and a page that shows them."""
+
+import base64
+import io
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jinja2 import Environment
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedltf_core.label_noise.suspects.ranking import FLAGGED_ABOVE, LabelScores
+from fedltf_core.storage.files import FORMAT_VERSION
+from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+
+_MOST_SHOWN = 300
+_THUMBNAIL_SIDE = 128
+
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="format_version" content="{{ version }}">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Suspect labels: {{ owner }}</title>
+<style>
+:root { color-scheme: light dark; }
+body { font: 16px/1.4 system-ui, sans-serif; max-width: 72rem; margin: auto; padding: 1rem;
+       overflow-wrap: anywhere; }
+section { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)); }
+figure { margin: 0; font-size: .875rem; break-inside: avoid; }
+img { width: 100%; aspect-ratio: 1; display: block; border-radius: 4px; }
+small { opacity: .7; }
+</style>
+</head>
+<body>
+<h1>Suspect labels: {{ owner }}</h1>
+<p>{{ flagged|length }} of {{ labelled }} labels are more likely wrong than right.
+{{ table }} lists every image. These are a model's guesses, so look at the original before you
+change a label. This page holds copies of the images; guard it as you guard them.</p>
+{% for heading, rows in [("Look at these again", flagged), ("No label", unlabelled)] if rows %}
+<h2>{{ heading }}</h2>
+{% if rows|length > most %}<p>The first {{ most }} of {{ rows|length }}.</p>{% endif %}
+<section>
+{% for row in rows[:most] %}
+<figure><img alt="" src="data:image/jpeg;base64,{{ thumbnail(row) }}"><figcaption>
+{% if row.given %}Given: <bdi>{{ row.given }}</bdi><br>{% endif %}
+Suggested: <b><bdi>{{ row.suggested }}</bdi></b><br>
+<small>{% if row.given %}Score {{ "%.2f"|format(row.score) }}<br>{% endif %}
+<bdi>{{ row.path }}</bdi></small>
+</figcaption></figure>
+{% endfor %}
+</section>
+{% endfor %}
+</body>
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`given` is empty for an image without a label, and `row` says where its pixels are."""
+
+    path: str
+    given: str
+    suggested: str
+    score: float
+    row: int
+
+    @property
+    def flagged(self) -> bool:
+        return self.score > FLAGGED_ABOVE
+
+
+def suspects_of(
+    verdicts: LabelScores,
+    paths: Iterable[str],
+    labels: Iterable[int],
+    rows: Iterable[int],
+    classes: Sequence[str],
+) -> list[Suspect]:
+    columns = zip(
+        paths, labels, verdicts.suggested.tolist(), verdicts.scores.tolist(), rows, strict=True
+    )
+    return [
+        Suspect(path, classes[label] if label >= 0 else "", classes[suggested], score, row)
+        for path, label, suggested, score, row in columns
+    ]
+
+
+def worst_first(suspects: Iterable[Suspect]) -> list[Suspect]:
+    return sorted(suspects, key=lambda each: (not each.given, -each.score, each.row))
+
+
+def suspects_csv(suspects: Iterable[Suspect]) -> str:
+    return csv_text(
+        ["path", "given_label", "suggested_label", "score", "flagged"],
+        (
+            [
+                as_path(s.path),
+                as_text(s.given),
+                as_text(s.suggested),
+                f"{s.score:.6f}",
+                str(s.flagged).lower(),
+            ]
+            for s in worst_first(suspects)
+        ),
+    )
+
+
+def suspects_page(
+    suspects: Iterable[Suspect],
+    image_at: Callable[[int], NDArray[np.uint8]],
+    *,
+    owner: str,
+    table: str,
+) -> str:
+    def thumbnail(suspect: Suspect) -> str:
+        pixels = image_at(suspect.row)
+        image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.save(content := io.BytesIO(), "JPEG", quality=90)
+        return base64.b64encode(content.getvalue()).decode()
+
+    ranked = worst_first(suspects)
+    return (
+        Environment(autoescape=True, trim_blocks=True)
+        .from_string(_PAGE)
+        .render(
+            version=FORMAT_VERSION,
+            owner=owner,
+            table=table,
+            labelled=sum(bool(each.given) for each in ranked),
+            flagged=[each for each in ranked if each.flagged],
+            unlabelled=[each for each in ranked if not each.given],
+            most=_MOST_SHOWN,
+            thumbnail=thumbnail,
+        )
+    )

@@ -1,0 +1,1 @@
+"""Fitting: the local training loop, its optimisers, and closed-form ridge regression."""

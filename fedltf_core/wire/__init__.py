@@ -1,0 +1,1 @@
+"""What travels between the server and the sites, and how it is packed."""

@@ -1,0 +1,183 @@
+"""What the server and the sites say to each other, and how it sits in Flower's records."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import NDArray
+from pydantic import BaseModel, JsonValue, NonNegativeInt
+
+from fedltf_core.images.preprocessing import ImageStats
+from fedltf_core.models import ModelSpec
+from fedltf_core.settings.schema import Settings
+from fedltf_core.wire.weights import Weights
+
+Models = dict[str, Weights]
+Statistics = dict[str, NDArray[Any]]
+
+HELLO = "query.hello"
+KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a site keeps.
+
+
+class DataSurvey(BaseModel):
+    """What a deployed site says of its images. `labels` counts each spelling."""
+
+    images: NonNegativeInt = 0
+    labels: dict[str, NonNegativeInt] = {}
+    traits: ImageStats = ImageStats(0, False, 0)
+    usual_white: NonNegativeInt = 0
+
+
+class Hello(BaseModel):
+    """The first exchange. The server asks for a `survey`; a deployed site fills in the rest."""
+
+    code: str
+    survey: bool = False
+    site: str = ""
+    memory: NonNegativeInt = 0
+    holdings: DataSurvey | None = None
+    problem: str | None = None
+
+
+class Order(BaseModel):
+    """One task for one site.
+
+    Attributes:
+        round: Counts from 1 within the phase.
+        data_digest: The hash of the site's data when the run began.
+        state_rounds: The site's latest rounds that counted. It goes on from the last.
+        inherited_state: The phase and round of its last state before this phase, if that counts.
+        place_in_schedule: The round whose learning rate applies, if that is not `round`.
+        labelled_only: The task trains on, and counts, only the images that have a label.
+        options: What the strategy has to say to this site alone.
+    """
+
+    task: str
+    site: str
+    settings: Settings
+    model: ModelSpec
+    run_id: str
+    code: str
+    data_digest: str | None = None
+    phase: str = ""
+    round: int = 0
+    state_rounds: list[int] = []
+    inherited_state: tuple[str, int] | None = None
+    place_in_schedule: int | None = None
+    labelled_only: bool = False
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def last_state(self) -> tuple[str, int] | None:
+        return (self.phase, self.state_rounds[-1]) if self.state_rounds else self.inherited_state
+
+
+@dataclass
+class Report:
+    """A site's answer: only weights, counts and aggregates."""
+
+    images: int
+    models: Models = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    data_digest: str = ""
+
+
+def models_record(models: Mapping[str, Weights]) -> ArrayRecord:
+    return ArrayRecord(
+        {
+            f"{name}/{dtype}": Array(array)
+            for name, weights in models.items()
+            for dtype, array in weights.items()
+        }
+    )
+
+
+def read_models(record: ArrayRecord) -> Models:
+    models: Models = {}
+    for key, array in record.items():
+        name, _, dtype = key.rpartition("/")
+        models.setdefault(name, {})[dtype] = array.numpy()
+    return models
+
+
+def hello_content(hello: Hello) -> RecordDict:
+    """Sent both ways. `code` must keep its place, so that any two versions can tell they differ."""
+    more = json.dumps(hello.model_dump(exclude={"code"}, exclude_defaults=True))
+    return RecordDict({"hello": ConfigRecord({"code": hello.code, "more": more})})
+
+
+def read_hello(content: RecordDict) -> Hello:
+    record = content.config_records["hello"]
+    return Hello.model_validate(
+        {**json.loads(str(record.get("more", "{}"))), "code": record["code"]}
+    )
+
+
+def order_content(order: Order, models: ArrayRecord | None = None) -> RecordDict:
+    header = ConfigRecord({"json": order.model_dump_json()})
+    return RecordDict({"order": header, "models": models or ArrayRecord()})
+
+
+def read_order(content: RecordDict) -> tuple[Order, Models]:
+    order = Order.model_validate_json(str(content.config_records["order"]["json"]))
+    return order, read_models(content.array_records["models"])
+
+
+def with_frozen(
+    content: RecordDict, digests: Mapping[str, str], attached: ArrayRecord
+) -> RecordDict:
+    """Name an order's frozen inputs by digest, and attach the weights of those given."""
+    return RecordDict(
+        {**content, "frozen_digests": ConfigRecord(dict(digests)), "frozen": attached}
+    )
+
+
+def read_frozen(content: RecordDict) -> tuple[dict[str, str], Models]:
+    digests = content.config_records.get("frozen_digests", ConfigRecord())
+    attached = content.array_records.get("frozen", ArrayRecord())
+    return {name: str(value) for name, value in digests.items()}, read_models(attached)
+
+
+def lacking_content(names: list[str]) -> RecordDict:
+    """A site's answer when it does not hold a frozen input that the order names."""
+    return RecordDict({"lacking": ConfigRecord(dict.fromkeys(names, True))})
+
+
+def read_lacking(content: RecordDict) -> list[str]:
+    return list(content.config_records.get("lacking", ConfigRecord()))
+
+
+def report_content(report: Report) -> RecordDict:
+    statistics = {name: Array(np.asarray(value)) for name, value in report.statistics.items()}
+    return RecordDict(
+        {
+            "report": ConfigRecord(
+                {"images": report.images, "notes": report.notes, "data": report.data_digest}
+            ),
+            "models": models_record(report.models),
+            "statistics": ArrayRecord(statistics),
+        }
+    )
+
+
+def read_report(content: RecordDict) -> Report:
+    """Decode a report. Whether it can be trusted is for the server's checks to say."""
+    header = content.config_records["report"]
+    images, notes = header["images"], header["notes"]
+    if not isinstance(images, int) or not isinstance(notes, list):
+        raise TypeError("the report's header has the wrong types")
+    return Report(
+        images=images,
+        models=read_models(content.array_records["models"]),
+        statistics={name: a.numpy() for name, a in content.array_records["statistics"].items()},
+        notes=[str(note) for note in notes],
+        data_digest=str(header["data"]),
+    )
+
+
+def array_bytes(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.array_records.values())

@@ -1,0 +1,73 @@
+"""A module's state as one flat array per dtype, the form in which it travels and is averaged."""
+
+import hashlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+Weights = dict[str, NDArray[Any]]
+
+
+def pack(module: nn.Module) -> Weights:
+    """Copy a module's parameters and buffers out."""
+    return {
+        dtype: torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().numpy()
+        for dtype, tensors in _by_dtype(module).items()
+    }
+
+
+def unpack(weights: Weights, module: nn.Module) -> None:
+    """Overwrite a module's parameters and buffers with those packed from one like it."""
+    for dtype, tensors in _by_dtype(module).items():
+        pieces = torch.from_numpy(weights[dtype]).split([tensor.numel() for tensor in tensors])
+        for tensor, piece in zip(tensors, pieces, strict=True):
+            tensor.copy_(piece.view(tensor.shape))
+
+
+def digest(weights: Weights) -> str:
+    """Name weights by their content."""
+    content = hashlib.sha256()
+    for dtype in sorted(weights):
+        content.update(weights[dtype].data)
+    return content.hexdigest()[:32]
+
+
+def _by_dtype(module: nn.Module) -> dict[str, list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in module.state_dict().values():
+        groups[str(tensor.dtype).removeprefix("torch.")].append(tensor)
+    return groups
+
+
+def parameter_masks(module: nn.Module) -> dict[str, NDArray[np.bool_]]:
+    """Say, for each packed floating-point array, which entries are parameters."""
+    pieces = defaultdict(list)
+    for tensor in module.state_dict(keep_vars=True).values():
+        if tensor.is_floating_point():
+            is_parameter = np.full(tensor.numel(), isinstance(tensor, nn.Parameter))
+            pieces[str(tensor.dtype).removeprefix("torch.")].append(is_parameter)
+    return {dtype: np.concatenate(parts) for dtype, parts in pieces.items()}
+
+
+def tensor_sizes(module: nn.Module) -> dict[str, list[int]]:
+    """Give, for each packed floating-point array, the lengths of the tensors in it."""
+    return {
+        dtype: [tensor.numel() for tensor in tensors]
+        for dtype, tensors in _by_dtype(module).items()
+        if tensors[0].is_floating_point()
+    }
+
+
+def add_prefix(name: str, weights: Weights) -> Weights:
+    """Key weights so that they can share a site's state with others."""
+    return {f"{name}/{dtype}": array for dtype, array in weights.items()}
+
+
+def strip_prefix(state: Weights, name: str) -> Weights:
+    """Undo `named`."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): a for key, a in state.items() if key.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""From settings to a plan: all that is decided, or refused, before the first round."""

@@ -1,0 +1,70 @@
+"""The plan as plain text, which any runtime's log can carry."""
+
+from fedltf_core.events import table
+from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.settings.schema import Settings
+from server_app.planning.plan import Plan
+from server_app.records.narration import noise_text, told_text
+
+_MOST_SITES_LISTED = 24
+
+
+def plan_text(plan: Plan) -> str:
+    settings, model = plan.settings, plan.model
+    images = sum(site.images for site in plan.sites)
+    network = model.pretrained.name if model.pretrained else model.architecture
+    held = sum(site.held_out for site in plan.sites)
+    if len(plan.test):
+        scored_on = f"and {len(plan.test):,} test images"
+    else:
+        scored_on = f"images, of which {held:,} are held out" if held else "images"
+    heading = (
+        f"Method   {settings.method} on {network}, preset {settings.preset}, "
+        f"seed {settings.seed}\n"
+        f"Data     {settings.data.type}: {images:,} training {scored_on}, "
+        f"{len(model.classes)} classes, {model.image_size} px\n"
+        f"Sites    {len(plan.sites)}, {plan.partition}; {noise_text(settings, plan.sites)}\n"
+        f"Runs on  {plan.hardware} ({settings.runtime})\n"
+        f"Folder   {settings.output_dir}"
+    )
+    parts = [heading, "\n".join(plan.notes), _sites_text(plan), phases_text(settings)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def phases_text(settings: Settings) -> str:
+    trained = {n: p for n, p in settings.phases.items() if isinstance(p, PhaseSettings)}
+    epochs = {name: phase.rounds * phase.local_epochs for name, phase in trained.items()}
+    rows = [
+        [name, p.rounds, p.local_epochs, epochs[name], p.batch_size, _optimiser(p)]
+        if isinstance(p, PhaseSettings)
+        else [name, p.rounds, "-", "-", "-", "closed form"]
+        for name, p in settings.phases.items()
+    ]
+    total = f"Total local epochs: {sum(epochs.values())}"
+    if shallow := sum(epochs[name] for name, p in trained.items() if not p.views):
+        total += f", of which {shallow} train only the last layer"
+    if settings.federation.fraction < 1:
+        total += "; a site has fewer, since it is not in every round"
+    if any(phase.max_batches for phase in trained.values()):
+        total += "; max_batches cuts them short"
+    header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
+    return "\n".join([table(header, rows), f"{total}.", *told_text(settings)])
+
+
+def _optimiser(phase: PhaseSettings) -> str:
+    return f"{phase.optimizer} {phase.lr:g} {phase.schedule}"
+
+
+def _sites_text(plan: Plan) -> str:
+    listed = plan.sites[:_MOST_SITES_LISTED]
+    rows = [
+        [
+            site.name,
+            f"{site.images:,}",
+            "unknown" if site.noise_rate is None else f"{site.noise_rate:.1%}",
+        ]
+        for site in listed
+    ]
+    more = len(plan.sites) - len(listed)
+    rest = f"\n... and {more} more, listed in summary.json" if more else ""
+    return table(["Site", "Images", "Wrong labels"], rows) + rest

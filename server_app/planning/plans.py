@@ -1,0 +1,96 @@
+"""Come to a plan: afresh or from a checkpoint, with simulated sites or deployed ones."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fedltf_core.data.checks import problems_text, too_many_unreadable
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.shares import split_among_sites
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.data.user_data.preprocessing import choose_preprocessing, depth_warnings, typical
+from fedltf_core.data.user_data.survey import survey_data
+from fedltf_core.errors import DataError
+from fedltf_core.models import blank_network
+from fedltf_core.names import agree_on_classes, format_names
+from fedltf_core.settings.plugin_code import check_code
+from fedltf_core.settings.schema import Settings
+from fedltf_core.wire.protocol import DataSurvey, Hello
+from fedltf_core.wire.weights import unpack
+from server_app.planning.plan import Plan
+from server_app.planning.preflight import check_machine, finished_plan, preflight, require_disk
+from server_app.records.checkpoints import Checkpoint
+from server_app.records.inventory import Inventory
+from server_app.records.run_folder import RunFolder
+from server_app.records.scoring import loss_samples
+from server_app.records.summary import SiteSummary
+
+
+def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
+    """Fix what all sites must share, from what each says of itself."""
+    memory = min(hello.memory for hello in hellos.values())
+    shared: dict[str, object] = {"partition.sites": len(hellos), "partition.names": tuple(hellos)}
+    if not settings.sites_bring_data:
+        return preflight(settings.with_values(shared), memory=memory)
+
+    holdings = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
+    spellings = sum((Counter(each.labels) for each in holdings.values()), Counter[str]())
+    test = survey_data(settings.data, ImageCache(cache_folder())).test
+    classes = agree_on_classes(spellings, {entry.label for entry in test}, settings.data.classes)
+    if len(classes.names) < 2:
+        raise DataError(
+            f"The sites have no class but {format_names(classes.names) or 'none'}, and a "
+            "classifier needs "
+            "two. Check that each data-path names the folder just above the class folders."
+        )
+    form = choose_preprocessing(settings.data, typical([each.traits for each in holdings.values()]))
+    shared |= {
+        "data.classes": classes.names,
+        "data.channels": form.channels,
+        "data.white_level": form.white_level,
+    }
+    if test:
+        shared["data.holdout"] = 0
+    # A pretrained backbone takes a named size for its own, and so must not see this one yet.
+    settings = settings.with_values(shared)
+    sized = settings.with_values({"data.image_size": form.image_size})
+    dataset = load_dataset(sized.data)
+    if refusal := too_many_unreadable(dataset.findings):
+        raise DataError(f"data.test: {refusal}")
+    warnings = depth_warnings({name: each.usual_white for name, each in holdings.items()}, form)
+    if problems := dataset.findings.problems:
+        warnings.append(f"The test set has problems: {problems_text(problems)}.")
+    sites = [SiteSummary(name=name, images=each.images) for name, each in holdings.items()]
+    plan = finished_plan(settings, dataset, sites, memory=memory)
+    require_disk(plan)
+    return replace(
+        plan,
+        settings=plan.settings.with_values({"data.image_size": form.image_size}),
+        partition="each with its own data",
+        notes=[*classes.merges, *plan.notes],
+        warnings=[*warnings, *plan.warnings],
+    )
+
+
+def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
+    """Take everything from the checkpoint but the test set, so that no hub is needed again."""
+    check_code(settings)
+    record, dataset = checkpoint.record, load_dataset(settings.data)
+    inventory = Inventory.of(dataset)
+    inventory.require_same_as(RunFolder(settings.output_dir).inventory)
+    network = blank_network(record.model)
+    unpack(checkpoint.arrays["network"], network)
+    return Plan(
+        settings,
+        check_machine(settings),
+        record.model,
+        network,
+        record.summary.sites,
+        dataset.test,
+        inventory,
+        "as before",
+        {}
+        if settings.sites_bring_data
+        else loss_samples(dataset.train, split_among_sites(dataset, settings)),
+    )

@@ -1,0 +1,201 @@
+"""Everything that can be refused before training starts."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import torch
+
+from fedltf_core.data.checks import check_dataset, problems_text
+from fedltf_core.data.dataset import NO_LABEL, Dataset
+from fedltf_core.data.shares import Share, label_space
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
+from fedltf_core.images.preprocessing import Preprocessing
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.models.online import OnlineNetwork
+from fedltf_core.models.pretrained.fetch import fetch_pretrained
+from fedltf_core.seeds import seeded_initialisation
+from fedltf_core.settings.phases import PretrainSettings
+from fedltf_core.settings.plugin_code import check_code
+from fedltf_core.settings.schema import Settings
+from fedltf_core.training.memory import total_memory, weight_bytes, with_batches_that_fit
+from fedltf_core.wire.protocol import KEPT_ROUNDS
+from server_app.planning.plan import Plan
+from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
+from server_app.records.inventory import Inventory
+from server_app.records.run_folder import refuse_used_folder
+from server_app.records.scoring import loss_samples
+from server_app.records.summary import SiteSummary
+from server_app.records.tensorboard_log import require_tensorboard
+from server_app.strategies import STRATEGIES
+from server_app.transport.quorum import refuse_unreachable_quorum
+from server_app.transport.site_registry import Site
+
+_CLOTHING1M_CROP = 224 / 256
+
+
+def check_machine(settings: Settings) -> Hardware:
+    if not settings.resumed:
+        refuse_used_folder(settings.output_dir)
+    if settings.tensorboard:
+        require_tensorboard()
+    return choose_hardware(settings.device, settings.precision)
+
+
+def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool = True) -> Plan:
+    """Plan a run on data that this machine can read. `memory` is the sites', if it is not ours."""
+    check_machine(settings)
+    dataset = load_dataset(settings.data)
+    review = check_dataset(dataset, settings)
+    if review.refusal:
+        raise DataError(review.refusal)
+    sites = [_site_summary(name, share) for name, share in review.shares.items()]
+    plan = finished_plan(review.settings, dataset, sites, memory=memory)
+    if needs_disk:
+        require_disk(plan)
+    warnings = [*review.warnings, *plan.warnings]
+    if review.problems:
+        warnings.append(
+            f"The data has problems: {problems_text(review.problems)}. "
+            "The run folder's problems.csv lists them all."
+        )
+    notes = [*dataset.findings.notes, *plan.notes]
+    recipe = Stage1Fingerprint.of(
+        plan.settings, plan.model, plan.network, dataset.train, review.shares
+    )
+    reused = None
+    if source := source_of(settings):
+        reused = reuse(source, recipe, str(plan.hardware))
+        notes.append(f"Stage 1 is taken from {source}.")
+        warnings += reused.warnings
+    return replace(
+        plan,
+        watched=loss_samples(dataset.train, review.shares),
+        recipe=recipe,
+        reused=reused,
+        problems=review.problems,
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def finished_plan(
+    settings: Settings, dataset: Dataset, sites: list[SiteSummary], *, memory: int | None
+) -> Plan:
+    """Add the model to data and sites that are settled, and check that it all fits."""
+    hardware = choose_hardware(settings.device, settings.precision)
+    least = settings.federation.min_images
+    refuse_too_few_sites(
+        settings, [Site(s.name, s.trainable, s.labelled, None, least) for s in sites]
+    )
+    label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
+    check_code(settings)
+    model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    settings, notes = with_batches_that_fit(
+        settings,
+        network,
+        model,
+        memory=memory or total_memory(hardware.device),
+        largest_site=max(site.images for site in sites),
+    )
+    partition = settings.partition.type if dataset.train.sites is None else "as given"
+    plan = Plan(
+        settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
+    )
+    return replace(plan, notes=notes, warnings=_machine_warnings(settings, hardware))
+
+
+def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
+    eligible = {
+        name: sum(
+            (site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
+            >= site.min_images
+            for site in sites
+        )
+        for name, phase in settings.phases.items()
+        if phase.rounds or not STRATEGIES[phase.type].classifies  # Stage 1 always calibrates.
+    }
+    if not all(eligible.values()) and (least := max(site.min_images for site in sites)) > 1:
+        raise SettingsError(
+            f"No site has enough labelled images to take part: the largest has "
+            f"{max(site.labelled for site in sites)}, and the minimum is as high as {least}. Lower "
+            "federation.min_images or the sites' own min-images, or use fewer sites."
+        )
+    refuse_unreachable_quorum(settings, eligible)
+
+
+def first_model(
+    settings: Settings, classes: tuple[str, ...], form: Preprocessing
+) -> tuple[ModelSpec, Network]:
+    """Describe the run's network, and build it with the weights that it starts from."""
+    spec = ModelSpec(
+        settings.model.type,
+        form.channels,
+        form.image_size,
+        classes,
+        fit=form.fit,
+        white_level=form.white_level,
+        crop=round(_CLOTHING1M_CROP * form.image_size)
+        if settings.data.type == "clothing1m"
+        else None,
+        label_free_backbone=not any(
+            phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
+        ),
+    )
+    with seeded_initialisation(settings.seed, "network"):
+        if settings.model.name is None:
+            return spec, Network(spec)
+        described, weights = fetch_pretrained(
+            settings.model.name, spec.crop or settings.data.image_size
+        )
+        spec = replace(spec, pretrained=described)
+        network = Network(spec)
+    (network.backbone.get_submodule("1") if spec.crop else network.backbone).load_state_dict(
+        weights
+    )
+    return spec, network
+
+
+def _site_summary(name: str, share: Share) -> SiteSummary:
+    return SiteSummary(
+        name=name,
+        images=len(share.rows),
+        unlabelled=int(((share.given_labels == NO_LABEL) & ~share.held_out).sum()),
+        held_out=int(share.held_out.sum()),
+        noise_rate=share.noise_rate,
+    )
+
+
+def require_disk(plan: Plan) -> None:
+    """The server and each simulated site keep a few models, and the sites their features."""
+    settings, network = plan.settings, plan.network
+    sites = [] if settings.runtime == "deploy" else plan.sites
+    largest = state = weight_bytes(network)
+    for phase in settings.phases.values():
+        if isinstance(phase, PretrainSettings) and phase.rounds:
+            with torch.device("meta"):
+                largest = weight_bytes(OnlineNetwork(network, phase, settings.ssl))
+            # FedEMA keeps all that travels and a target; the others a target at most.
+            state = largest * (2 if settings.ssl.type == "fedema" else 1)
+    frozen = (1 + len(sites)) * len(settings.phases) * weight_bytes(network)
+    needed = frozen + (KEPT_ROUNDS + 1) * (len(sites) * state + 3 * largest)
+    needed += 4 * network.features * sum(site.images for site in sites)
+    existing = next(
+        path for path in (settings.output_dir, *settings.output_dir.parents) if os.path.exists(path)
+    )
+    if existing.is_dir() and needed > (free := shutil.disk_usage(existing).free):
+        raise SettingsError(
+            f"The run needs about {needed / 1e9:.2f} GB in {existing}, which has "
+            f"{free / 1e9:.2f} GB free. Free some space, or name another output_dir."
+        )
+
+
+def _machine_warnings(settings: Settings, hardware: Hardware) -> list[str]:
+    warnings = []
+    if hardware.bf16 and not has_bf16(hardware.device):
+        warnings.append("This device only emulates bf16. precision=auto would be faster.")
+    if settings.preset == "paper" and hardware.device.type == "cpu":
+        warnings.append("preset=paper takes days without a GPU. preset=cpu is made for a CPU.")
+    return warnings

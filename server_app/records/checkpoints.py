@@ -1,0 +1,115 @@
+"""What a run needs to go on: one self-contained file per round, the latest few kept."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, JsonValue
+
+from fedltf_core.errors import DataError, LaterFormatError
+from fedltf_core.models import ModelSpec
+from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.wire.protocol import KEPT_ROUNDS, Models
+from server_app.records.summary import Summary
+from server_app.rounds.round import Handover
+from server_app.transport.site_registry import Site
+
+_NAME = re.compile(r"round-(\d+)\.safetensors")
+
+
+class Position(BaseModel):
+    """Where a run stands.
+
+    Attributes:
+        number: Counts the checkpoints.
+        phase: The index of the phase that is under way.
+        steps: How many of that phase's exchanges are done, training or not.
+        lines: How many lines of metrics.jsonl belong to them and to earlier phases.
+        strategy: What the phase's strategy remembers, apart from arrays.
+        handed: What it took on from the phase before.
+        closed: The sites that have taken the final model, and are not asked again.
+    """
+
+    number: int = 0
+    phase: int = 0
+    steps: int = 0
+    lines: int = 0
+    strategy: dict[str, JsonValue] = {}
+    handed: Handover = Handover()
+    closed: list[str] = []
+
+
+class Record(BaseModel):
+    run_id: str
+    model: ModelSpec
+    sites: list[Site]
+    summary: Summary
+    position: Position
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Record
+    arrays: Models
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write the new one before any old one goes, so that a full disk loses nothing."""
+        number, record = checkpoint.record.position.number, checkpoint.record.model_dump_json()
+        tensors = {
+            f"{name}/{key}": torch.from_numpy(array)
+            for name, arrays in checkpoint.arrays.items()
+            for key, array in arrays.items()
+        }
+        metadata = {"record": record, "checksum": _checksum(record, tensors)}
+        write_tensors(self._folder / f"round-{number:06}.safetensors", tensors, metadata)
+        for other, file in self._files().items():
+            if not number - KEPT_ROUNDS < other <= number:
+                file.unlink()
+
+    def latest(self) -> tuple[Checkpoint | None, list[str]]:
+        """Return the newest sound checkpoint, and the names of the damaged ones after it."""
+        damaged: list[str] = []
+        for _, file in sorted(self._files().items(), reverse=True):
+            file.open("rb").close()  # One that merely cannot be opened now must not be lost.
+            try:
+                return _read(file), damaged
+            except LaterFormatError:
+                raise
+            except (DataError, KeyError, ValueError):
+                damaged.append(file.name)
+        return None, damaged
+
+    def clear(self) -> None:
+        for file in self._files().values():
+            file.unlink()
+
+    def _files(self) -> dict[int, Path]:
+        named = ((_NAME.fullmatch(file.name), file) for file in self._folder.glob("round-*"))
+        return {int(match[1]): file for match, file in named if match}
+
+
+def _read(file: Path) -> Checkpoint:
+    tensors, metadata = read_tensors(file)
+    if _checksum(metadata["record"], tensors) != metadata["checksum"]:
+        raise ValueError("the checksum fails")
+    arrays: Models = {}
+    for key, tensor in tensors.items():
+        name, _, inner = key.rpartition("/")
+        arrays.setdefault(name, {})[inner] = tensor.numpy().copy()
+    return Checkpoint(Record.model_validate_json(metadata["record"]), arrays)
+
+
+def _checksum(record: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    content = hashlib.sha256(record.encode())
+    for name in sorted(tensors):
+        content.update(f"{name}{tensors[name].dtype}".encode())
+        content.update(tensors[name].numpy().data)
+    return content.hexdigest()

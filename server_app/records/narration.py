@@ -1,0 +1,106 @@
+"""The plan and the closing table, as plain text that any runtime's log can carry."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fedltf_core.events import clock, table
+from fedltf_core.names import format_names
+from fedltf_core.settings.phases import CoteachingSettings
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.model_file import MODEL_FILE
+from server_app.records.summary import PhaseSummary, SiteSummary, Summary
+
+
+def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
+    kind = settings.noise.type
+    added = "no noise added" if kind == "none" else f"noise {kind}"
+    known = [(site.images, site.noise_rate) for site in sites if site.noise_rate is not None]
+    if not known:
+        return added
+    wrong = sum(images * rate for images, rate in known) / sum(images for images, _ in known)
+    return f"{added}, {wrong:.1%} of labels wrong"
+
+
+def told_text(settings: Settings) -> list[str]:
+    return [
+        f"{settings.method} is told the noise rate: {name}.forget_rate={phase.forget_rate:g}."
+        for name, phase in settings.phases.items()
+        if isinstance(phase, CoteachingSettings)
+    ]
+
+
+def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None) -> str:
+    parts = [title, *(f"{name} {value:.3f}" for name, value in metrics.items())]
+    return "  ".join(parts if accuracy is None else [*parts, f"accuracy {accuracy:.2f}%"])
+
+
+def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
+    if summary.test_accuracy is None:
+        header = ["Phase", "Rounds", "Holdout agreement", "Time"]
+        rows = [
+            [p.name, p.rounds, _percent(p.holdout_agreement), clock(p.seconds)]
+            for p in summary.phases
+        ]
+    else:
+        header = ["Phase", "Rounds", "Test accuracy", "Best round", "Time"]
+        rows = [
+            [p.name, p.rounds, _accuracy(p), _best(p), clock(p.seconds)] for p in summary.phases
+        ]
+    lines = ["", table(header, rows)]
+    if any(phase.neighbour_accuracy is not None for phase in summary.phases):
+        lines.append("* No classifier yet: a vote of each test image's nearest test images.")
+    lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
+    if len(summary.warnings) > 5:
+        lines.append(f"{len(summary.warnings) - 5} more warnings are in summary.json.")
+    lines += summary.resumes[-5:]
+    if summary.counted_share is not None and summary.counted_share < 1:
+        lines.append(f"{summary.counted_share:.1%} of the images that were asked for counted.")
+    if any(site.judged_noisy is not None for site in summary.sites):
+        noisy = (
+            format_names([site.name for site in summary.sites if site.judged_noisy]) or "no site"
+        )
+        lines.append(f"{summary.method} took {noisy} for noisy.")
+    lines += ["", _result(summary), f"Model    {folder / MODEL_FILE}"]
+    if judged := [site for site in summary.sites if site.estimated_noise_rate is not None]:
+        wrong = sum(site.images * (site.estimated_noise_rate or 0) for site in judged)
+        where = (
+            "in each site's work folder"
+            if deployed
+            else f"{folder / 'sites' / '<site>' / 'suspects.html'} and .csv"
+        )
+        lines.append(
+            f"Suspects {where}; about "
+            f"{wrong / sum(site.images for site in judged):.0%} of the labels look wrong"
+        )
+    if (folder / "report.html").is_file():
+        lines.append(f"Report   {folder / 'report.html'}")
+    lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")
+    return "\n".join(lines)
+
+
+def _result(summary: Summary) -> str:
+    after = f"after {clock(summary.seconds)}"
+    if summary.test_accuracy is not None:
+        balanced = _percent(summary.balanced_accuracy)
+        return f"Test accuracy {summary.test_accuracy:.2f}% (balanced {balanced}) {after}."
+    if summary.holdout_agreement is None:
+        return f"Finished {after}. No image was held out, so there is no score; name a data.test."
+    return (
+        f"Holdout agreement {summary.holdout_agreement:.2f}% "
+        f"(balanced {_percent(summary.balanced_holdout_agreement)}) {after}.\n"
+        "That is agreement with labels that may be wrong. For an accuracy, name a data.test."
+    )
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}%"
+
+
+def _accuracy(phase: PhaseSummary) -> str:
+    if phase.test_accuracy is not None:
+        return f"{phase.test_accuracy:.2f}%"
+    return "-" if phase.neighbour_accuracy is None else f"*{phase.neighbour_accuracy:.2f}%"
+
+
+def _best(phase: PhaseSummary) -> str:
+    return f"{phase.best_test_accuracy:.2f}% ({phase.best_round})" if phase.best_round else "-"

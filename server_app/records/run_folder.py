@@ -1,0 +1,159 @@
+"""The folder that a run leaves."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedltf_core.data.checks import problems_csv
+from fedltf_core.data.dataset import Problem
+from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, write_json, write_text
+from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from server_app.records.checkpoints import Checkpoints
+from server_app.records.run_lock import holder_of, holding, refuse_held_folder
+from server_app.records.summary import Summary
+from server_app.transport.exchange import SPOOL_PREFIX
+
+_CONFIG, _METRICS, _SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+_ENTRIES = (_SUMMARY, _CONFIG, _METRICS, MODEL_FILE, "checkpoints", "sites")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.inventory = path / "checkpoints" / "data.json"
+        self.recipe = path / "checkpoints" / "pretrain.json"
+        self.diagnostics = path / "diagnostics.json"
+
+    @contextmanager
+    def claimed(self, settings: Settings) -> Iterator[None]:
+        """Start a run here, and hold the folder. Of two runs that try at once, one is refused."""
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(holding(self.path))
+                _refuse_earlier_run(self.path)
+                write_text(self.path / _CONFIG, settings_yaml(settings))
+                (self.path / _METRICS).touch()
+            except OSError as error:
+                raise SettingsError(
+                    f"output_dir={self.path} cannot be written ({error.strerror}). Name another."
+                ) from error
+            yield
+
+    @property
+    def holds_a_run(self) -> bool:
+        return os.path.isfile(self.path / _CONFIG)
+
+    def rewind(self, lines: int, settings: Settings) -> None:
+        """Drop the metrics of rounds that will be run again, and what a killed process left."""
+        self._clear_leftovers()
+        with (self.path / _METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in islice(file, lines) if line.endswith(b"\n")))
+        write_text(self.path / _CONFIG, settings_yaml(settings))
+
+    def clear_resume_files(self) -> None:
+        self.checkpoints.clear()
+        self.inventory.unlink(missing_ok=True)
+
+    def _clear_leftovers(self) -> None:
+        for spool in self.path.glob(f"{SPOOL_PREFIX}*"):
+            shutil.rmtree(spool, ignore_errors=True)
+        for file in self.path.rglob(f".*{PARTIAL_SUFFIX}"):
+            file.unlink(missing_ok=True)
+
+    def read_settings(self) -> Settings:
+        file = self.path / _CONFIG
+        try:
+            written = yaml.safe_load(file.read_bytes())
+            if written.pop("format_version") > FORMAT_VERSION:
+                raise DataError(f"{file} is from a later FedLTF. Upgrade FedLTF.")
+            return Settings.from_written(written)
+        except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{file} is missing or damaged ({error!r:.200}). Name the folder of a run."
+            ) from error
+
+    def write_problems(self, problems: Sequence[Problem]) -> None:
+        write_text(self.path / "problems.csv", problems_csv(problems))
+
+    def add_round(self, metrics: Mapping[str, Any]) -> None:
+        line = json.dumps({"format_version": FORMAT_VERSION, **metrics}, allow_nan=False)
+        with (self.path / _METRICS).open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # The round's checkpoint will count on this line.
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Leave out a last line that a kill cut short."""
+        file = self.path / _METRICS
+        try:
+            return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
+        except (OSError, ValueError) as error:
+            raise DataError(f"{file} is missing or damaged. Copy it again from its run.") from error
+
+    def summary(self) -> Summary:
+        try:
+            return Summary.model_validate(self.read_summary())
+        except ValueError:
+            raise DataError(
+                f"{self.path / _SUMMARY} is missing or damaged. Copy it again, or resume the run."
+            ) from None
+
+    def write_summary(self, summary: Summary) -> None:
+        write_json(self.path / _SUMMARY, summary.model_dump(mode="json"))
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """Return None if it is missing or damaged. A resume writes it anew."""
+        try:
+            return dict(json.loads((self.path / _SUMMARY).read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def mark_ended(self, status: str, error: str | None = None) -> None:
+        """Correct the status of a run whose process could not, and clear up after it."""
+        summary = self.read_summary()
+        if summary and summary["status"] == "running" and not holder_of(self.path):
+            with suppress(OSError):  # A full disk may be why it ended, and is told already.
+                self._clear_leftovers()
+                write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
+
+    def phase_model(self, phase: str) -> Path:
+        return self.path / "checkpoints" / f"{phase}.safetensors"
+
+    def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
+        save_model(self.phase_model(phase), network, spec)
+
+    def save_result(self, network: Network, spec: ModelSpec) -> None:
+        save_model(self.path / MODEL_FILE, network, spec)
+
+
+def refuse_used_folder(path: Path) -> None:
+    if os.path.isfile(path):
+        raise SettingsError(f"output_dir={path} is a file. Name a new or empty folder.")
+    refuse_held_folder(path)
+    _refuse_earlier_run(path)
+
+
+def _refuse_earlier_run(path: Path) -> None:
+    if found := next((name for name in _ENTRIES if os.path.lexists(path / name)), None):
+        raise SettingsError(
+            f"output_dir={path} already holds a run ({found} is there). "
+            "Name another folder, or go on with that run by `fedltf resume`."
+        )
+
+
+def settings_yaml(settings: Settings) -> str:
+    content = {"format_version": FORMAT_VERSION, **settings.as_written()}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,87 @@
+"""Scores that need true labels. They are reported, and nothing in training depends on them."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize, one_hot
+
+from fedltf_core.data.dataset import NO_LABEL, Split
+from fedltf_core.data.shares import Share
+from fedltf_core.hardware import Hardware
+from fedltf_core.metrics import ClassCounts
+from fedltf_core.models import Network
+from fedltf_core.wire.weights import digest, pack
+
+_NEIGHBOURS = 10
+_WATCHED_IMAGES = 256
+
+
+def loss_samples(train: Split, shares: Mapping[str, Share]) -> dict[str, Split]:
+    """Sample the training images with right labels and those with wrong ones, if there are any."""
+    if not any(share.noise_rate for share in shares.values()):
+        return {}
+    rows, given, true, held = (
+        np.concatenate([getattr(share, column) for share in shares.values()])
+        for column in ("rows", "given_labels", "true_labels", "held_out")
+    )
+    known, watched = (given != NO_LABEL) & (true != NO_LABEL) & ~held, {}
+    for name, chosen in {"clean_loss": given == true, "corrupted_loss": given != true}.items():
+        some = np.random.default_rng(0).permutation(np.flatnonzero(known & chosen))[
+            :_WATCHED_IMAGES
+        ]
+        watched[name] = Split(train.take(rows[some]).images, given[some])
+    return watched
+
+
+class Scorer:
+    """Scores one set of images. Every score is None if it is empty."""
+
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self._images, self._labels = split.images, torch.tensor(split.labels)
+        self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
+        self._features_of: tuple[str, Tensor] | None = None
+
+    def agreement(self, network: Network) -> ClassCounts | None:
+        if (predicted := self.predicted(network)) is None:
+            return None
+        return ClassCounts.between(predicted, self._labels, network.head.out_features)
+
+    def predicted(self, network: Network) -> Tensor | None:
+        return self._logits(network).argmax(dim=1) if len(self._labels) else None
+
+    def loss(self, network: Network) -> float | None:
+        if not len(self._labels):
+            return None
+        loss = cross_entropy(self._logits(network), self._labels).item()
+        return round(loss, 4) if math.isfinite(loss) else None
+
+    def neighbour_accuracy(self, network: Network) -> float | None:
+        """Score features that have no classifier: each test image's neighbours vote."""
+        neighbours = min(_NEIGHBOURS, len(self._labels) - 1)
+        if neighbours < 1:
+            return None
+        directions = normalize(self._features(network), dim=1)
+        votes = []
+        for rows in torch.arange(len(directions)).split(1024):
+            similarity = directions[rows] @ directions.T
+            similarity[torch.arange(len(rows)), rows] = -torch.inf
+            nearest = self._labels[similarity.topk(neighbours).indices]
+            votes.append(one_hot(nearest).sum(dim=1).argmax(dim=1))
+        return ClassCounts.between(
+            torch.cat(votes), self._labels, network.head.out_features
+        ).percent
+
+    @torch.no_grad()
+    def _logits(self, network: Network) -> Tensor:
+        logits: Tensor = network.head(self._features(network).to(self._hardware.device))
+        return logits.cpu()
+
+    def _features(self, network: Network) -> Tensor:
+        """Compute the features, unless the backbone is as it was last time."""
+        backbone = digest(pack(network.backbone))
+        if self._features_of is None or self._features_of[0] != backbone:
+            self._features_of = backbone, self._hardware.outputs(network.backbone, self._images)
+        return self._features_of[1]

@@ -1,0 +1,156 @@
+"""A run's report, from the files in its folder alone."""
+
+import shlex
+
+import numpy as np
+
+from fedltf_core.events import clock
+from fedltf_core.metrics import ClassCounts
+from fedltf_core.settings.schema import Settings
+from server_app.records.narration import noise_text, told_text
+from server_app.records.run_folder import RunFolder
+from server_app.records.summary import Summary
+from server_app.report import curves, maps
+from server_app.report.canvas import Chart
+from server_app.report.diagnostics import Diagnostics
+from server_app.report.page import Section, Table, percent, write_page
+
+_PLACES_NOT_RESULTS = ("output_dir=", "pretrain.from=")
+
+
+def write_report(folder: RunFolder) -> None:
+    settings, summary, lines = folder.read_settings(), folder.summary(), folder.read_metrics()
+    found, classes = Diagnostics.of(folder), summary.classes
+    rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
+    sections = [
+        Section("", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
+        Section("Rounds", pictures=_drawn(*(draw(lines) for draw in rounds))),
+        _classes(found, summary),
+        Section("Sites", pictures=maps.site_maps(found, classes), tables=[_sites(summary)]),
+        Section("Features", pictures=[maps.tsne(each, classes) for each in found.embeddings]),
+        _cost(summary),
+        _repeat(settings),
+    ]
+    write_page(folder.path, f"FedLTF report: {summary.method}", _result(summary), sections)
+
+
+def _drawn(*pictures: Chart | None) -> list[Chart]:
+    return [each for each in pictures if each]
+
+
+def _result(summary: Summary) -> str:
+    if summary.status != "completed":
+        state = {"running": "has not finished", "interrupted": "was interrupted"}
+        return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
+    if summary.test_accuracy is not None:
+        return f"{summary.method} reached a test accuracy of {summary.test_accuracy:.2f}%."
+    if summary.holdout_agreement is not None:
+        return (
+            f"{summary.method} agrees with {summary.holdout_agreement:.2f}% of the held-out "
+            "labels, which may themselves be wrong."
+        )
+    return f"{summary.method} finished, with no test set to score it on."
+
+
+def _setting(settings: Settings, summary: Summary) -> list[str]:
+    images = sum(site.trainable for site in summary.sites)
+    sentences = [
+        f"It trained {settings.model.type} on {images:,} images of {len(summary.classes)} classes "
+        f"(data={settings.data.type}) at {len(summary.sites)} sites; "
+        f"{noise_text(settings, summary.sites)}.",
+        f"Preset {settings.preset}, seed {settings.seed}, {clock(summary.seconds)} on "
+        f"{summary.hardware}.",
+        *told_text(settings),
+    ]
+    balanced = summary.balanced_accuracy or summary.balanced_holdout_agreement
+    if balanced and summary.status == "completed":
+        sentences.insert(0, f"With every class counting alike, that is {balanced:.2f}%.")
+    # Their text may name files, which a report must not.
+    counts = {"warnings": len(summary.warnings), "resumes": len(summary.resumes)}
+    noted = [f"{kind}: {count}" for kind, count in counts.items() if count]
+    noted += ["the error"] * bool(summary.error)
+    return [" ".join(sentences), *[f"See summary.json for {'; '.join(noted)}."] * bool(noted)]
+
+
+def _phases(summary: Summary) -> Table:
+    header = ["Phase", "Rounds", "Last round", "Best round", "Holdout agreement"]
+    rows = [
+        [
+            phase.name,
+            str(phase.rounds),
+            percent(phase.test_accuracy),
+            f"{percent(phase.best_test_accuracy)} ({phase.best_round})" if phase.best_round else "",
+            percent(phase.holdout_agreement),
+        ]
+        for phase in summary.phases
+    ]
+    return Table(header, rows).without_blank_columns()
+
+
+def _classes(found: Diagnostics, summary: Summary) -> Section:
+    if found.confusion:
+        matrix = np.array(found.confusion)
+        counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
+        header = ["Class", "Test images", "Accuracy", "Precision"]
+        if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
+            texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
+    elif found.holdout:
+        counts = list(np.array(found.holdout))
+        header = ["Class", "Held out", "Agreement", "Precision"]
+        texts = ["Confusion and pictures of the features need a test set; name a data.test."]
+    else:
+        return Section("Classes")
+
+    rows = [
+        [name, f"{each['images']:,}", percent(each["accuracy"], 1), percent(each["precision"], 1)]
+        for name, each in zip(
+            summary.classes, ClassCounts(np.array(counts)).per_class(), strict=True
+        )
+    ]
+    confusion = _drawn(maps.confusion(found, summary.classes))
+    return Section("Classes", texts, confusion, [Table(header, rows)])
+
+
+def _sites(summary: Summary) -> Table:
+    def rate(value: float | None) -> str:
+        return percent(None if value is None else 100 * value, 1)
+
+    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Taken for"]
+    rows = [
+        [
+            site.name,
+            f"{site.images:,}",
+            rate(site.noise_rate),
+            rate(site.estimated_noise_rate),
+            {True: "noisy", False: "clean", None: ""}[site.judged_noisy],
+            percent(site.holdout_agreement, 1),
+            str(site.rounds_missed or ""),
+        ]
+        for site in summary.sites
+    ]
+    return Table([*header, "Holdout agreement", "Rounds missed"], rows).without_blank_columns()
+
+
+def _cost(summary: Summary) -> Section:
+    if not summary.phases:
+        return Section("Cost")
+    rows = [
+        [p.name, clock(p.seconds), f"{p.bytes_down / 1e6:,.1f} MB", f"{p.bytes_up / 1e6:,.1f} MB"]
+        for p in summary.phases
+    ]
+    texts = [
+        f"{phase.name} was taken from another run. Its cost is that run's."
+        for phase in summary.phases
+        if phase.reused_from
+    ]
+    table = Table(["Phase", "Time", "Sent to sites", "Received"], rows)
+    return Section("Cost", texts, _drawn(curves.time_by_phase(summary)), [table])
+
+
+def _repeat(settings: Settings) -> Section:
+    text = "config.yaml has every setting."
+    if settings.overrides is None:
+        return Section("Repeat it", [f"This run did not record its command. {text}"])
+    start = ["deploy", "run", "DEPLOYMENT"] if settings.runtime == "deploy" else ["run"]
+    overrides = [each for each in settings.overrides if not each.startswith(_PLACES_NOT_RESULTS)]
+    return Section("Repeat it", [text], command=shlex.join(["fedltf", *start, *overrides]))

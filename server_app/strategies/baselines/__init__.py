@@ -1,0 +1,1 @@
+"""The strategies of the methods that FedLTF is compared with."""

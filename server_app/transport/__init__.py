@@ -1,0 +1,1 @@
+"""Reaching the sites: who they are, sending orders, and checking replies."""

@@ -1,0 +1,157 @@
+"""Send messages, and hand back the replies one at a time, in the order sent, by a deadline."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.app import ArrayRecord, Error, Message, RecordDict
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
+from flwr.serverapp import Grid
+
+from fedltf_core.wire.protocol import array_bytes, models_record, read_lacking, with_frozen
+from fedltf_core.wire.weights import Weights, digest
+from server_app.transport.reply_poller import ReplyPoller
+
+SPOOL_PREFIX = ".spool-"
+NO_NODE = 0
+_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.25
+_TTL_MARGIN_SECONDS, _LONGEST_TTL_SECONDS = 60, 90 * 86400
+_GAVE_UP = 100  # No error code of Flower's.
+
+
+class FrozenInputs:
+    """Models that stay as they are for a whole phase, and so are sent only where lacking."""
+
+    def __init__(self, weights: Mapping[str, Weights]) -> None:
+        self.weights = weights
+        self.digests = {name: digest(model) for name, model in weights.items()}
+        self._records: dict[frozenset[str], ArrayRecord] = {}
+
+    def named_in(self, content: RecordDict, attach: Iterable[str] = ()) -> RecordDict:
+        names = frozenset(attach) & frozenset(self.weights)
+        if names not in self._records:  # One copy serves the messages of all sites.
+            self._records[names] = models_record(
+                {name: self.weights[name] for name in sorted(names)}
+            )
+        return with_frozen(content, self.digests, self._records[names])
+
+
+@dataclass
+class _Request:
+    site: str
+    message: Message
+    pending_id: str | None = None
+    resent: bool = False
+    spooled: Path | None = None
+
+
+class Exchange:
+    """Holds one reply in memory at a time. One that comes before its turn waits on disk.
+
+    Replies are fetched by the id of their message, so a late one can never enter a later round.
+
+    Args:
+        window: How many messages may be under way at once.
+        remote: Whether the nodes are other machines, whose uploads can stall.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        spool_parent: Path | None,
+        *,
+        window: float = math.inf,
+        remote: bool = False,
+    ) -> None:
+        self.grid = grid
+        self.spool_parent = spool_parent
+        self.bytes_up = self.bytes_down = 0
+        self._window = window
+        self._background = ReplyPoller(grid) if remote else None
+        self._delivered: set[tuple[str, str]] = set()
+        self._frozen, self._deadline = FrozenInputs({}), math.inf
+
+    def replies(
+        self,
+        messages: Iterable[tuple[str, Message]],
+        frozen: FrozenInputs | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Message]:
+        """Yield exactly one reply for each site's message: an error if it gave none in time."""
+        self._frozen = frozen or FrozenInputs({})
+        self._deadline = time.monotonic() + (timeout or math.inf)
+        requests = [_Request(site, message) for site, message in messages]
+        with tempfile.TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.spool_parent) as spool:
+            for turn, request in enumerate(requests):
+                reply = self._await(request, requests[turn:], Path(spool))
+                if reply is None and request.message.metadata.dst_node_id == NO_NODE:
+                    reply = _error(request, "it is not connected")
+                yield reply or _error(request, f"no reply within {timeout:g} s")
+        if self._background:
+            self._background.abandon()
+
+    def _await(self, request: _Request, remaining: list[_Request], spool: Path) -> Message | None:
+        if request.spooled:
+            content = request.spooled.read_bytes()
+            request.spooled.unlink()
+            return message_from_proto(MessageProto.FromString(content))
+        sendable = [each for each in remaining if each.message.metadata.dst_node_id != NO_NODE]
+        while sendable and sendable[0] is request and time.monotonic() < self._deadline:
+            waiting = [each for each in sendable if not each.spooled]
+            under_way = waiting[: int(min(self._window, len(waiting)))]
+            for each in under_way:
+                if each.pending_id is None:
+                    self._push(each, self._undelivered(each.site))
+            if (reply := self._take(request)) is not None:
+                return reply
+            for each in under_way[1:]:
+                if (early := self._take(each)) is not None:
+                    each.spooled = spool / str(id(each))
+                    each.spooled.write_bytes(message_to_proto(early).SerializeToString())
+                    del early
+            time.sleep(_REMOTE_POLL_SECONDS if self._background else _POLL_SECONDS)
+        return None
+
+    def _undelivered(self, site: str) -> list[str]:
+        digests = self._frozen.digests
+        names = [name for name in digests if (site, digests[name]) not in self._delivered]
+        self._delivered.update((site, digests[name]) for name in names)
+        return names
+
+    def _push(self, request: _Request, attach: Iterable[str]) -> None:
+        content = self._frozen.named_in(request.message.content, attach)
+        self.bytes_down += array_bytes(content)
+        sent = request.message.metadata
+        # Expiry is no deadline, but it spares a site that comes back the orders that it missed.
+        left = max(0, self._deadline - time.monotonic())
+        ttl = min(_LONGEST_TTL_SECONDS, left + _TTL_MARGIN_SECONDS)
+        message = Message(
+            content, sent.dst_node_id, sent.message_type, ttl=ttl, group_id=sent.group_id
+        )
+        request.pending_id = next(iter(self.grid.push_messages([message])), None) or ""
+
+    def _take(self, request: _Request) -> Message | None:
+        if not request.pending_id:
+            return _error(request, "Flower did not accept the message")
+        if self._background:
+            reply = self._background.pull(request.pending_id)
+        else:
+            reply = next(iter(self.grid.pull_messages([request.pending_id])), None)
+        if reply is None or time.monotonic() > self._deadline:
+            return None
+        if reply.has_error():
+            return reply
+        if (lacking := read_lacking(reply.content)) and not request.resent:
+            request.resent = True
+            self._push(request, lacking)
+            return self._take(request)
+        self.bytes_up += array_bytes(reply.content)
+        return reply
+
+
+def _error(request: _Request, reason: str) -> Message:
+    return Message(Error(_GAVE_UP, reason), reply_to=request.message)

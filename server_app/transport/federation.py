@@ -1,0 +1,39 @@
+"""What the phases of a run share, and the rule on how many sites must answer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedltf_core.fingerprint import code_fingerprint
+from fedltf_core.models import ModelSpec, Network
+from fedltf_core.settings.schema import Settings
+from fedltf_core.wire.protocol import Order
+from server_app.transport.site_registry import Site, SiteRegistry
+
+
+@dataclass
+class Federation:
+    """Each phase takes `network` as the one before left it."""
+
+    settings: Settings
+    model: ModelSpec
+    network: Network
+    sites: list[Site]
+    registry: SiteRegistry
+    run_id: str
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.output_dir
+
+    def order(self, task: str, site: Site, **details: Any) -> Order:
+        return Order(
+            task=task,
+            site=site.name,
+            settings=self.settings,
+            model=self.model,
+            run_id=self.run_id,
+            code=code_fingerprint(),
+            data_digest=site.data_digest,
+            **details,
+        )

@@ -1,0 +1,85 @@
+"""The server trusts no reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedltf_core.wire.codecs import Bf16DeltaCodec
+from fedltf_core.wire.protocol import Report, read_report
+
+ValueT = TypeVar("ValueT")
+Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
+
+_NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
+
+
+class RefusedReply(Exception):  # noqa: N818
+    """Says why a reply cannot count."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a reply must hold. Models are keyed `name/dtype`, as they travel.
+
+    `halvings` has those that come in half precision.
+    """
+
+    images: int | None
+    models: Mapping[str, Form] = field(default_factory=dict)
+    statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    halvings: Mapping[str, Bf16DeltaCodec] = field(default_factory=dict)
+
+
+def error_text(reply: Message) -> str:
+    reason = reply.error.reason or ""
+    if reply.error.code == _NODE_GONE:
+        return "its node went offline"
+    if reply.error.code == _PROCESS_CRASHED:
+        return "its process died, perhaps for lack of memory"
+    if "ray.exceptions." in reason and any(word in reason for word in ("Actor", "OutOfMemory")):
+        return "its Ray worker died, perhaps for lack of memory (try a lower ray.workers)"
+    lines = reason.strip().splitlines()
+    return f"{lines[-1]:.500}" if lines else f"Flower error {reply.error.code}"
+
+
+def checked_report(reply: Message, expected: Expected) -> Report:
+    if reply.has_error():
+        raise RefusedReply(error_text(reply))
+    try:
+        report = read_report(reply.content)
+    except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
+        raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
+    if expected.images not in (None, report.images):
+        raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
+    if halvings := expected.halvings:
+        _check(_by_key(report.models), _by_key({name: h.forms() for name, h in halvings.items()}))
+        report.models = {name: h.restored(report.models[name]) for name, h in halvings.items()}
+    _check(_by_key(report.models), expected.models)
+    _check(
+        report.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
+    )
+    return report
+
+
+def _by_key(models: Mapping[str, Mapping[str, ValueT]]) -> dict[str, ValueT]:
+    return {f"{name}/{dtype}": x for name, parts in models.items() for dtype, x in parts.items()}
+
+
+def _check(arrays: Mapping[str, NDArray[Any]], forms: Mapping[str, Form]) -> None:
+    if arrays.keys() != forms.keys():
+        raise RefusedReply(f"the reply holds {sorted(arrays)}, not {sorted(forms)}")
+    for name, array in arrays.items():
+        if (array.shape, str(array.dtype)) != forms[name]:
+            shape, dtype = forms[name]
+            raise RefusedReply(
+                f"{name} is {array.dtype} of shape {array.shape}, not {dtype} of shape {shape}"
+            )
+        if not np.isfinite(array).all():
+            raise RefusedReply(
+                f"{name.partition('/')[0]} has non-finite values, so training diverged; "
+                "lower this phase's lr"
+            )

@@ -1,0 +1,58 @@
+"""What can be shown of the GPU path without a GPU, on PyTorch's meta device.
+
+It holds no values, so a step that reads one back, and would wait for a GPU, fails there. So does
+one that mixes devices.
+"""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from client_app import job as jobs
+from client_app.tasks import TASKS
+from fedltf_core.hardware import Hardware
+from fedltf_core.training import loop
+from tests.support.runs import EIGHT_PX
+
+
+class RoundOver(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("task", "overrides"),
+    [
+        ("byol", ("pretrain.max_batches=null",)),
+        ("simclr", ("ssl=simclr", "pretrain.max_batches=null")),
+        ("moco_v2", ("ssl=moco_v2", "pretrain.max_batches=null")),
+        ("supervised", ("method=fedavg",)),
+        ("fedlsr", ("method=fedlsr",)),
+        ("corrected", ("method=fedltf_plus", "finetune.max_batches=null")),
+    ],
+)
+def test_no_training_step_waits_for_the_device(train, monkeypatch, task, overrides):
+    honest, steps = TASKS[task], []
+
+    def checked(module, batch_loss, *, rows_on, **details):
+        def noted(rows):
+            steps.append(rows.device.type)
+            return batch_loss(rows)
+
+        with pytest.raises(RuntimeError, match="meta tensors") as caught:
+            loop.train_locally(module, noted, rows_on=rows_on, **details)
+        assert "torch.stack(sums)" in str(caught.traceback[1])  # The round's one read.
+        raise RoundOver
+
+    def on_meta(job):
+        monkeypatch.setattr(jobs, "train_locally", checked)
+        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # Meta has none.
+        job.hardware = Hardware(torch.device("meta"), bf16=False)
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, task, on_meta)
+    with pytest.raises(RoundOver):
+        train(EIGHT_PX, *overrides)
+
+    assert steps
+    assert set(steps) == {"meta"}
