@@ -26,7 +26,7 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
+_LAZY_MODULES = {
     "run": "api",
     "resume": "api",
     "RunResult": "api",
@@ -37,6 +37,6 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `fedltf --help` does not wait for PyTorch.
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'fedltf' has no attribute {name!r}")
-    return getattr(import_module(f"fedltf.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fedltf.{_LAZY_MODULES[name]}"), name)

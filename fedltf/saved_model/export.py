@@ -17,9 +17,11 @@ from fedltf_core.storage.files import FORMAT_VERSION
 from fedltf_core.storage.model_file import read_model
 
 
-def export_model(model: Path, form: str, out: Path) -> None:
-    if form.lower() != "onnx":
-        raise SettingsError(f"There is no --format {form}. {suggestion(form, ['onnx'])}")
+def export_model(model: Path, file_format: str, out: Path) -> None:
+    if file_format.lower() != "onnx":
+        raise SettingsError(
+            f"There is no --format {file_format}. {suggestion(file_format, ['onnx'])}"
+        )
     refuse_precious(out, ".onnx")
     network, spec = read_model(model)
     import_extra("onnxscript", "onnx")

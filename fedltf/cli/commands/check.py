@@ -1,0 +1,93 @@
+"""`fedltf check`: what the data holds, and what is wrong with it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedltf.cli.arguments import Overrides
+from fedltf.cli.exits import exit_codes
+from fedltf_core.errors import DataError
+from fedltf_core.events import listening, printable, table
+
+_MAX_COLUMNS = 12
+
+
+def check(
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Count the data's images by site and class, and list its problems. Trains nothing."""
+    with exit_codes():
+        _check_data(overrides or [], as_json=as_json)
+
+
+def _check_data(overrides: Sequence[str], *, as_json: bool) -> None:
+    """Print the findings. After that, raise DataError if a run would refuse the data."""
+    from fedltf.display import Display
+    from fedltf_core.data.checks import check_dataset, per_class
+    from fedltf_core.data.dataset import NO_LABEL
+    from fedltf_core.data.sources import load_dataset
+    from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
+    from fedltf_core.storage.files import FORMAT_VERSION
+
+    settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
+    with Display(quiet=as_json) as display, listening(display.show_progress):
+        dataset = load_dataset.__wrapped__(settings.data)
+    checked = check_dataset(dataset, settings)
+    findings: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "classes": list(dataset.classes),
+        "sites": [
+            {
+                "name": name,
+                "images": len(share.rows),
+                "per_class": per_class(share.given_labels, dataset.classes),
+                "unlabelled": int((share.given_labels == NO_LABEL).sum()),
+            }
+            for name, share in checked.shares.items()
+        ],
+        "test": {
+            "images": len(dataset.test),
+            "per_class": per_class(dataset.test.labels, dataset.classes),
+        },
+        "preprocessing": vars(dataset.preprocessing),
+        "problems": [{"path": each.path, "problem": each.problem} for each in checked.problems],
+        "notes": list(dataset.findings.notes),
+        "warnings": checked.warnings,
+    }
+    print(json.dumps(findings, indent=2) if as_json else printable(_as_text(findings)))
+    if checked.refusal:
+        raise DataError(checked.refusal)
+
+
+def _as_text(findings: dict[str, Any]) -> str:
+    """Lay out the counts, a column for each site, and then the notes and the problems."""
+    columns = [
+        *findings["sites"],
+        *([{**findings["test"], "name": "(test)"}] if findings["test"]["images"] else []),
+    ]
+    blocks = []
+    for start in range(0, len(columns), _MAX_COLUMNS):
+        block = columns[start : start + _MAX_COLUMNS]
+        rows = [
+            [name, *(each["per_class"][name] for each in block)] for name in findings["classes"]
+        ]
+        if any(each.get("unlabelled") for each in block):
+            rows.append(["(no label)", *(each.get("unlabelled", 0) for each in block)])
+        rows.append(["(all)", *(each["images"] for each in block)])
+        blocks.append(table(["Class", *(each["name"] for each in block)], rows))
+    preprocessing = findings["preprocessing"]
+    white, colour = preprocessing["white_level"], preprocessing["channels"] != 1
+    depth = f"; {white} is white in images of over 8 bits" if white else ""
+    lines = [
+        f"Images become {preprocessing['image_size']} px {'colour' if colour else 'grey'} "
+        f"squares ({preprocessing['fit']}){depth}.",
+        *findings["notes"],
+        *(f"Warning: {warning}" for warning in findings["warnings"]),
+    ]
+    problems = [f"{each['path']}: {each['problem']}" for each in findings["problems"]]
+    heading = f"Problems: {len(problems):,}" if problems else "No problems found."
+    return "\n\n".join([*blocks, "\n".join(lines), "\n".join([heading, *problems])])

@@ -1,0 +1,26 @@
+"""`fedltf predict`: label image files with a trained model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedltf.cli.arguments import Model
+from fedltf.cli.exits import exit_codes
+
+
+def predict(
+    model: Model,
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="CSV", help="Write the table here instead of printing it."),
+    ] = None,
+) -> None:
+    """Label images with a trained model. Columns: path, label, confidence."""
+    with exit_codes():
+        from fedltf.saved_model.predict import predict_files
+
+        predict_files(model, paths, out)

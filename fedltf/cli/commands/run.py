@@ -1,0 +1,52 @@
+"""`fedltf run`: train with the settings that the overrides give."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedltf.cli.arguments import Overrides
+from fedltf.cli.exits import exit_codes
+from fedltf_core.events import printable
+
+
+def run(
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print the resolved settings and phases; train nothing."),
+    ] = False,
+) -> None:
+    """Train. With no overrides: FedLTF on the bundled sample, half its labels wrong."""
+    with exit_codes():
+        if dry_run:
+            print(_describe_run(overrides or []))
+        else:
+            from fedltf import api
+
+            api.run(*(overrides or []))
+
+
+def _describe_run(overrides: Sequence[str]) -> str:
+    """Make a run's checks, short of a download, and leave no run folder."""
+    from fedltf_core.settings.resolve import resolve_settings
+
+    # Before PyTorch is loaded, so that a typo is refused at once.
+    settings = resolve_settings(overrides, base_dir=Path.cwd())
+    from fedltf_core.data.sources import load_dataset, must_fetch
+    from server_app.planning.plan_text import phases_text, plan_text
+    from server_app.planning.preflight import check_machine, preflight
+    from server_app.records.run_folder import settings_yaml
+
+    if fetched := must_fetch(settings):
+        check_machine(settings)
+        text = f"{phases_text(settings)}\n\nThe run would download {fetched} first.\n"
+    else:
+        try:
+            plan = preflight(settings)
+        finally:
+            load_dataset.cache_clear()
+        settings = plan.settings
+        text = plan_text(plan) + "".join(f"Warning: {each}\n" for each in plan.warnings)
+    return printable(f"{settings_yaml(settings)}\n{text}\nDry run: nothing was trained.")
