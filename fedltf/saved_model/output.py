@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from fedltf_core.errors import DataError
-from fedltf_core.images.files import IMAGE_SUFFIXES
+from fedltf_core.images.formats import SUPPORTED_SUFFIXES
 from fedltf_core.storage.files import replacing
 
 
 def refuse_precious(out: Path, suffix: str) -> None:
-    if out.suffix.lower() in {*IMAGE_SUFFIXES, ".safetensors"}:
+    if out.suffix.lower() in {*SUPPORTED_SUFFIXES, ".safetensors"}:
         raise DataError(f"--out {out} names an image or a model. Name a {suffix} file.")
 
 

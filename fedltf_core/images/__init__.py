@@ -1,1 +1,1 @@
-"""Finding, decoding and augmenting images."""
+"""Finding, decoding and augmenting images. A new image format starts in formats.py."""

@@ -5,19 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedltf_core.errors import DataError, readable_paths
+from fedltf_core.images.formats import (
+    SUPPORTED_NAMES,
+    SUPPORTED_SUFFIXES,
+    format_by_signature,
+    format_by_suffix,
+    unsupported_format,
+)
 
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")
-IMAGE_SUFFIXES = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-}  # fmt: skip
-UNSUPPORTED = {
-    ".dcm": "DICOM", ".dicom": "DICOM", ".nii": "NIfTI", ".heic": "HEIC", ".heif": "HEIC",
-    ".avif": "AVIF", ".jp2": "JPEG 2000", ".jxl": "JPEG XL", ".svg": "SVG", ".psd": "Photoshop",
-    ".ppm": "Netpbm", ".pgm": "Netpbm", ".dng": "Camera raw", ".cr2": "Camera raw",
-    ".nef": "Camera raw", ".arw": "Camera raw",
-}  # fmt: skip
-
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -32,15 +27,17 @@ def image_files(paths: Iterable[Path]) -> list[Path]:
         readable = [file for file in found if file == path or not unsupported_format(file)]
         if not readable:
             others = f" {unsupported_format(found[0])} is not supported." if found else ""
-            raise DataError(
-                f"{path} holds no {', '.join(FORMATS)} image.{others} Give a folder that does."
-            )
+            formats = ", ".join(SUPPORTED_NAMES)
+            raise DataError(f"{path} holds no {formats} image.{others} Give a folder that does.")
         files += readable
     return files
 
 
 def images_under(root: Path, *, without: Path | None = None) -> Iterator[str]:
-    """Yield the POSIX path from `root` of everything that is meant as an image."""
+    """Yield the POSIX path from `root` of everything that is meant as an image.
+
+    That includes damaged files and unsupported formats. The folder `without` is not entered.
+    """
 
     def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(folder)
@@ -58,41 +55,14 @@ def images_under(root: Path, *, without: Path | None = None) -> Iterator[str]:
 
 
 def is_clutter(name: str) -> bool:
+    """Say whether a name is hidden, or one that an operating system leaves in folders."""
     return name.startswith(".") or name.casefold() in _CLUTTER
 
 
-def unsupported_format(file: str | os.PathLike[str]) -> str | None:
-    """Name the format of an image that we know and cannot read."""
-    suffix = _suffix(file)
-    if suffix in UNSUPPORTED:
-        return UNSUPPORTED[suffix]
-    return "DICOM" if suffix not in IMAGE_SUFFIXES and is_dicom(file) else None
-
-
-def is_dicom(file: str | os.PathLike[str]) -> bool:
-    return _first_bytes(file)[128:] == b"DICM"
-
-
 def _meant_as_image(file: str) -> bool:
-    suffix = _suffix(file)
-    if suffix in IMAGE_SUFFIXES or suffix in UNSUPPORTED:
+    if format_by_suffix(file):
         return True
-    if any(each in os.path.basename(file).lower() for each in IMAGE_SUFFIXES):
+    if any(each in os.path.basename(file).lower() for each in SUPPORTED_SUFFIXES):
         return False  # A backup or a cut download, such as a.jpg_original or a.png.part.
     # Scanners and downloads leave files without a telling name.
-    start = _first_bytes(file)
-    return start.startswith(_SIGNATURES) or start[8:12] == b"WEBP" or start[128:] == b"DICM"
-
-
-def _suffix(file: str | os.PathLike[str]) -> str:
-    return os.path.splitext(os.fspath(file).lower().replace(".nii.gz", ".nii"))[1]
-
-
-def _first_bytes(file: str | os.PathLike[str]) -> bytes:
-    if not os.path.isfile(file):  # Opening a pipe would wait for ever.
-        return b""
-    try:
-        with open(file, "rb") as stream:
-            return stream.read(132)
-    except OSError:
-        return b""
+    return format_by_signature(file) is not None

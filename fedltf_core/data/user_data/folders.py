@@ -16,7 +16,8 @@ from fedltf_core.data.user_data.listing import (
     require_folder,
 )
 from fedltf_core.errors import DataError
-from fedltf_core.images.files import FORMATS, images_under, is_clutter
+from fedltf_core.images.files import images_under, is_clutter
+from fedltf_core.images.formats import SUPPORTED_NAMES
 from fedltf_core.names import format_names, name_key, tidy
 from fedltf_core.settings.schema import DataSettings
 
@@ -173,7 +174,7 @@ def _tree(settings: DataSettings) -> _Tree:
         )
     if not tree.folders:
         raise DataError(
-            f"{root} holds no class folder with a {', '.join(FORMATS)} image. "
+            f"{root} holds no class folder with a {', '.join(SUPPORTED_NAMES)} image. "
             "Name a folder that does."
         )
     return tree

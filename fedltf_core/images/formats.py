@@ -1,0 +1,85 @@
+"""The table of image formats, and how a file is matched to one.
+
+To support another format, give it a row here that names its reader. One that Pillow cannot open
+also needs a module in readers/.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+FilePath = str | os.PathLike[str]
+
+_HEADER_BYTES = 132
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """One file format.
+
+    Attributes:
+        name: As messages give it. For a format that Pillow reads, it is Pillow's name.
+        suffixes: In lower case.
+        signature: A regular expression for the start of a file, if that tells the format.
+        reader: A key of `readers.READERS`. A format without one is known but unsupported, so its
+            files are reported instead of being passed over.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    signature: bytes | None = None
+    reader: str | None = None
+
+
+FORMATS = (
+    ImageFormat("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", "pillow"),
+    ImageFormat("PNG", (".png",), rb"\x89PNG", "pillow"),
+    ImageFormat("BMP", (".bmp",), None, "pillow"),  # Any text may start with its "BM".
+    ImageFormat("GIF", (".gif",), rb"GIF8", "pillow"),
+    ImageFormat("TIFF", (".tif", ".tiff"), rb"II\*\x00|MM\x00\*", "pillow"),
+    ImageFormat("WEBP", (".webp",), rb".{8}WEBP", "pillow"),
+    ImageFormat("DICOM", (".dcm", ".dicom"), rb".{128}DICM"),
+    ImageFormat("NIfTI", (".nii",)),
+    ImageFormat("HEIC", (".heic", ".heif")),
+    ImageFormat("AVIF", (".avif",)),
+    ImageFormat("JPEG 2000", (".jp2",)),
+    ImageFormat("JPEG XL", (".jxl",)),
+    ImageFormat("SVG", (".svg",)),
+    ImageFormat("Photoshop", (".psd",)),
+    ImageFormat("Netpbm", (".ppm", ".pgm")),
+    ImageFormat("Camera raw", (".dng", ".cr2", ".nef", ".arw")),
+)
+
+SUPPORTED_NAMES = tuple(each.name for each in FORMATS if each.reader)
+SUPPORTED_SUFFIXES = {suffix for each in FORMATS if each.reader for suffix in each.suffixes}
+_BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes}
+
+
+def format_by_suffix(file: FilePath) -> ImageFormat | None:
+    name = os.fspath(file).lower().replace(".nii.gz", ".nii")
+    return _BY_SUFFIX.get(os.path.splitext(name)[1])
+
+
+def format_by_signature(file: FilePath) -> ImageFormat | None:
+    """Match a file's first bytes. The later row wins: a DICOM file may begin as a TIFF."""
+    header = _header(file)
+    for each in reversed(FORMATS):
+        if each.signature and re.match(each.signature, header, re.DOTALL):
+            return each
+    return None
+
+
+def unsupported_format(file: FilePath) -> str | None:
+    """Name a file's format, if it is one that is known and cannot be read."""
+    known = format_by_suffix(file) or format_by_signature(file)
+    return known.name if known and not known.reader else None
+
+
+def _header(file: FilePath) -> bytes:
+    if not os.path.isfile(file):  # Opening a pipe would wait for ever.
+        return b""
+    try:
+        with open(file, "rb") as stream:
+            return stream.read(_HEADER_BYTES)
+    except OSError:
+        return b""

@@ -1,0 +1,30 @@
+"""Images that a caller gives as NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedltf_core.errors import DataError
+from fedltf_core.images.readers.bit_depth import FULL_16_BIT, to_uint8
+
+
+def from_array(array: NDArray[Any], white_level: int | None) -> Image.Image:
+    """Convert an array of shape (height, width), with channels first, last or not at all.
+
+    Floats run from 0 to 1 and uint16 to `white_level`; other integers must lie from 0 to 255.
+    """
+    if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    deep = array.dtype == np.uint16
+    largest = 1 if array.dtype.kind in "fb" else FULL_16_BIT if deep else 255
+    shaped = array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4)))
+    if not (shaped and array.dtype.kind in "fbiu" and 0 <= array.min() <= array.max() <= largest):
+        raise DataError(
+            f"A {array.dtype} array of shape {array.shape} is not an image. Give height x width, "
+            "with or without 1, 3 or 4 channels, as uint8, uint16, or floats from 0 to 1."
+        )
+    return Image.fromarray(to_uint8(array, white=white_level if deep and white_level else largest))
