@@ -16,7 +16,8 @@ def code_fingerprint(
     content = hashlib.sha256()
     for package in packages:
         files = {file.relative_to(root).as_posix(): file for file in (root / package).rglob("*.py")}
-        for name in sorted(files):
+        # A wheel has conf/ inside the core. A method's file there has a digest of its own.
+        for name in sorted(name for name in files if not name.startswith("fedltf_core/conf/")):
             content.update(name.encode() + files[name].read_bytes().replace(b"\r\n", b"\n"))
     return content.hexdigest()[:12]
 

@@ -22,7 +22,8 @@ from fedltf_core.settings.schema import Settings
 from server_app.launch import Launch, run_method
 from server_app.records.run_folder import RunFolder
 
-_WINDOW = 64  # More simulated sites at once would only queue, each with a copy of the model.
+# Messages under way at once. More would only queue, each with a copy of the model.
+_WINDOW = 64
 
 app = ServerApp()
 
@@ -50,6 +51,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _launch(config: UserConfig, *, deployed: bool) -> Launch:
+    """Resolve the settings of a new or resumed run from Flower's run config."""
     text = str(config.get("overrides", ""))
     try:
         overrides = shlex.split(text)
@@ -94,8 +96,10 @@ def _settings_under_flwr_run(overrides: list[str], *, deployed: bool) -> Setting
     given = split_overrides(overrides)
     if given.get("runtime", "ray") != "ray":
         raise SettingsError("runtime cannot affect `flwr run`. Drop it, or use `fedltf run`.")
-    if ours := [key for key in given if key.startswith("ray.")]:
-        raise SettingsError(f"{ours[0]} cannot affect `flwr run`. Use `fedltf run runtime=ray`.")
+    if ray_keys := [key for key in given if key.startswith("ray.")]:
+        raise SettingsError(
+            f"{ray_keys[0]} cannot affect `flwr run`. Use `fedltf run runtime=ray`."
+        )
     base_dir = Path.cwd()
     if code_fingerprint(base_dir) != code_fingerprint():
         for key in PATH_KEYS:

@@ -8,9 +8,12 @@ import zipfile
 
 import pytest
 from flwr.cli.build import build_fab_from_disk
+from hatchling.builders.wheel import WheelBuilder
 
 import fedltf
 from fedltf.runtimes.staging import BUNDLED
+from fedltf_core.fingerprint import code_fingerprint
+from fedltf_core.settings.catalogue import CONF_DIR
 from tests.support.runs import (
     EIGHT_PX,
     ROOT,
@@ -49,7 +52,7 @@ def test_there_is_one_version():
 @pytest.mark.slow
 def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
     def succeeds(*arguments, cwd=tmp_path):
-        result = command(*arguments, cwd=cwd)
+        result = command(*arguments, cwd=cwd, PYTHONPATH="")
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -75,3 +78,25 @@ def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
     assert (packages / "fedltf/compare/published.csv").is_file()
     assert same_weights(weights_of(tmp_path / "cli"), weights_of(tmp_path / "api"))
     assert 0 < metrics_of(tmp_path / "cli")[-1]["belief"] < 1
+
+    assert not (packages / "conf").exists()
+    stage = (
+        "import sys; from pathlib import Path; from fedltf.runtimes.staging import stage_app\n"
+        "from fedltf_core.settings.resolve import resolve_settings\n"
+        "stage_app(Path(sys.argv[1]), resolve_settings(sys.argv[2:], base_dir=Path.cwd()), {})"
+    )
+    succeeds(python, "-c", stage, "plain")
+    succeeds(python, "-c", stage, "plugin", *job)
+    assert (tmp_path / "plugin/conf/method/gce.py").is_file()
+    assert not (tmp_path / "plugin/fedltf_core/conf").exists()
+    shutil.copy(tmp_path / "plugin/conf/method/gce.py", packages / "fedltf_core/conf/method")
+    roots = (ROOT, packages, tmp_path / "plain", tmp_path / "plugin")
+    assert len({code_fingerprint(root) for root in roots}) == 1
+
+
+def test_an_editable_install_is_only_a_path_to_the_checkout(tmp_path):
+    wheel = next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["editable"]))
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if ".dist-info/" not in name)
+        assert (name, archive.read(name).decode()) == ("_fedltf.pth", str(ROOT))
+    assert CONF_DIR == ROOT / "conf"

@@ -12,9 +12,9 @@ from fedltf.compare.published import key_of, published_figures
 from fedltf.compare.values import same_value, split_values
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
-from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.tree import leaves
 
 # What may differ from an experiment's own run without making it another experiment.
 _INCIDENTAL = (

@@ -18,6 +18,7 @@ AUTHORITY_DAYS, SERVER_DAYS = 3650, 365
 
 
 def make_authority(folder: Path) -> None:
+    """Write ca.key and the self-signed ca.crt."""
     key = ec.generate_private_key(ec.SECP256R1())
     usage = x509.KeyUsage(
         *(False, False, False, False, False),
@@ -65,6 +66,7 @@ def make_node_key(file: Path) -> bytes:
 
 
 def read_public_key(file: Path) -> bytes:
+    """Return an ECDSA key in OpenSSH's form without its comment, so that keys can be compared."""
     try:
         key = serialization.load_ssh_public_key(file.read_bytes().strip())
         if not isinstance(key, ec.EllipticCurvePublicKey):

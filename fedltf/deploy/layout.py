@@ -24,7 +24,7 @@ FileT = TypeVar("FileT", bound=BaseModel)
 
 
 class ServerFile(BaseModel):
-    """server.toml"""
+    """server.toml. Sites connect to `host` and `port`; `control_port` is on loopback only."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -62,6 +62,8 @@ class SiteFile(BaseModel):
 
 @dataclass(frozen=True)
 class ServerFolder:
+    """The server's part of a deployment: server.toml, certificates and the sites' public keys."""
+
     path: Path
 
     @classmethod
@@ -77,6 +79,7 @@ class ServerFolder:
 
     @property
     def authority(self) -> Path:
+        """The CA certificate, which signed the server's."""
         return self.path / "ca.crt"
 
     @property
@@ -92,6 +95,7 @@ class ServerFolder:
 
 
 def read_toml(file: Path, kind: type[FileT]) -> FileT:
+    """Read and validate server.toml or site.toml; raise a DataError that names any fault."""
     try:
         content: dict[str, Any] = tomllib.loads(file.read_text(encoding="utf-8-sig"))
         if content.pop("format_version", DEPLOYMENT_FORMAT) != DEPLOYMENT_FORMAT:
@@ -110,6 +114,7 @@ def read_toml(file: Path, kind: type[FileT]) -> FileT:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Split HOST, HOST:PORT or [IPV6]:PORT into host and port."""
     match = _ADDRESS.fullmatch(address.lower())
     port = int(match["port"] or DEFAULT_PORT) if match else 0
     if not match or not 0 < port < 65536 or match["name"] == "0.0.0.0":

@@ -19,6 +19,7 @@ _NODE_ID = re.compile(r'"node-id": "?(\d+)')
 
 
 def serve(folder: Path) -> None:
+    """Run the SuperLink and nginx until interrupted, and start both again if either stops."""
     server = ServerFolder.of(folder)
     settings = server.read()
     if not shutil.which(program("nginx")):
@@ -56,7 +57,7 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
         control = FlowerCli.create(
             path / "run" / "control", settings.control_port, server.authority
         )
-        registry = _Registry(server, control)
+        registry = _NodeRegistry(server, control)
         registry.update()
         nginx_command = ["nginx", "-e", "stderr", "-p", str(path), "-c", str(path / "nginx.conf")]
         stack.callback(stop_gently, nginx := start(nginx_command, environment, empty))
@@ -71,7 +72,7 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
             registry.update()
 
 
-class _Registry:
+class _NodeRegistry:
     """Keeps the SuperLink's nodes the same as the files in keys/."""
 
     def __init__(self, server: ServerFolder, control: FlowerCli) -> None:

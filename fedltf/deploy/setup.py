@@ -15,6 +15,7 @@ from fedltf_core.names import name_key, tidy
 
 
 def init_deployment(folder: Path, address: str, sites: Sequence[str], control_port: int) -> str:
+    """Write the server's folder and one for each site, and return the steps to take next."""
     host, port = split_address(address)
     if port == control_port:
         raise SettingsError(
@@ -39,28 +40,30 @@ def init_deployment(folder: Path, address: str, sites: Sequence[str], control_po
         _write(server.path / "server.toml", templates.server_toml(settings))
         _write(server.path / "nginx.conf", templates.nginx_conf(settings))
         _write_starters(server.path, "server", "FedLTF server", server.path, getpass.getuser())
-        handouts = [_write_site(server, name, key) for name, key in new.items()]
+        site_lines = [_write_site(server, name, key) for name, key in new.items()]
     return "\n".join(
         [
             f"1. Here, open port {port} and start {server.path / 'start.sh'}",
             "2. Send each site its folder, privately. There, run: ./start.sh /path/to/images",
-            *handouts,
+            *site_lines,
             f"3. Here, train: fedltf deploy run {shlex.quote(str(folder))}",
         ]
     )
 
 
 def add_sites(folder: Path, sites: Sequence[str]) -> str:
+    """Write a folder for each new site, given as NAME or NAME=KEY, and return what to do next."""
     server = ServerFolder.of(folder)
     new = _new_sites(sites, server)
     with _writing(folder):
-        handouts = [_write_site(server, name, key) for name, key in new.items()]
+        site_lines = [_write_site(server, name, key) for name, key in new.items()]
     return "\n".join(
-        ["Send each site its folder, privately. It takes part from the next run.", *handouts]
+        ["Send each site its folder, privately. It takes part from the next run.", *site_lines]
     )
 
 
 def renew_certificate(folder: Path) -> str:
+    """Sign a new server certificate with the same CA, and return what to do next."""
     server = ServerFolder.of(folder)
     with _writing(folder):
         certificates.make_server_certificate(server.path, server.read().host)
@@ -80,7 +83,7 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     for site in sites:
         name, equals, file = site.partition("=")
         require_site_name(name := tidy(name))
-        if name_key(name) not in names and (left := _handout(server, name)).exists():
+        if name_key(name) not in names and (left := _site_folder(server, name)).exists():
             raise SettingsError(f"{left} is left from an earlier site. Move it away first.")
         if name_key(name) in names:
             raise SettingsError(f"There is already a site {name}. Give each a name of its own.")
@@ -94,19 +97,20 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     return new
 
 
-def _handout(server: ServerFolder, name: str) -> Path:
+def _site_folder(server: ServerFolder, name: str) -> Path:
     return server.path.parent / "sites" / name
 
 
-def _write_site(server: ServerFolder, name: str, own_key: bytes | None) -> str:
-    folder = _handout(server, name)
+def _write_site(server: ServerFolder, name: str, public_key: bytes | None) -> str:
+    """Write a site's folder, with a new private key unless it brought a public one."""
+    folder = _site_folder(server, name)
     folder.mkdir(mode=0o700, parents=True)
     shutil.copy(server.authority, folder)
     _write(folder / "site.toml", templates.site_toml(name, server.read()))
     _write_starters(folder, "site", f"FedLTF site {name}", Path("/opt/fedltf", name), "fedltf")
-    public = own_key or certificates.make_node_key(folder / "node.key")
+    public = public_key or certificates.make_node_key(folder / "node.key")
     _write(server.path / "keys" / f"{name}.pub", public.decode() + "\n")
-    return f"     {folder}" + (" (the site adds its own node.key)" if own_key else "")
+    return f"     {folder}" + (" (the site adds its own node.key)" if public_key else "")
 
 
 def _write_starters(

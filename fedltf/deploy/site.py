@@ -5,14 +5,16 @@ import threading
 import time
 from pathlib import Path
 
+import tomli_w
+
 from fedltf.deploy.layout import SiteFile, read_toml
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
-from fedltf.flower_cli import toml_value
 from fedltf.processes import free_port, start, stop_processes_of
 from fedltf_core.errors import DataError
 
 _RETRY_SECONDS = 5
-_SIGNS = {
+# Lines of Flower's log after which the SuperNode has to start again, and what each means.
+_FATAL_LOG_LINES = {
     "Failed to activate SuperNode": "The server refused this key. That is usual for a minute "
     "after a crash; otherwise the coordinator has to add it",
     # After a freeze, it would wait for ever for the rest of that reply, and look alive.
@@ -21,6 +23,7 @@ _SIGNS = {
 
 
 def join(folder: Path, images: Path | None, labels: Path | None) -> None:
+    """Run the SuperNode until interrupted. `images` and `labels` win over site.toml."""
     folder = folder.expanduser().resolve()
     settings = read_toml(folder / "site.toml", SiteFile)
     config = _node_config(folder, settings, images, labels)
@@ -29,8 +32,7 @@ def join(folder: Path, images: Path | None, labels: Path | None) -> None:
     with sole_supervisor(folder) as (environment, empty):
         (folder / "node.key").chmod(0o600)  # Mail and zip files lose the mode.
         config_file = folder / "run" / "node-config.toml"
-        lines = (f"{key} = {toml_value(value)}\n" for key, value in config.items())
-        config_file.write_text("".join(lines), encoding="utf-8")
+        config_file.write_text(tomli_w.dumps(config), encoding="utf-8")
         environment.setdefault("FEDLTF_CACHE", str(Path(config["work-dir"], "cache")))
         say(f"{settings.site} connects to {settings.server}. Results go to {config['work-dir']}.")
         while True:
@@ -59,7 +61,7 @@ def _follow(node: "subprocess.Popen[str]") -> str:
         assert node.stdout is not None
         for line in node.stdout:
             print(line, end="", flush=True)
-            reasons.extend(reason for sign, reason in _SIGNS.items() if sign in line)
+            reasons.extend(reason for text, reason in _FATAL_LOG_LINES.items() if text in line)
 
     # In a thread, because a child of the SuperNode can keep the log open after it has ended.
     (reader := threading.Thread(target=read, daemon=True)).start()
@@ -72,6 +74,8 @@ def _follow(node: "subprocess.Popen[str]") -> str:
 def _node_config(
     folder: Path, settings: SiteFile, images: Path | None, labels: Path | None
 ) -> dict[str, str]:
+    """Return the SuperNode's node config, with absolute paths."""
+
     def from_file(text: str) -> Path | None:
         return folder / Path(text).expanduser() if text else None
 

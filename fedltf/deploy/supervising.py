@@ -37,6 +37,7 @@ def sole_supervisor(folder: Path) -> Iterator[tuple[dict[str, str], Path]]:
 
 
 def stop_gently(process: "subprocess.Popen[str]") -> None:
+    """Send SIGTERM, and wait a little for the process to end."""
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(10)

@@ -3,16 +3,16 @@
 import shlex
 from pathlib import Path
 
+import tomli_w
+
 from fedltf.deploy.layout import DEPLOYMENT_FORMAT, ServerFile
-from fedltf.flower_cli import toml_value
 
 
 def server_toml(server: ServerFile) -> str:
     return f"""\
 format_version = {DEPLOYMENT_FORMAT}
 # Where the sites reach this machine. Open this port, and no other.
-host = {toml_value(server.host)}
-port = {server.port}
+{_toml(host=server.host, port=server.port)}
 # On loopback only. Whoever reaches it can run code on the server and at every site.
 control_port = {server.control_port}
 """
@@ -21,8 +21,7 @@ control_port = {server.control_port}
 def site_toml(name: str, server: ServerFile) -> str:
     return f"""\
 format_version = {DEPLOYMENT_FORMAT}
-server = {toml_value(server.address)}
-site = {toml_value(name)}
+{_toml(server=server.address, site=name)}
 
 # Relative paths start from this file's folder.
 # Your images, as <class>/<image>. They are only read.
@@ -36,7 +35,13 @@ min-images = 1
 """
 
 
+def _toml(**values: str | int) -> str:
+    """Return lines to go between a template's comments, which tomli-w cannot write."""
+    return tomli_w.dumps(values).rstrip("\n")
+
+
 def nginx_conf(server: ServerFile) -> str:
+    """Return the reverse proxy that keeps Flower's control routes away from the sites."""
     temporary = "\n".join(
         f"    {kind}_temp_path run/nginx;"
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -80,6 +85,7 @@ http {{
 
 
 def start_script(role: str, fedltf: str) -> str:
+    """Return start.sh for the `role` "server" or "site". `fedltf` is the command's path here."""
     return f"""\
 #!/bin/sh
 # Runs this {role} until it is stopped. Set FEDLTF if the fedltf command is not on the PATH.

@@ -12,7 +12,7 @@ from fedltf.deploy.layout import ServerFolder
 from fedltf.flower_cli import FlowerCli
 from fedltf.processes import is_listening
 from fedltf.runtimes.staging import stage_app
-from fedltf.runtimes.submission import Submission, ending_noted
+from fedltf.runtimes.submission import Submission, recording_failure
 from fedltf_core.errors import RunError, SettingsError
 from fedltf_core.settings.schema import Settings
 from server_app.records.run_folder import RunFolder, refuse_used_folder
@@ -20,6 +20,7 @@ from server_app.records.run_lock import holder_of
 
 
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
+    """Submit the run to the running server, and stop it there if it is interrupted here."""
     if settings.deployment is None:
         raise SettingsError(
             f"{settings.output_dir} was submitted with `flwr run`. Go on in the same way, with "
@@ -34,12 +35,16 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
         )
     if not (sites := list(server.keys())):
         raise SettingsError(f"{settings.deployment} has no site. Add one with `fedltf deploy add`.")
-    ours = {"events": "encoded", "deployment": str(settings.deployment), "sites": json.dumps(sites)}
-    with ending_noted(folder), tempfile.TemporaryDirectory(prefix="fedltf-") as scratch:
+    added = {
+        "events": "encoded",
+        "deployment": str(settings.deployment),
+        "sites": json.dumps(sites),
+    }
+    with recording_failure(folder), tempfile.TemporaryDirectory(prefix="fedltf-") as scratch:
         control = FlowerCli.create(Path(scratch, "flwr-home"), port, server.authority)
         submission = Submission(control, folder)
         try:
-            submission.follow(stage_app(Path(scratch, "fedltf"), settings, {**run_config, **ours}))
+            submission.follow(stage_app(Path(scratch, "fedltf"), settings, {**run_config, **added}))
         except (KeyboardInterrupt, RunError):
             _stop(submission, control, server, folder)
             raise
@@ -56,4 +61,4 @@ def _stop(
                 process.kill()
                 process.wait(10)
     if submission.run_id:
-        control.output_of("stop", submission.run_id, patience=15)
+        control.output_of("stop", submission.run_id, timeout=15)

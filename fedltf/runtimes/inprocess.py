@@ -20,6 +20,7 @@ _RUN_ID, _SERVER_NODE, _SITE_NODE = 1, 1, 2
 
 
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
+    """Call the ServerApp in this process, with one node that plays every site."""
     context = Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), {**run_config, "events": "direct"})
     server_app(InProcessGrid(client_app), context)
 

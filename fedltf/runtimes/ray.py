@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from fedltf.runtimes.staging import stage_app
-from fedltf.runtimes.submission import Submission, ending_noted
+from fedltf.runtimes.submission import Submission, recording_failure
 from fedltf.runtimes.superlink import private_superlink
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import SettingsError
@@ -35,12 +35,15 @@ print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))
 
 @dataclass(frozen=True)
 class Workers:
+    """How many Ray workers there are, and the CPU cores and the share of a GPU that each has."""
+
     count: int
     cpus: int
     gpus: float
 
 
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
+    """Start a private SuperLink, and simulate the run on it."""
     if find_spec("ray") is None:
         raise SettingsError("runtime=ray needs Ray, which is not installed. Use runtime=inprocess.")
     on_gpu, address = check_machine(settings).device.type == "cuda", settings.ray.address
@@ -67,7 +70,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     window = workers.count if address else 4 * workers.count
     folder = RunFolder(settings.output_dir)
     with (
-        ending_noted(folder),
+        recording_failure(folder),
         tempfile.TemporaryDirectory(prefix="fedltf-", ignore_cleanup_errors=True) as scratch,
     ):
         app = stage_app(
@@ -80,6 +83,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
 
 
 def local_workers(settings: Settings, on_gpu: bool) -> Workers:
+    """Share out this machine's cores, memory and GPUs, where `ray.*` does not say how."""
     asked, cores = settings.ray, min(torch.get_num_threads(), os.cpu_count() or 1)
     if asked.gpus and not on_gpu:
         raise SettingsError(f"ray.gpus={asked.gpus:g} needs a CUDA device. Drop it.")
@@ -93,6 +97,7 @@ def local_workers(settings: Settings, on_gpu: bool) -> Workers:
 
 
 def cluster_workers(settings: Settings, machines: list[dict[str, float]]) -> Workers:
+    """Fit workers into a cluster. `machines` has Ray's resources of each, such as CPU and GPU."""
     cpus, gpus = settings.ray.cpus or 1, settings.ray.gpus or 0.0
     room = sum(
         int(min(each.get("CPU", 0) / cpus, each.get("GPU", 0) / gpus if gpus else float("inf")))

@@ -14,12 +14,28 @@ from server_app.records.run_folder import RunFolder
 _STARTED = re.compile(r"started run (\d+)")
 
 
+class ServerStoppedError(RunError):
+    """The ServerApp ended without saying why, so the message ends with Flower's log."""
+
+    cause = "The server stopped before the run was done."
+
+    def __init__(self, log: str) -> None:
+        super().__init__(log)
+        self.log = log
+
+    def __str__(self) -> str:
+        return f"{self.cause} Flower's log ends:\n{self.log}"
+
+
 class Submission:
+    """One `flwr run`. `run_id` is Flower's, once its log has named it."""
+
     def __init__(self, control: FlowerCli, folder: RunFolder) -> None:
         self.run_id: str | None = None
         self._control, self._folder = control, folder
 
     def follow(self, app: Path, *options: str) -> None:
+        """Submit the app and emit its events until it ends. Raise unless it completed."""
         failure = None
         log_tail: deque[str] = deque(maxlen=12)
         with self._control.start("run", str(app), "--stream", *options) as stream:
@@ -40,22 +56,22 @@ class Submission:
         if failure:
             raise _error_for(failure)
         if (self._folder.read_summary() or {}).get("status") != "completed":
-            raise RunError(
-                "The server stopped before the run was done. "
-                f"Flower's log ends:\n{''.join(log_tail).rstrip()}"
-            )
+            raise ServerStoppedError("".join(log_tail).rstrip())
 
 
 @contextmanager
-def ending_noted(folder: RunFolder) -> Iterator[None]:
+def recording_failure(folder: RunFolder) -> Iterator[None]:
     """Put into summary.json what a ServerApp that was killed could not."""
     try:
         yield
     except KeyboardInterrupt:
         folder.mark_ended("interrupted")
         raise
+    except ServerStoppedError as error:
+        folder.mark_ended("failed", error.cause)
+        raise
     except RunError as error:
-        folder.mark_ended("failed", str(error).partition(" Flower's log")[0])
+        folder.mark_ended("failed", str(error))
         raise
 
 

@@ -12,6 +12,7 @@ from fedltf_core.errors import RunError
 
 @contextmanager
 def private_superlink(scratch: Path, ray_address: str | None) -> Iterator[FlowerCli]:
+    """Run a SuperLink on a free loopback port, and end it and all that it started afterwards."""
     # Ray's workers import from the working directory first, so it has to be empty.
     home, empty, log = scratch / "flwr-home", scratch / "empty", scratch / "superlink.log"
     empty.mkdir()

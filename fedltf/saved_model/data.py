@@ -6,7 +6,6 @@ from pathlib import Path
 from fedltf_core.data.checks import problems_text, too_many_unreadable
 from fedltf_core.data.dataset import Dataset
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.data.user_data.survey import LISTERS
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.events import Event, emit
 from fedltf_core.models import ModelSpec
@@ -41,7 +40,7 @@ def settings_for_model(
         settings = RunFolder(model).read_settings()
         resolve_settings([f"{k}={v}" for k, v in machine.items()], base_dir=Path.cwd())  # Typos.
         if test := given.get("data.test"):
-            if settings.data.type not in LISTERS:
+            if not settings.data.is_user_data:
                 raise SettingsError(
                     f"data={settings.data.type} has its own test set. Drop data.test."
                 )
@@ -50,7 +49,7 @@ def settings_for_model(
     else:
         raise SettingsError(f"Name the data to {verb}, as in: data=folder data.path=images")
     values: dict[str, object] = {"data.channels": spec.channels, "data.image_size": spec.image_size}
-    if settings.data.type in LISTERS:
+    if settings.data.is_user_data:
         values |= {"data.fit": spec.fit, "data.holdout": 0}
         if same_classes:
             values["data.classes"] = spec.classes

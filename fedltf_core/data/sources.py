@@ -15,7 +15,7 @@ from fedltf_core.data.public.sample import read_sample
 from fedltf_core.data.subset import subset_rows
 from fedltf_core.data.user_data.assemble import read_user_data
 from fedltf_core.data.user_data.cache import ImageCache
-from fedltf_core.data.user_data.survey import LISTERS
+from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.pixels import Pixels
@@ -24,11 +24,12 @@ from fedltf_core.settings.schema import LABEL_SETS, DataSettings, Settings
 
 @lru_cache(maxsize=1)  # Simulated sites that share a process share one reading.
 def load_dataset(settings: DataSettings) -> Dataset:
-    if settings.type in LISTERS:
+    """Read a user's files or a public data set, which is downloaded if need be."""
+    if settings.is_user_data:
         return read_user_data(settings, ImageCache(cache_folder()))
     whole = _read_public(settings)
     native = whole.preprocessing
-    form = Preprocessing(
+    preprocessing = Preprocessing(
         settings.channels or native.channels, settings.image_size or native.image_size
     )
 
@@ -37,7 +38,9 @@ def load_dataset(settings: DataSettings) -> Dataset:
         split = split if count is None else split.take(rows)
         return replace(
             split,
-            images=split.images if form == native else _Resized(split.images, form),
+            images=split.images
+            if preprocessing == native
+            else _Resized(split.images, preprocessing),
             true_labels=split.labels if split.true_labels is None else split.true_labels,
             paths=texts([f"{name}/{row:05}" for row in rows.tolist()]),
         )
@@ -47,6 +50,12 @@ def load_dataset(settings: DataSettings) -> Dataset:
         prepared(whole.train, "train", settings.train_images),
         prepared(whole.test, "test", settings.test_images),
     )
+
+
+def training_crop(settings: DataSettings, image_size: int) -> int | None:
+    """Return the side in pixels that the source's protocol crops images to, if it crops them."""
+    share = LAYOUTS[settings.type].training_crop if settings.is_user_data else None
+    return round(share * image_size) if share else None
 
 
 def must_download(settings: DataSettings) -> bool:
@@ -72,13 +81,15 @@ def _read_public(settings: DataSettings) -> Dataset:
 
 @dataclass(frozen=True)
 class _Resized:
+    """A public data set's images at another size or in other channels, converted when read."""
+
     source: Pixels
-    form: Preprocessing
+    preprocessing: Preprocessing
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.source.shape[0], *self.form.shape
+        return self.source.shape[0], *self.preprocessing.shape
 
     def __getitem__(self, rows: Rows, /) -> Images:
         images = (Image.fromarray(each.transpose(1, 2, 0).squeeze()) for each in self.source[rows])
-        return np.stack([decode(image, self.form) for image in images])
+        return np.stack([decode(image, self.preprocessing) for image in images])

@@ -1,16 +1,38 @@
-"""What all settings are made of."""
+"""The base classes and value types that all settings are made of."""
 
+import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from fedltf_core.names import name_key, tidy
+
+_NAME = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*))\s*(?:,|$)""")
+
+
+def split_names(value: object) -> object:
+    """Read `a,b` or `[a, b]`. A name that holds a comma goes in quotes."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    names = [name for groups in _NAME.findall(text) if (name := tidy("".join(groups)))]
+    if not names or len(set(map(name_key, names))) < len(names):
+        raise ValueError("Give different names, with commas between them")
+    return names
+
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(split_names)]
 
 
 class Block(BaseModel):
+    """An immutable group of settings that refuses unknown keys, NaN and infinity."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
     )

@@ -1,16 +1,18 @@
-"""What conf/ offers."""
+"""Where conf/ is, and the choices that it offers in each Hydra group."""
 
 from functools import cache
 from pathlib import Path
 
 import fedltf_core
 
-# Found by path, because a user's own conf.py would shadow an import.
-CONF_DIR = Path(fedltf_core.__file__).resolve().parent.parent / "conf"
+_CORE = Path(fedltf_core.__file__).resolve().parent
+# A wheel has it inside this package; the repository and Flower's bundle have it at the top.
+CONF_DIR = _CORE / "conf" if (_CORE / "conf").is_dir() else _CORE.parent / "conf"
 GROUPS = ("preset", "method", "ssl", "aggregator", "model", "data", "partition", "noise")
 
 
 def choices(group: str) -> dict[str, str]:
+    """Return the built-in choices of a group, each with its description."""
     return described_in(CONF_DIR / group)
 
 

@@ -8,21 +8,30 @@ from types import ModuleType
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.catalogue import CONF_DIR
-from fedltf_core.settings.phases import PluginSettings
-from fedltf_core.settings.schema import UNWEIGHTED_AGGREGATORS, Settings
+from fedltf_core.settings.phases import UNWEIGHTED_AGGREGATORS, PluginSettings
+from fedltf_core.settings.schema import Settings
 
 _LEADING_ARGUMENTS = {"train": ("site",), "weigh": ("images", "reported")}
 
 
 def code_file(name: str, config_dir: Path | None) -> Path:
-    """Prefer the bundle's copy: a site or a Ray worker may have no other."""
+    """Find a method's file. The bundle's copy comes first: a site may have no other."""
     files = [folder / "method" / f"{name}.py" for folder in (CONF_DIR, config_dir) if folder]
     if found := next((file for file in files if file.is_file()), None):
         return found
     raise SettingsError(f"The code of the method is not there. Put it in {files[-1]}")
 
 
-def pinned_digest(name: str, config_dir: Path | None) -> str:
+def with_code_pinned(settings: Settings) -> Settings:
+    """Record the digest of each phase's code, so that a run cannot go on with other code."""
+    for name, phase in settings.phases.items():
+        if phase.code_name:
+            digest = _current_digest(phase.code_name, settings.config_dir)
+            settings = settings.with_values({f"{name}.digest": digest})
+    return settings
+
+
+def _current_digest(name: str, config_dir: Path | None) -> str:
     """Hash the code for a new run. A stale copy in the bundle must not pass for the user's file."""
     used, theirs = code_file(name, config_dir), (config_dir or CONF_DIR) / "method" / f"{name}.py"
     digest = code_digest(used.read_bytes())
@@ -32,6 +41,7 @@ def pinned_digest(name: str, config_dir: Path | None) -> str:
 
 
 def code_digest(source: bytes) -> str:
+    """Hash a file's content, whatever its line endings."""
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
@@ -52,13 +62,10 @@ def load_code(phase: PluginSettings, config_dir: Path | None) -> ModuleType:
 
 
 def check_code(settings: Settings) -> None:
-    for name, phase in settings.phases.items():
-        if not isinstance(phase, PluginSettings):
-            continue
-        module, aggregator = (
-            _checked(phase, settings.config_dir),
-            settings.aggregator.in_phase(name),
-        )
+    """Import each plugin's file, and refuse one that fails or does not fit its phase."""
+    for name, phase in settings.phases_of(PluginSettings).items():
+        module = _checked(phase, settings.config_dir)
+        aggregator = settings.aggregator.in_phase(name)
         if hasattr(module, "weigh") and aggregator.type in UNWEIGHTED_AGGREGATORS:
             raise SettingsError(
                 f"aggregator={aggregator.type} counts all sites alike, so it cannot serve weigh "

@@ -4,11 +4,8 @@ from collections.abc import Iterable
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import choices
-from fedltf_core.settings.phase_rules import missing_in_phase, refuse_phase_conflicts
-from fedltf_core.settings.phases import PluginSettings, PretrainSettings
 from fedltf_core.settings.schema import LABEL_SETS, Settings
 
-_OWN_DATA = ("folder", "sites", "table", "clothing1m")
 ANDC_NEEDS_A_POOL = (
     "noise=andc deals images by their wrong labels, and these are already at sites. "
     "Use noise=symmetric, noise=pairflip or noise=dcan."
@@ -16,6 +13,7 @@ ANDC_NEEDS_A_POOL = (
 
 
 def refuse_conflicts(settings: Settings) -> None:
+    """Raise a SettingsError for the first pair of settings that cannot both hold."""
     _refuse_data_conflicts(settings)
     if unknown := set(settings.aggregator.phases or ()) - settings.phases.keys():
         raise SettingsError(
@@ -32,7 +30,9 @@ def refuse_conflicts(settings: Settings) -> None:
             f"noise.least={settings.noise.least:g} is above noise.most={settings.noise.most:g}. "
             "Lower it."
         )
-    refuse_phase_conflicts(settings)
+    for name, phase in settings.phases.items():
+        if conflict := phase.conflict(name, settings):
+            raise SettingsError(conflict)
 
 
 def _refuse_data_conflicts(settings: Settings) -> None:
@@ -42,7 +42,7 @@ def _refuse_data_conflicts(settings: Settings) -> None:
             f"{data.type} has no data.label_set={data.label_set}. "
             + suggestion(data.label_set or "", LABEL_SETS[data.type])
         )
-    if data.type not in _OWN_DATA:
+    if not data.is_user_data:
         return
     if settings.runtime == "deploy" and (data.type != "sites" or data.path):
         raise SettingsError(
@@ -69,27 +69,29 @@ def _refuse_data_conflicts(settings: Settings) -> None:
 
 
 def refuse_idle_overrides(keys: Iterable[str], settings: Settings) -> None:
+    """Raise an IdleOverrideError for the first of the user's keys that can have no effect."""
     for key in keys:
-        if missing := _missing_for(key, settings):
+        if missing := _requirement(key, settings):
             raise IdleOverrideError(
                 f"{key} cannot affect this run: it needs {missing}. Add that, or drop it.", key
             )
 
 
-def _missing_for(key: str, settings: Settings) -> str | None:
+def _requirement(key: str, settings: Settings) -> str | None:
+    """Say what the run lacks for a key to have any effect; None if it lacks nothing."""
     block, _, name = key.partition(".")
     if block in settings.phases:
-        return missing_in_phase(block, name, settings)
+        return settings.phases[block].requirement(name, block, settings)
     if block == "ssl" and not any(
-        isinstance(phase, PretrainSettings) and phase.rounds for phase in settings.phases.values()
+        phase.self_supervised and phase.rounds for phase in settings.phases.values()
     ):
         return "a method with a pretrain phase, such as method=fedltf, and pretrain.rounds above 0"
     if key == "noise.blocks" and settings.data.images_of != "cifar100":
         return "data=cifar100"
     if key == "noise.blocks" and settings.noise.map:
         return "the data's own class map, not noise.map"
-    own_code = any(isinstance(phase, PluginSettings) for phase in settings.phases.values())
-    if key == "config_dir" and settings.method in choices("method") and not own_code:
+    has_code = any(phase.code_name for phase in settings.phases.values())
+    if key == "config_dir" and settings.method in choices("method") and not has_code:
         return "method= with the name of a file in its method/"
     if key == "report.tsne_images" and not settings.report.draw:
         return "report.draw=true"

@@ -1,17 +1,18 @@
 """The settings of a run, with their types and ranges. The defaults are in conf/."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from fedltf_core.settings.blocks import Block, Choice, Count, Fraction, Positive
-from fedltf_core.settings.lists import split_names
-from fedltf_core.settings.phases import AnyPhase
+from fedltf_core.settings.blocks import Block, Choice, Count, Fraction, Names, Positive
+from fedltf_core.settings.phases import AnyPhase, Phase
+from fedltf_core.settings.tree import assign
 
 SMALLEST_IMAGE = 8
-UNWEIGHTED_AGGREGATORS = ("median", "trimmed_mean", "krum")
+_GREY_DATA = ("sample", "mnist", "fashion_mnist")
+_CLEAN_DATA = (*_GREY_DATA, "cifar10", "cifar100")
 _DEPLOYED_ROUND_SECONDS = 3600
 # Our names for CIFAR-N's label sets, and the keys in its files.
 LABEL_SETS = {
@@ -24,17 +25,21 @@ LABEL_SETS = {
     "cifar100n": {"noisy": "noisy_label", "clean": "clean_label"},
 }
 
+PhaseT = TypeVar("PhaseT", bound=Phase)
+
 
 def _as_number(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 class DataSettings(Choice):
+    """Which images a run reads, and their preprocessing. None is decided from the images."""
+
     path: Path | None = None
     labels: Path | None = None
     test: Path | None = None
     label_set: str | None = None
-    classes: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    classes: Names = None
     image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"
@@ -48,12 +53,31 @@ class DataSettings(Choice):
         """Name the data set whose images these are: CIFAR-N only adds labels."""
         return self.type.removesuffix("n") if self.type in LABEL_SETS else self.type
 
+    @property
+    def is_grey(self) -> bool:
+        """Whether the images are known to be grey before any is read."""
+        return self.type in _GREY_DATA
+
+    @property
+    def has_clean_labels(self) -> bool:
+        """Whether any wrong label is one that `noise` added."""
+        return self.type in _CLEAN_DATA
+
+    @property
+    def is_user_data(self) -> bool:
+        """Whether the images are files on the user's disk, not a data set that we fetch."""
+        return self.images_of not in _CLEAN_DATA
+
 
 class ModelSettings(Choice):
+    """The architecture. `name` is the hub name or the folder of a pretrained backbone."""
+
     name: str | None = None
 
 
 class PartitionSettings(Choice):
+    """How pooled images are split among sites. `alpha` is the Dirichlet concentration."""
+
     sites: Count
     alpha: Positive | None = None
     classes_per_site: Count | None = None
@@ -61,9 +85,11 @@ class PartitionSettings(Choice):
 
 
 class NoiseSettings(Choice):
+    """Synthetic label noise. With `per_site`, `rate` is the share of sites that are noisy."""
+
     rate: Fraction = 0.0
     blocks: bool = False
-    map: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    map: Names = None
     kind: Literal["symmetric", "pairflip"] = "symmetric"
     least: Fraction = 0.5
     most: Fraction = 1.0
@@ -76,6 +102,8 @@ class NoiseSettings(Choice):
 
 
 class SslSettings(Choice):
+    """The self-supervised objective of stage 1."""
+
     temperature: Positive = 1.0
     queue: Count = 4096
     hidden_width: Count | None = None
@@ -84,6 +112,8 @@ class SslSettings(Choice):
 
 
 class FederationSettings(Block):
+    """Which sites take part in a round, and how long they are awaited, in seconds."""
+
     fraction: Annotated[float, Field(gt=0, le=1)]
     min_sites: Count | None = None
     min_images: Count = 1
@@ -99,6 +129,8 @@ class ReportSettings(Block):
 
 
 class RaySettings(Block):
+    """Ray's workers. `cpus` and `gpus` are for each worker; None is decided from the machine."""
+
     address: str | None = None
     workers: Count | None = None
     cpus: Count | None = None
@@ -106,7 +138,9 @@ class RaySettings(Block):
 
 
 class AggregatorSettings(Choice):
-    phases: Annotated[tuple[str, ...] | None, BeforeValidator(split_names)] = None
+    """How the server combines the sites' weights, in `phases` or else in every phase."""
+
+    phases: Names = None
     lr: Positive = 1.0
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
@@ -117,6 +151,7 @@ class AggregatorSettings(Choice):
         return {"median": 3, "trimmed_mean": 3, "krum": 2 * self.faulty + 3}.get(self.type, 1)
 
     def in_phase(self, phase: str) -> "AggregatorSettings":
+        """Return the aggregator of the named phase: this one, or else the mean."""
         return self if phase in (self.phases or [phase]) else AggregatorSettings(type="mean")
 
 
@@ -157,11 +192,19 @@ class Settings(Block):
 
     @property
     def round_timeout(self) -> float | None:
+        """Seconds. A simulation waits for ever unless it is given a limit."""
         deployed = self.runtime == "deploy"
         return self.federation.round_timeout or (_DEPLOYED_ROUND_SECONDS if deployed else None)
 
     def fixes(self, key: str) -> bool:
+        """Tell whether a key must keep its value, even if another would suit the data better."""
         return self.resumed or key in self.named
+
+    def phases_before(self, name: str) -> Sequence[Phase]:
+        return list(self.phases.values())[: list(self.phases).index(name)]
+
+    def phases_of(self, kind: type[PhaseT]) -> dict[str, PhaseT]:
+        return {name: phase for name, phase in self.phases.items() if isinstance(phase, kind)}
 
     def as_written(self) -> dict[str, Any]:
         """Return the settings keyed as overrides name them, each phase a top-level block."""
@@ -171,6 +214,7 @@ class Settings(Block):
 
     @classmethod
     def from_written(cls, written: Mapping[str, Any]) -> Self:
+        """Validate what `as_written` returns."""
         values = dict(written)
         values["phases"] = {name: values.pop(name) for name in values["phases"]}
         return cls.model_validate(values)
@@ -181,10 +225,3 @@ class Settings(Block):
         for key, value in values.items():
             assign(written, key, value)
         return self.from_written(written)
-
-
-def assign(tree: dict[str, Any], key: str, value: object) -> None:
-    *blocks, name = key.split(".")
-    for block in blocks:
-        tree = tree.setdefault(block, {})
-    tree[name] = value

@@ -1,4 +1,4 @@
-"""Whether training fits in memory."""
+"""Fit the batch sizes to the memory of the device that trains."""
 
 import copy
 from contextlib import suppress
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.settings.phases import PhaseSettings
+from fedltf_core.settings.phases import Phase
 from fedltf_core.settings.schema import Settings
 
 _COPIES_OF_WEIGHTS = 10  # Gradients, moments, a target or teacher, and the server's sums.
@@ -19,7 +19,7 @@ _DEFAULT_SHARE = 0.5
 
 
 def total_memory(device: torch.device) -> int:
-    """Return the device's memory. Not the free part, so that runs repeat."""
+    """Return the device's memory in bytes. Not the free part, so that runs repeat."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
@@ -36,21 +36,25 @@ def weight_bytes(module: nn.Module) -> int:
 def with_batches_that_fit(
     settings: Settings, network: Network, spec: ModelSpec, *, memory: int, largest_site: int
 ) -> tuple[Settings, list[str]]:
-    """Halve a preset's batch until it takes half the memory; refuse one beyond all of it."""
-    phases = {
-        name: p
-        for name, p in settings.phases.items()
-        if isinstance(p, PhaseSettings) and p.rounds and p.views
-    }
+    """Halve a preset's batch until it takes half the memory; refuse one beyond all of it.
+
+    Args:
+        memory: Bytes on the smallest device that trains.
+        largest_site: Images at the largest site, which no batch can exceed.
+
+    Returns:
+        The settings, and a note for each batch size that was lowered.
+    """
+    phases = {name: phase for name, phase in settings.phases.items() if phase.backbone_batch_size}
     per_image = _bytes_per_image(network, spec) if phases else 0
     fixed = _COPIES_OF_WEIGHTS * weight_bytes(network)
 
-    def needed(phase: PhaseSettings, batch: int) -> float:
+    def needed(phase: Phase, batch: int) -> float:
         return fixed + _TEMPORARIES * per_image * phase.views * min(batch, largest_site)
 
     notes = []
     for name, phase in phases.items():
-        key, batch = f"{name}.batch_size", phase.batch_size
+        key, batch = f"{name}.batch_size", phase.backbone_batch_size
         while (
             not settings.fixes(key) and batch > 3 and needed(phase, batch) > _DEFAULT_SHARE * memory
         ):
@@ -61,8 +65,8 @@ def with_batches_that_fit(
                 f"{spec.image_size} px, and there are {memory / 1e9:.1f} GB. "
                 f"Lower {key} or data.image_size, or choose a smaller model."
             )
-        if batch != phase.batch_size:
-            notes.append(f"{key} is {batch}, not {phase.batch_size}, to fit in memory.")
+        if batch != phase.backbone_batch_size:
+            notes.append(f"{key} is {batch}, not {phase.backbone_batch_size}, to fit in memory.")
             settings = settings.with_values({key: batch})
     return settings, notes
 

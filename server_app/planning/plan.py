@@ -16,6 +16,14 @@ class Plan:
     """A run that is ready to start. Only the scorer is given `test` and `watched`.
 
     `settings` differ from those asked for where a default did not suit the data or the machine.
+
+    Attributes:
+        network: With the weights that the run starts or goes on from.
+        inventory: Digests of the data, by which a resumed run sees that it is the same.
+        partition: How the images came to their sites, in words.
+        watched: Samples of rightly and wrongly labelled training images, for the loss curves.
+        recipe: All that stage 1's weights depend on, if the run has a stage 1.
+        reused: Stage 1 of another run, if `pretrain.from` names one.
     """
 
     settings: Settings

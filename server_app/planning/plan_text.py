@@ -1,7 +1,6 @@
 """The plan as plain text, which any runtime's log can carry."""
 
 from fedltf_core.events import table
-from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.settings.schema import Settings
 from server_app.planning.plan import Plan
 from server_app.records.narration import noise_text, told_text
@@ -10,6 +9,7 @@ _MOST_SITES_LISTED = 24
 
 
 def plan_text(plan: Plan) -> str:
+    """Describe the method, data, sites and phases, as a run prints them before it trains."""
     settings, model = plan.settings, plan.model
     images = sum(site.images for site in plan.sites)
     network = model.pretrained.name if model.pretrained else model.architecture
@@ -32,27 +32,18 @@ def plan_text(plan: Plan) -> str:
 
 
 def phases_text(settings: Settings) -> str:
-    trained = {n: p for n, p in settings.phases.items() if isinstance(p, PhaseSettings)}
-    epochs = {name: phase.rounds * phase.local_epochs for name, phase in trained.items()}
-    rows = [
-        [name, p.rounds, p.local_epochs, epochs[name], p.batch_size, _optimiser(p)]
-        if isinstance(p, PhaseSettings)
-        else [name, p.rounds, "-", "-", "-", "closed form"]
-        for name, p in settings.phases.items()
-    ]
-    total = f"Total local epochs: {sum(epochs.values())}"
-    if shallow := sum(epochs[name] for name, p in trained.items() if not p.views):
-        total += f", of which {shallow} train only the last layer"
+    """Tabulate the phases. It needs no data, so a dry run can show it before any download."""
+    phases = settings.phases
+    rows = [[name, *phase.plan_cells()] for name, phase in phases.items()]
+    total = f"Total local epochs: {sum(phase.total_epochs for phase in phases.values())}"
+    if head_only := sum(phase.total_epochs for phase in phases.values() if not phase.views):
+        total += f", of which {head_only} train only the last layer"
     if settings.federation.fraction < 1:
         total += "; a site has fewer, since it is not in every round"
-    if any(phase.max_batches for phase in trained.values()):
+    if any(phase.is_cut_short for phase in phases.values()):
         total += "; max_batches cuts them short"
     header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
     return "\n".join([table(header, rows), f"{total}.", *told_text(settings)])
-
-
-def _optimiser(phase: PhaseSettings) -> str:
-    return f"{phase.optimizer} {phase.lr:g} {phase.schedule}"
 
 
 def _sites_text(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""Come to a plan: afresh or from a checkpoint, with simulated sites or deployed ones."""
+"""Plan a deployed run from the sites' hellos, or a resumed run from its checkpoint."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -28,45 +28,49 @@ from server_app.records.summary import SiteSummary
 
 
 def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
-    """Fix what all sites must share, from what each says of itself."""
+    """Agree on the classes and the preprocessing, from what each site says of its data."""
     memory = min(hello.memory for hello in hellos.values())
     shared: dict[str, object] = {"partition.sites": len(hellos), "partition.names": tuple(hellos)}
     if not settings.sites_bring_data:
         return preflight(settings.with_values(shared), memory=memory)
 
-    holdings = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
-    spellings = sum((Counter(each.labels) for each in holdings.values()), Counter[str]())
+    surveys = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
+    spellings = sum((Counter(each.labels) for each in surveys.values()), Counter[str]())
     test = survey_data(settings.data, ImageCache(cache_folder())).test
     classes = agree_on_classes(spellings, {entry.label for entry in test}, settings.data.classes)
     if len(classes.names) < 2:
         raise DataError(
             f"The sites have no class but {format_names(classes.names) or 'none'}, and a "
-            "classifier needs "
-            "two. Check that each data-path names the folder just above the class folders."
+            "classifier needs two. Check that each data-path names the folder just above the "
+            "class folders."
         )
-    form = choose_preprocessing(settings.data, typical([each.traits for each in holdings.values()]))
+    preprocessing = choose_preprocessing(
+        settings.data, typical([each.traits for each in surveys.values()])
+    )
     shared |= {
         "data.classes": classes.names,
-        "data.channels": form.channels,
-        "data.white_level": form.white_level,
+        "data.channels": preprocessing.channels,
+        "data.white_level": preprocessing.white_level,
     }
     if test:
         shared["data.holdout"] = 0
     # A pretrained backbone takes a named size for its own, and so must not see this one yet.
     settings = settings.with_values(shared)
-    sized = settings.with_values({"data.image_size": form.image_size})
+    sized = settings.with_values({"data.image_size": preprocessing.image_size})
     dataset = load_dataset(sized.data)
     if refusal := too_many_unreadable(dataset.findings):
         raise DataError(f"data.test: {refusal}")
-    warnings = depth_warnings({name: each.usual_white for name, each in holdings.items()}, form)
+    warnings = depth_warnings(
+        {name: each.usual_white for name, each in surveys.items()}, preprocessing
+    )
     if problems := dataset.findings.problems:
         warnings.append(f"The test set has problems: {problems_text(problems)}.")
-    sites = [SiteSummary(name=name, images=each.images) for name, each in holdings.items()]
+    sites = [SiteSummary(name=name, images=each.images) for name, each in surveys.items()]
     plan = finished_plan(settings, dataset, sites, memory=memory)
     require_disk(plan)
     return replace(
         plan,
-        settings=plan.settings.with_values({"data.image_size": form.image_size}),
+        settings=plan.settings.with_values({"data.image_size": preprocessing.image_size}),
         partition="each with its own data",
         notes=[*classes.merges, *plan.notes],
         warnings=[*warnings, *plan.warnings],

@@ -9,7 +9,7 @@ import torch
 from fedltf_core.data.checks import check_dataset, problems_text
 from fedltf_core.data.dataset import NO_LABEL, Dataset
 from fedltf_core.data.shares import Share, label_space
-from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.sources import load_dataset, training_crop
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images.preprocessing import Preprocessing
@@ -33,10 +33,9 @@ from server_app.strategies import STRATEGIES
 from server_app.transport.quorum import refuse_unreachable_quorum
 from server_app.transport.site_registry import Site
 
-_CLOTHING1M_CROP = 224 / 256
-
 
 def check_machine(settings: Settings) -> Hardware:
+    """Make the checks that need no data, and return the device and precision to use."""
     if not settings.resumed:
         refuse_used_folder(settings.output_dir)
     if settings.tensorboard:
@@ -45,7 +44,12 @@ def check_machine(settings: Settings) -> Hardware:
 
 
 def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool = True) -> Plan:
-    """Plan a run on data that this machine can read. `memory` is the sites', if it is not ours."""
+    """Plan a run on data that this machine can read.
+
+    Args:
+        memory: Bytes on the smallest site's device, if the sites are other machines.
+        needs_disk: Whether to check that the run's folder has room.
+    """
     check_machine(settings)
     dataset = load_dataset(settings.data)
     review = check_dataset(dataset, settings)
@@ -108,6 +112,7 @@ def finished_plan(
 
 
 def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
+    """Refuse a run in which some phase would have too few sites with enough images."""
     eligible = {
         name: sum(
             (site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
@@ -127,19 +132,17 @@ def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
 
 
 def first_model(
-    settings: Settings, classes: tuple[str, ...], form: Preprocessing
+    settings: Settings, classes: tuple[str, ...], preprocessing: Preprocessing
 ) -> tuple[ModelSpec, Network]:
     """Describe the run's network, and build it with the weights that it starts from."""
     spec = ModelSpec(
         settings.model.type,
-        form.channels,
-        form.image_size,
+        preprocessing.channels,
+        preprocessing.image_size,
         classes,
-        fit=form.fit,
-        white_level=form.white_level,
-        crop=round(_CLOTHING1M_CROP * form.image_size)
-        if settings.data.type == "clothing1m"
-        else None,
+        fit=preprocessing.fit,
+        white_level=preprocessing.white_level,
+        crop=training_crop(settings.data, preprocessing.image_size),
         label_free_backbone=not any(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
         ),
@@ -169,12 +172,12 @@ def _site_summary(name: str, share: Share) -> SiteSummary:
 
 
 def require_disk(plan: Plan) -> None:
-    """The server and each simulated site keep a few models, and the sites their features."""
+    """Refuse a disk with no room for the checkpoints, and simulated sites' models and features."""
     settings, network = plan.settings, plan.network
     sites = [] if settings.runtime == "deploy" else plan.sites
     largest = state = weight_bytes(network)
-    for phase in settings.phases.values():
-        if isinstance(phase, PretrainSettings) and phase.rounds:
+    for phase in settings.phases_of(PretrainSettings).values():
+        if phase.rounds:
             with torch.device("meta"):
                 largest = weight_bytes(OnlineNetwork(network, phase, settings.ssl))
             # FedEMA keeps all that travels and a target; the others a target at most.

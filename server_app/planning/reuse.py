@@ -13,9 +13,9 @@ from fedltf_core.errors import SettingsError
 from fedltf_core.fingerprint import run_fingerprint
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.tree import leaves
 from fedltf_core.storage.files import Stored
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.wire.weights import Weights, digest, pack

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fedltf_core.events import clock, table
 from fedltf_core.names import format_names
-from fedltf_core.settings.phases import CoteachingSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
 from server_app.records.summary import PhaseSummary, SiteSummary, Summary
@@ -23,9 +22,9 @@ def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
 
 def told_text(settings: Settings) -> list[str]:
     return [
-        f"{settings.method} is told the noise rate: {name}.forget_rate={phase.forget_rate:g}."
+        note
         for name, phase in settings.phases.items()
-        if isinstance(phase, CoteachingSettings)
+        for note in phase.oracle_notes(name, settings)
     ]
 
 

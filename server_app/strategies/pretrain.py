@@ -2,7 +2,6 @@
 
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.seeds import seeded_initialisation
-from fedltf_core.settings.phase_rules import missing_in_phase
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.wire.protocol import Statistics
 from server_app.rounds.round import Round
@@ -50,7 +49,7 @@ class PretrainStrategy(PhaseStrategy):
         if was_collapsed or spread >= _COLLAPSED_BELOW:
             return []
         slower = f", or raise {self.name}.target_momentum"
-        if missing_in_phase(self.name, "target_momentum", self.federation.settings):
+        if self.settings.requirement("target_momentum", self.name, self.federation.settings):
             slower = ""
         return [
             f"{COLLAPSED} in round {step.number}: all images get nearly the same features "

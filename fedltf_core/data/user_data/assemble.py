@@ -8,7 +8,7 @@ import numpy as np
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem, Split, texts
 from fedltf_core.data.user_data.cache import ImageCache, Stored
-from fedltf_core.data.user_data.clothing1m import clothing1m_classes
+from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing, depth_warnings
 from fedltf_core.data.user_data.survey import survey_data
@@ -17,16 +17,14 @@ from fedltf_core.settings.schema import DataSettings
 
 
 def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Dataset:
+    """Decode a source into the cache. Files that cannot be read become problems, not errors."""
     survey = survey_data(settings, cache, site)
-    form = choose_preprocessing(settings, survey.traits())
-    fixed = settings.classes
-    if settings.type == "clothing1m":
-        assert settings.path is not None
-        fixed = clothing1m_classes(settings.path)
+    preprocessing = choose_preprocessing(settings, survey.traits())
+    fixed = LAYOUTS[settings.type].fixed_classes(settings)
     _class_list(survey.train, survey.test, fixed)  # Refuses unknown classes before the slow part.
 
     digest_of = {file: seen.digest for file, seen in survey.inspected.items()}
-    results = cache.store({digest: file for file, digest in digest_of.items()}, form)
+    results = cache.store({digest: file for file, digest in digest_of.items()}, preprocessing)
     stored = {f: s for f, digest in digest_of.items() if isinstance(s := results[digest], Stored)}
     unreadable = [
         Problem(entry.path, f"unreadable: {results[digest_of[entry.file]]}", unreadable=True)
@@ -43,7 +41,7 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
 
         known = any(column("true_label"))
         return Split(
-            images=cache.pixels([stored[entry.file].slot for entry in entries], form),
+            images=cache.pixels([stored[entry.file].slot for entry in entries], preprocessing),
             labels=_numbered(column("label"), numbers),
             true_labels=_numbered(column("true_label"), numbers) if known else None,
             paths=texts(column("path")),
@@ -57,12 +55,12 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
         files=survey.tried,
         problems=(*survey.problems, *unreadable, *_duplicates(train, test, stored)),
         notes=(*classes.merges, *survey.notes),
-        warnings=tuple(depth_warnings(survey.usual_white_by_site(), form)),
+        warnings=tuple(depth_warnings(survey.usual_white_by_site(), preprocessing)),
     )
     test = [
         replace(e, label=e.true_label) if name_key(e.true_label) in numbers else e for e in test
     ]
-    return Dataset(classes.names, split(train), split(test), form, findings)
+    return Dataset(classes.names, split(train), split(test), preprocessing, findings)
 
 
 def _class_list(
@@ -83,6 +81,7 @@ def _numbered(labels: Sequence[str], numbers: Mapping[str, int]) -> Labels:
 def _duplicates(
     train: Sequence[Entry], test: Sequence[Entry], stored: Mapping[str, Stored]
 ) -> list[Problem]:
+    """Report training images that recur in the test set, or under another label."""
     tested = {stored[entry.file].look: entry for entry in test}
     alike = defaultdict(list)
     for entry in train:

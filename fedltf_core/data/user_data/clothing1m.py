@@ -9,6 +9,7 @@ from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.schema import DataSettings
 
 PROTOCOL_IMAGES = 32_000
+TRAINING_CROP = 224 / 256
 
 _FILES: dict[SplitName, tuple[str, str]] = {
     "train": ("noisy_train_key_list.txt", "noisy_label_kv.txt"),
@@ -16,16 +17,18 @@ _FILES: dict[SplitName, tuple[str, str]] = {
 }
 
 
-def clothing1m_classes(root: Path) -> tuple[str, ...]:
-    require_folder(root, "data.path")
-    return tuple(_lines(root / "category_names_eng.txt"))
+def clothing1m_classes(settings: DataSettings) -> tuple[str, ...]:
+    """Return the class names in the order of the data set's label numbers."""
+    assert settings.path is not None
+    require_folder(settings.path, "data.path")
+    return tuple(_lines(settings.path / "category_names_eng.txt"))
 
 
 def list_clothing1m(settings: DataSettings) -> Listing:
     """Draw the training images before any is opened, since there are a million."""
     root = settings.path
     assert root is not None
-    classes = {str(number): name for number, name in enumerate(clothing1m_classes(root))}
+    classes = {str(number): name for number, name in enumerate(clothing1m_classes(settings))}
     listing = Listing()
     for split, (key_file, label_file) in _FILES.items():
         labels = {

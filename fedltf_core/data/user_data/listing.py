@@ -32,12 +32,15 @@ class Entry:
 
 @dataclass
 class Listing:
+    """A source's images, the files that it passes over (`problems`), and notes for the plan."""
+
     entries: list[Entry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def require_folder(path: Path, key: str) -> None:
+    """Refuse a path that is no folder. `key` is the setting that named it."""
     if path.is_file():
         table = " For a table of labels, use data=table data.labels=FILE."
         raise DataError(

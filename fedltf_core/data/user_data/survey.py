@@ -1,28 +1,19 @@
 """List a source and read its files' headers: all that is known before decoding."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.subset import subset_rows
 from fedltf_core.data.user_data.cache import ImageCache, Inspected
-from fedltf_core.data.user_data.clothing1m import list_clothing1m
-from fedltf_core.data.user_data.folders import list_folder, list_sites, list_test_folder
+from fedltf_core.data.user_data.folders import list_test_folder
+from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry, Listing
 from fedltf_core.data.user_data.preprocessing import typical, usual_white
-from fedltf_core.data.user_data.table import list_table
 from fedltf_core.errors import readable_paths
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.names import name_key
 from fedltf_core.settings.schema import DataSettings
-
-LISTERS: dict[str, Callable[[DataSettings], Listing]] = {
-    "folder": list_folder,
-    "sites": list_sites,
-    "table": list_table,
-    "clothing1m": list_clothing1m,
-}
 
 
 @dataclass(frozen=True)
@@ -37,9 +28,11 @@ class Survey:
     notes: list[str]
 
     def traits(self) -> ImageStats:
+        """Sum up the training images' size, colour and bit depth."""
         return typical([self.inspected[entry.file].traits for entry in self.train])
 
     def usual_white_by_site(self) -> dict[str, int]:
+        """Return the white level that suits each site's deep images; 0 if it has none."""
         by_site = defaultdict(list)
         for entry in self.train:
             by_site[entry.site].append(self.inspected[entry.file].traits)
@@ -48,11 +41,14 @@ class Survey:
 
 @readable_paths()
 def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Survey:
-    """With `site`, pass over the rows that a table gives to other sites."""
-    listing = LISTERS[settings.type](settings) if settings.path else Listing()
+    """List the training and test images, and read their headers.
+
+    With `site`, pass over the test images, and the rows that a table gives to other sites.
+    """
+    listing = LAYOUTS[settings.type].list_images(settings) if settings.path else Listing()
     if site:
-        own = ("", name_key(site))
-        listing.entries = [entry for entry in listing.entries if name_key(entry.site) in own]
+        wanted = ("", name_key(site))
+        listing.entries = [entry for entry in listing.entries if name_key(entry.site) in wanted]
     train, test = _train_and_test(listing, settings)
     if site and test:
         listing.problems.append(
@@ -78,6 +74,7 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
 
 
 def _train_and_test(listing: Listing, settings: DataSettings) -> tuple[list[Entry], list[Entry]]:
+    """Take `data.test` as the test set, or else the test split, or else the val split."""
     splits = defaultdict(list)
     for entry in listing.entries:
         splits[entry.split].append(entry)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedltf_core.names import agree_on_classes, name_key
-from fedltf_core.settings.lists import split_names
+from fedltf_core.settings.blocks import split_names
 from tests.support.runs import BIN, command, settings_for
 from tests.support.user_data import (
     QUICK,

@@ -9,19 +9,19 @@ from client_app.tasks import TASKS
 from fedltf_core.data.partition import PARTITIONS
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
 from fedltf_core.data.shares import NOISE_MODELS
-from fedltf_core.data.user_data.survey import LISTERS
+from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import BACKBONES
 from fedltf_core.settings.catalogue import GROUPS, choices
-from fedltf_core.settings.defaults import leaves
 from fedltf_core.settings.resolve import split_overrides
 from fedltf_core.settings.schema import LABEL_SETS, Settings
+from fedltf_core.settings.tree import leaves
 from server_app.aggregators import AGGREGATORS
 from server_app.planning.plan_text import phases_text
 from tests.support.runs import ROOT, settings_for
 
 EVERY_CHOICE = [f"{group}={choice}" for group in GROUPS for choice in choices(group)]
-NEEDS = {f"data={name}": [f"data.{'labels' if name == 'table' else 'path'}=x"] for name in LISTERS}
+NEEDS = {f"data={name}": [f"data.{'labels' if name == 'table' else 'path'}=x"] for name in LAYOUTS}
 KEYS = sorted(leaves(settings_for().as_written()))
 
 
@@ -41,7 +41,7 @@ def test_conf_and_the_tables_offer_the_same_names():
     assert choices("noise").keys() == NOISE_MODELS.keys()
     assert choices("partition").keys() == PARTITIONS.keys()
     assert choices("aggregator").keys() == AGGREGATORS.keys()
-    assert choices("data").keys() == {"sample", *PUBLIC_DATA, *LISTERS, *LABEL_SETS}
+    assert choices("data").keys() == {"sample", *PUBLIC_DATA, *LAYOUTS, *LABEL_SETS}
     assert choices("ssl").keys() <= TASKS.keys()
 
 

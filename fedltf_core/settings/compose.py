@@ -1,0 +1,178 @@
+"""Step 2: compose conf/ into the default values that a set of group choices gives.
+
+This is the only module that uses Hydra. Later values win: the groups, the method's blocks, its
+`by_preset` and `by_model` tables, and then the same three of each plugin method.
+"""
+
+import copy
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, reduce
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.settings.catalogue import CONF_DIR, choices
+from fedltf_core.settings.phases import PHASE_KEYS
+from fedltf_core.settings.plugin_methods import (
+    METHOD_TABLES,
+    PluginMethods,
+    plugin_layers,
+    read_plugin_methods,
+    refuse_group_choices,
+    refuse_unknown_choices,
+    require_phases,
+)
+from fedltf_core.settings.tree import Tree, merged
+
+DEFAULT_METHOD = "fedltf"
+_USUAL_MODEL = "usual_model"  # By preset: the model that a method takes unless one is named.
+_HYDRA_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Composition:
+    """The default values of a run, with the choices and plugin methods that gave them."""
+
+    tree: Tree
+    chosen: Mapping[str, str]
+    plugins: PluginMethods
+
+    def alternatives(self, group: str) -> dict[str, Tree]:
+        """Return the default values that each choice in one group would give."""
+        trees = {}
+        for choice in _choices(group, self.plugins):
+            with suppress(SettingsError):  # Another of the user's methods may be unfinished.
+                trees[choice] = _tree({**self.chosen, group: choice}, self.plugins)
+        return trees
+
+
+def compose(chosen: Mapping[str, str], config_dir: Path | None = None) -> Composition:
+    """Compose the chosen file of each group. `config_dir` may hold further methods."""
+    plugins = read_plugin_methods(config_dir)
+    for group, choice in chosen.items():
+        if choice not in (known := _choices(group, plugins)):
+            raise SettingsError(f"There is no {group}={choice}. {suggestion(choice, known)}")
+    return Composition(_tree(chosen, plugins), chosen, plugins)
+
+
+def _choices(group: str, plugins: PluginMethods) -> list[str]:
+    return [*choices(group), *(name for name, _ in plugins if group == "method")]
+
+
+def _tree(chosen: Mapping[str, str], plugins: PluginMethods) -> Tree:
+    method = chosen.get("method", DEFAULT_METHOD)
+    if method in dict(plugins):
+        tree = _plugin_tree(chosen, method, plugins)
+    else:
+        tree = _built_in_tree(chosen, method)
+    # A derived method inherits the blocks of phases that it does not run.
+    return {
+        key: copy.deepcopy(value)
+        for key, value in tree.items()
+        if key in tree["phases"] or not (isinstance(value, dict) and "rounds" in value)
+    }
+
+
+def _built_in_tree(chosen: Mapping[str, str], method: str) -> Tree:
+    groups = _groups(chosen, _method(method))
+    return _without_stale_keys(_with_method(groups, _method(method), groups), explicit={})
+
+
+def _plugin_tree(chosen: Mapping[str, str], method: str, plugins: PluginMethods) -> Tree:
+    """What a user's file says wins over the presets of the methods that it derives from."""
+    try:
+        layers = list(plugin_layers(method, dict(plugins)))
+        groups = _groups(chosen, _method(method, plugins))
+        tree, explicit = _with_method(groups, _method(method, plugins), groups), Tree()
+        for layer in layers:
+            refuse_unknown_choices(layer, method)
+            tree = _with_method(tree, layer, groups)
+            explicit = _with_method(explicit, layer, groups)
+        file_keys = set(map(str, _with_method({}, layers[-1], groups)))
+        resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except (HydraException, OmegaConfBaseException, AttributeError, TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SettingsError(f"{method}.yaml cannot be used. Correct it: {cause}") from None
+    tree = {**cast(Tree, resolved), "method": method}
+    require_phases(tree, method, file_keys)
+    refuse_group_choices(tree, groups, method)
+    return _without_stale_keys(tree, explicit=explicit)
+
+
+def _groups(chosen: Mapping[str, str], method: Tree) -> Tree:
+    """Compose every group but the method, so that a sweep composes each method only once."""
+    others = {group: choice for group, choice in chosen.items() if group != "method"}
+    tree = _hydra_compose("config", tuple(sorted(f"{g}={c}" for g, c in others.items())))
+    if "model" not in others and (model := method.get(_USUAL_MODEL, {}).get(tree["preset"])):
+        return _groups({**others, "model": model}, method)
+    return tree
+
+
+def _method(name: str, plugins: PluginMethods = ()) -> Tree:
+    return _hydra_compose(None, (f"+method='{name}'",), plugins)
+
+
+def _with_method(tree: Tree, method: Tree, groups: Tree) -> Tree:
+    """Lay a method's blocks over a tree, and then its values for this run's preset and model."""
+    blocks = {k: value for k, value in method.items() if k not in (*METHOD_TABLES, _USUAL_MODEL)}
+    by_preset = method.get("by_preset", {}).get(groups["preset"], {})
+    by_model = method.get("by_model", {}).get(groups["model"]["type"], {})
+    return reduce(merged, [blocks, by_preset, by_model], tree)
+
+
+def _without_stale_keys(tree: Tree, *, explicit: Tree) -> Tree:
+    """Drop the keys that a phase inherits from one of another type.
+
+    Those in `explicit`, which a user wrote, stay so that validation can report them.
+    """
+    for name in tree["phases"]:
+        of_its_type = PHASE_KEYS.get(str(tree[name].get("type"))) or tree[name]
+        known = {*explicit.get(name, ()), *of_its_type}
+        tree[name] = {key: value for key, value in tree[name].items() if key in known}
+    return tree
+
+
+@cache
+def _hydra_compose(
+    name: str | None, overrides: tuple[str, ...], plugins: PluginMethods = ()
+) -> Tree:
+    with _conf_with(plugins) as folder, _isolated_hydra(folder):
+        return cast(Tree, OmegaConf.to_container(hydra.compose(name, list(overrides))))
+
+
+@contextmanager
+def _conf_with(plugins: PluginMethods) -> Iterator[Path]:
+    """Put a user's methods beside ours. Hydra's search path cannot name every folder."""
+    if not plugins:
+        yield CONF_DIR
+        return
+    with TemporaryDirectory(prefix="fedltf-") as scratch:
+        folder = shutil.copytree(CONF_DIR, Path(scratch, "conf"), copy_function=shutil.copyfile)
+        (folder / "method").chmod(0o700)  # An installed package may be read-only.
+        for name, text in plugins:
+            (folder / "method" / f"{name}.yaml").write_text(text, encoding="utf-8")
+        yield folder
+
+
+@contextmanager
+def _isolated_hydra(folder: Path) -> Iterator[None]:
+    # Hydra is one per process, and our caller may be a Hydra application itself.
+    with _HYDRA_LOCK:
+        callers = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+                yield
+        finally:
+            GlobalHydra.instance().hydra = callers

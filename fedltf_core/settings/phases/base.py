@@ -1,0 +1,193 @@
+"""What every kind of phase declares about itself, and what those that train by gradient share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from fedltf_core.settings.blocks import Choice, Count, NonNegative, Positive
+
+if TYPE_CHECKING:
+    from fedltf_core.settings.schema import Settings
+
+UNWEIGHTED_AGGREGATORS = ("median", "trimmed_mean", "krum")
+STATEFUL_AGGREGATORS = ("momentum", "adam")
+
+
+class Workload(NamedTuple):
+    """What a phase asks of all sites together. It only serves estimates of time.
+
+    Attributes:
+        trained: Images trained on, counted at the cost of one FedAvg step each.
+        inferred: Images that pass through the backbone without gradients.
+        messages: Round trips to a site.
+    """
+
+    trained: float
+    inferred: float
+    messages: float
+
+
+class Phase(Choice):
+    """The settings of one kind of phase, with the rules that go with them.
+
+    In each method, `name` is the phase's name in the method's file, and `run` is the whole run.
+
+    Attributes:
+        views: Passes through a backbone, with gradients, for each image.
+        teaches_backbone_labels: Whether the given labels change the backbone's weights.
+        self_supervised: Whether it trains by the run's `ssl` objective, and so has no classifier.
+        unfit_aggregators: Those that it cannot use, for the reason in `unfit_because`.
+        must_follow: The type of the phase that has to come straight before it, if any.
+    """
+
+    views: ClassVar[int] = 1
+    teaches_backbone_labels: ClassVar[bool] = True
+    self_supervised: ClassVar[bool] = False
+    unfit_aggregators: ClassVar[tuple[str, ...]] = ()
+    unfit_because: ClassVar[str] = ""
+    must_follow: ClassVar[str | None] = None
+
+    if TYPE_CHECKING:  # A key of most kinds, and a constant of the others.
+
+        @property
+        def rounds(self) -> int: ...
+
+    @property
+    def code_name(self) -> str | None:
+        """The stem of the plugin's Python file, if the phase runs one."""
+        return None
+
+    @property
+    def total_epochs(self) -> int:
+        """The local epochs of a site that is in every round."""
+        return 0
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether an epoch may stop before it has seen every image."""
+        return False
+
+    @property
+    def backbone_batch_size(self) -> int:
+        """The images whose activations are kept at once; 0 if the backbone is not trained."""
+        return 0
+
+    def derived_values(self, name: str, run: Settings) -> dict[str, object]:
+        """Return the phase's values that follow from the rest of a new run, by key."""
+        return {}
+
+    def conflict(self, name: str, run: Settings) -> str | None:
+        """Say why the phase cannot be part of the run, and what to do; None if it can."""
+        aggregator = run.aggregator.in_phase(name).type
+        if aggregator in self.unfit_aggregators and self.rounds:
+            fitting = [n for n, p in run.phases.items() if aggregator not in p.unfit_aggregators]
+            limit = f"Set aggregator.phases={','.join(fitting)}, or use" if fitting else "Use"
+            return (
+                f"aggregator={aggregator} cannot serve the phase {name}: {self.unfit_because}. "
+                f"{limit} the mean."
+            )
+        previous = [phase.type for phase in run.phases_before(name)[-1:]]
+        if (first := self.must_follow) and previous != [first]:
+            return f"The phase {name} must come straight after one of type {first}. Add that."
+        return None
+
+    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+        """Say what one of the phase's keys needs to have any effect; None if it has one."""
+        return None
+
+    def plan_cells(self) -> list[object]:
+        """Return its row of the plan: rounds, local epochs, epochs in all, batch, optimiser."""
+        raise NotImplementedError
+
+    def oracle_notes(self, name: str, run: Settings) -> list[str]:
+        """Say what the phase is told that other methods are not, such as the noise rate."""
+        return []
+
+    def workload(self, site_images: Sequence[int], test_images: int, fraction: float) -> Workload:
+        """Estimate the work, when `fraction` of the sites take part in each round."""
+        raise NotImplementedError
+
+
+class PhaseSettings(Phase):
+    """A phase that trains by gradient: its length, and how a site optimises."""
+
+    rounds: Annotated[int, Field(ge=0)]
+    local_epochs: Count
+    max_batches: Count | None
+    batch_size: Annotated[int, Field(ge=2)]  # BatchNorm cannot train on one image.
+    optimizer: Literal["sgd", "adam"]
+    lr: Positive
+    schedule: Literal["constant", "cosine"]
+    momentum: Annotated[float, Field(ge=0, lt=1)]
+    weight_decay: NonNegative
+
+    @property
+    def epoch_cost(self) -> float:
+        """Roughly, in epochs of FedAvg. It only serves estimates of time."""
+        return self.views or 0.02
+
+    @property
+    def total_epochs(self) -> int:
+        return self.rounds * self.local_epochs
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.max_batches is not None
+
+    @property
+    def backbone_batch_size(self) -> int:
+        return self.batch_size if self.rounds and self.views else 0
+
+    def lr_in_round(self, number: int) -> float:
+        """Return the learning rate of a round, counting from 1."""
+        if self.schedule == "constant":
+            return self.lr
+        return self.lr * (1 + math.cos(math.pi * (number - 1) / self.rounds)) / 2
+
+    def ramped(self, number: int, share: float) -> float:
+        """Rise from 0 in round 1 to 1 when that share of the rounds is done."""
+        return min((number - 1) / (share * self.rounds), 1) if share else 1
+
+    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+        if self.rounds == 0 and key != "rounds":
+            return f"{name}.rounds above 0"
+        if key == "schedule" and self.rounds == 1:
+            return f"{name}.rounds above 1"
+        if key == "momentum" and self.optimizer != "sgd":
+            return f"{name}.optimizer=sgd"
+        return None
+
+    def plan_cells(self) -> list[object]:
+        optimiser = f"{self.optimizer} {self.lr:g} {self.schedule}"
+        return [self.rounds, self.local_epochs, self.total_epochs, self.batch_size, optimiser]
+
+    def workload(self, site_images: Sequence[int], test_images: int, fraction: float) -> Workload:
+        most = (self.max_batches or math.inf) * self.batch_size
+        per_epoch = sum(min(images, most) for images in site_images)
+        scored = test_images * (self.rounds if self.teaches_backbone_labels else 1)
+        return Workload(
+            trained=fraction * self.total_epochs * self.epoch_cost * per_epoch,
+            inferred=scored + (0 if self.views else sum(site_images)),
+            messages=fraction * self.rounds * len(site_images),
+        )
+
+
+class TwoLossSettings(PhaseSettings):
+    """A phase whose loss is `alpha` times one term plus `beta` times another."""
+
+    alpha: NonNegative
+    beta: NonNegative
+
+    def conflict(self, name: str, run: Settings) -> str | None:
+        if conflict := super().conflict(name, run):
+            return conflict
+        if self.alpha == self.beta == 0:
+            return (
+                f"{name}.alpha=0 and {name}.beta=0 leave no loss. "
+                f"Raise one, or skip the phase with {name}.rounds=0."
+            )
+        return None

@@ -1,0 +1,64 @@
+"""The phases that `fedltf_plus` puts in place of FedLTF's stages 2 and 3."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from fedltf_core.settings.phases.base import (
+    STATEFUL_AGGREGATORS,
+    UNWEIGHTED_AGGREGATORS,
+    Phase,
+    TwoLossSettings,
+    Workload,
+)
+
+if TYPE_CHECKING:
+    from fedltf_core.settings.schema import Settings
+
+_RIDGE_PASSES, _RIDGE_MESSAGES = 2, 6
+
+
+class RidgeSettings(Phase):
+    """The closed-form probe: ridge regression on the frozen backbone's features.
+
+    Attributes:
+        ridge: The strength of the penalty; None lets the run choose it.
+        learn_noise: Estimate each site's transition matrix from the probe.
+        weigh_sites: Fit again, with less weight on the noisier sites.
+    """
+
+    views = 0
+    teaches_backbone_labels = False
+    unfit_aggregators = (*UNWEIGHTED_AGGREGATORS, *STATEFUL_AGGREGATORS)
+    unfit_because = "it adds up sums, not weights"
+
+    type: Literal["ridge"]
+    ridge: Annotated[float, Field(ge=1e-3)] | None
+    learn_noise: bool
+    weigh_sites: bool
+
+    @property
+    def rounds(self) -> int:
+        return 1
+
+    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+        return f"{name}.learn_noise=true" if key == "weigh_sites" and not self.learn_noise else None
+
+    def plan_cells(self) -> list[object]:
+        return [self.rounds, "-", "-", "-", "closed form"]
+
+    def workload(self, site_images: Sequence[int], test_images: int, fraction: float) -> Workload:
+        return Workload(0, _RIDGE_PASSES * sum(site_images), _RIDGE_MESSAGES * len(site_images))
+
+
+class CorrectedSettings(TwoLossSettings):
+    """Fine-tuning that is corrected by each site's transition matrix, from the ridge probe."""
+
+    must_follow = "ridge"
+
+    type: Literal["corrected"]
+    dropout: Annotated[float, Field(ge=0, lt=1)]
+    freeze_batch_norm: bool

@@ -1,0 +1,62 @@
+"""Step 4: check each value's type and range, and then that the values suit one another."""
+
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.settings.parse import Overrides
+from fedltf_core.settings.plugin_code import with_code_pinned
+from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
+from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.tree import Tree
+
+# By pydantic's type of error: those that only a method's file can cause.
+_FAULTS_OF_A_FILE = {
+    "missing": "lacks {key}. Add it.",
+    "extra_forbidden": "has {key}, which is no setting there. Remove it, or correct its name.",
+    "union_tag_not_found": "lacks {key}.type. Add it.",
+    "union_tag_invalid": "has an unknown {key}.type. The types are {kinds}.",
+}
+
+
+def validate(tree: Tree, overrides: Overrides) -> Settings:
+    """Return typed settings, or raise a SettingsError that names the first fault.
+
+    A new run also gets the values that follow from checked ones. A resumed run has them already.
+    """
+    settings = _typed(tree, overrides.texts)
+    if not settings.resumed:
+        for name, phase in settings.phases.items():
+            if derived := phase.derived_values(name, settings):
+                settings = settings.with_values({f"{name}.{k}": v for k, v in derived.items()})
+        settings = with_code_pinned(settings)
+    refuse_conflicts(settings)
+    refuse_idle_overrides(overrides.texts, settings)
+    return settings
+
+
+def _typed(tree: Tree, given: Mapping[str, str]) -> Settings:
+    try:
+        return Settings.from_written(tree)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        location = [str(part) for part in problem["loc"]]
+        if location[0] == "phases":
+            location = [location[1], *location[3:]]  # Skips the union's tag.
+        key = ".".join(location)
+        if fault := _FAULTS_OF_A_FILE.get(problem["type"]):
+            kinds = problem.get("ctx", {}).get("expected_tags", "")
+            raise SettingsError(
+                f"{tree['method']}.yaml {fault.format(key=key, kinds=kinds)}"
+            ) from None
+        text = given.get(key, str(problem["input"]))
+        if key == "device":
+            remedy = "The choices are auto, cpu, cuda, cuda:N and mps; auto takes a GPU if it can."
+        elif problem["type"] == "value_error":
+            remedy = f"{problem['ctx']['error']}."
+        elif problem["type"] == "literal_error" and "'" in problem["ctx"]["expected"]:
+            remedy = suggestion(text, problem["ctx"]["expected"].split("'")[1::2])
+        else:
+            remedy = problem["msg"].replace("Input", "It", 1).partition(", unable")[0] + "."
+        raise SettingsError(f"{key}={text} is not allowed. {remedy}") from None
