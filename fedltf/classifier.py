@@ -40,12 +40,12 @@ class Classifier:
     def predict_proba(
         self, paths_or_images: ImageSource | Iterable[ImageSource]
     ) -> NDArray[np.float32]:
-        """Return a row per image and a column per class; each row sums to 1.
+        """Return probabilities of shape (images, classes); each row sums to 1.
 
         A model trained on noisy labels is less sure than it is right: compare these values
-        between images, and do not read them as chances.
+        between images, and do not read them as calibrated probabilities.
         """
-        sources = iter(self._as_many(paths_or_images))
+        sources = iter(self._as_images(paths_or_images))
         rows = [np.empty((0, len(self.classes)), np.float32)]
         while batch := list(islice(sources, inference_batch_size(self.image_size))):
             images = np.stack([decode(source, self._preprocessing) for source in batch])
@@ -54,7 +54,8 @@ class Classifier:
         return np.concatenate(rows)
 
     @staticmethod
-    def _as_many(given: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
+    def _as_images(given: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
+        """Tell one image from a batch of them."""
         if isinstance(given, torch.Tensor):
             given = given.detach().cpu().numpy()
         if not isinstance(given, np.ndarray):

@@ -10,6 +10,8 @@ from fedltf_core.events import Event, clock, print_plain
 
 
 class Display:
+    """Shows events while it is entered. With `quiet`, only warnings, which go to stderr."""
+
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
         self._console = Console(markup=False, highlight=False, emoji=False)
@@ -54,8 +56,8 @@ class Display:
 
     def _move_bar(self, event: Event) -> None:
         self._bar.start()
-        doing, *measures = event.text.split("  ")
+        activity, *metrics = event.text.split("  ")
         left = "" if event.seconds_left is None else f"{clock(event.seconds_left)} left"
-        self._bar.update(self._task, description=doing, completed=event.done, left=left)
-        if measures:
-            self._bar.update(self._task, latest=measures[-1])
+        self._bar.update(self._task, description=activity, completed=event.done, left=left)
+        if metrics:
+            self._bar.update(self._task, latest=metrics[-1])

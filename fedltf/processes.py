@@ -73,6 +73,7 @@ def is_listening(port: int) -> bool:
 
 
 def comes_up(port: int, process: "subprocess.Popen[str]", seconds: float = 90) -> bool:
+    """Wait until a loopback port listens. Return False if the process or the time ends first."""
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
         if is_listening(port):
@@ -86,17 +87,17 @@ def stop_processes_of(flwr_home: Path) -> None:
 
     Ray's processes outlive their parents, so parentage alone would miss some.
     """
-    ours = set()
+    marked = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.pid != os.getpid() and process.environ().get("FLWR_HOME") == str(flwr_home):
-                ours |= {process, *process.children(recursive=True)}
-    for process in ours:
+                marked |= {process, *process.children(recursive=True)}
+    for process in marked:
         with suppress(psutil.Error):
             process.kill()
-    psutil.wait_procs(ours, timeout=1)
+    psutil.wait_procs(marked, timeout=1)
 
 
 def _search_path() -> str:
-    ours = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
-    return os.pathsep.join([*ours, os.environ.get("PATH", ""), "/usr/sbin"])
+    scripts = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
+    return os.pathsep.join([*scripts, os.environ.get("PATH", ""), "/usr/sbin"])

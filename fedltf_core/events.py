@@ -17,7 +17,7 @@ class Event:
     """Something that a person may want to see.
 
     A `tick` moves a progress bar and a `round` also deserves a line; both carry `done`, the
-    finished share of the whole run. A `failure` carries the exit code that it calls for, and
+    finished fraction of the whole run. A `failure` carries the exit code that it calls for, and
     the `cause` "data" if it was a DataError.
     """
 
@@ -29,6 +29,7 @@ class Event:
     cause: str = ""
 
     def plain(self) -> str:
+        """Return the line that a person reads."""
         prefix = {"warning": "Warning: ", "failure": "The run failed: "}.get(self.kind, "")
         known = self.kind == "round" and self.seconds_left is not None
         return (
@@ -38,6 +39,7 @@ class Event:
         )
 
     def encoded(self) -> str:
+        """Return the line that `decode_event` finds in a log."""
         return _MARK + json.dumps(asdict(self))
 
 
@@ -68,6 +70,7 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=print_plain)
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Send the events that are emitted inside the block to `listener`."""
     token = _listener.set(listener)
     try:
         yield
@@ -80,6 +83,7 @@ def emit(event: Event) -> None:
 
 
 def clock(seconds: float) -> str:
+    """Format a duration as m:ss or h:mm:ss."""
     minutes, second = divmod(round(seconds), 60)
     hour, minute = divmod(minutes, 60)
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"

@@ -7,6 +7,7 @@ from fedltf_core.errors import SettingsError
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import a module, or raise SettingsError naming the extra that installs it."""
     try:
         return import_module(module)
     except ImportError as error:

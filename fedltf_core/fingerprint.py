@@ -13,6 +13,7 @@ CODE_ROOT = Path(fedltf_core.__file__).resolve().parent.parent
 def code_fingerprint(
     root: Path = CODE_ROOT, packages: tuple[str, ...] = ("client_app", "fedltf_core")
 ) -> str:
+    """Hash the packages' Python files, whatever their line endings."""
     content = hashlib.sha256()
     for package in packages:
         files = {file.relative_to(root).as_posix(): file for file in (root / package).rglob("*.py")}

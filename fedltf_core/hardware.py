@@ -20,17 +20,20 @@ _PIXELS_PER_BATCH = 128 * 32 * 32
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device, and whether forward passes on it use bf16."""
+
     device: torch.device
     bf16: bool
 
     def place(self, module: ModuleT) -> ModuleT:
+        """Move a module to the device, in the channels-last layout."""
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
     def move(self, values: Tensor) -> Tensor:
         return moved(values, self.device)
 
     def pixels(self, images: Tensor) -> Tensor:
-        """Move a batch of uint8 images to the device and scale it to [0, 1]."""
+        """Move uint8 images of shape (batch, channels, side, side) here, scaled to [0, 1]."""
         return self.move(images).float().div_(255)
 
     def autocast(self) -> torch.autocast:
@@ -46,7 +49,11 @@ class Hardware:
 
     @torch.no_grad()
     def outputs(self, module: nn.Module, images: Pixels) -> Tensor:
-        """Return, on the CPU, what a frozen module gives for plain uint8 images."""
+        """Run a module in eval mode on uint8 images, a batch at a time.
+
+        Returns:
+            Its logits or features on the CPU, shape (images, outputs).
+        """
         module.eval()
         count, results = images.shape[0], torch.empty(0)
         # A GPU is waited for once in each batch, and small ones would leave it idle.

@@ -11,12 +11,17 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ClassCounts:
-    """For each class: the images labelled so, those predicted so, and those that are both."""
+    """For each class: the images labelled so, those predicted so, and those that are both.
+
+    Attributes:
+        counts: Those three rows, shape (3, classes).
+    """
 
     counts: NDArray[np.float64]
 
     @classmethod
     def between(cls, predicted: Tensor, labels: Tensor, classes: int) -> Self:
+        """Count from class numbers, both of shape (images,)."""
         rows = [
             each.bincount(minlength=classes)
             for each in (labels, predicted, labels[predicted == labels])
@@ -25,31 +30,39 @@ class ClassCounts:
 
     @property
     def percent(self) -> float | None:
-        labelled, _, both = self.counts.sum(axis=1).tolist()
-        return round(100 * both / labelled, 2) if labelled else None
+        """The accuracy in percent, or None if there is no image."""
+        labelled, _, correct = self.counts.sum(axis=1).tolist()
+        return round(100 * correct / labelled, 2) if labelled else None
 
     @property
     def balanced_percent(self) -> float | None:
-        """The mean over the classes that occur, so that a rare one counts as much as any."""
-        labelled, _, both = self.counts
+        """The mean recall, in percent, over the classes that occur."""
+        labelled, _, correct = self.counts
         present = labelled > 0
         return (
-            round(100 * float((both[present] / labelled[present]).mean()), 2)
+            round(100 * float((correct[present] / labelled[present]).mean()), 2)
             if present.any()
             else None
         )
 
     def per_class(self) -> list[dict[str, float | None]]:
-        def share(part: float, whole: float) -> float | None:
+        """Return each class's images, its recall (under "accuracy") and precision in percent."""
+
+        def percent(part: float, whole: float) -> float | None:
             return round(100 * part / whole, 2) if whole else None
 
         return [
-            {"images": int(n), "accuracy": share(both, n), "precision": share(both, predicted)}
-            for n, predicted, both in self.counts.T.tolist()
+            {
+                "images": int(n),
+                "accuracy": percent(correct, n),
+                "precision": percent(correct, predicted),
+            }
+            for n, predicted, correct in self.counts.T.tolist()
         ]
 
     @property
     def unscored(self) -> list[int]:
+        """The classes that have no image."""
         return [int(number) for number in np.flatnonzero(self.counts[0] == 0)]
 
     @property

@@ -29,6 +29,7 @@ class ClassList:
     merges: tuple[str, ...]
 
     def numbers(self) -> dict[str, int]:
+        """Map each class's `name_key` to its number."""
         return {name_key(name): number for number, name in enumerate(self.names)}
 
 
@@ -51,9 +52,9 @@ def agree_on_classes(
         names = {name_key(name): name for name in fixed}
         if others := sorted(tidy(min(spellings[key])) for key in spellings.keys() - names.keys()):
             raise UnknownClassesError(
-                f"The data has classes that data.classes lacks: {format_names(others)}. Add "
-                "them to it, "
-                f"rename each to one of {format_names(fixed, 20)}, or move those images away.",
+                f"The data has classes that data.classes lacks: {format_names(others)}. "
+                f"Add them to it, rename each to one of {format_names(fixed, 20)}, or move those "
+                "images away.",
                 others,
             )
     merges = [
@@ -65,15 +66,17 @@ def agree_on_classes(
 
 
 class UnknownClassesError(DataError):
+    """The data has classes, `names`, that a fixed list lacks."""
+
     def __init__(self, message: str, names: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.names = names
 
 
-def format_names(names: Sequence[str], most: int = 8) -> str:
+def format_names(names: Sequence[str], limit: int = 8) -> str:
     """List names, but not so many that the message is lost."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
 
 
 def _shown(name: str) -> str:

@@ -16,6 +16,7 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 
 def numpy_generator(seed: int, *purpose: str | int) -> np.random.Generator:
+    """Return a generator that depends on the seed and the purpose alone."""
     return np.random.default_rng(derive_seed(seed, *purpose))
 
 

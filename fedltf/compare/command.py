@@ -9,8 +9,8 @@ from fedltf.compare.estimate import Estimator
 from fedltf.compare.grid import Cell, Sweep
 from fedltf.compare.markup import latex, markdown
 from fedltf.compare.report import verdict, write_sweep_report
-from fedltf.compare.results import Result, headline, results_csv, table_notes, tables
-from fedltf.compare.runs import Run, label_of, planned
+from fedltf.compare.results import Result, headline_metric, results_csv, table_notes, tables
+from fedltf.compare.runs import Run, label_of, plan_run
 from fedltf.compare.scheduler import threads_for, train_all
 from fedltf.display import Display
 from fedltf_core.data.sources import load_dataset, must_fetch
@@ -27,8 +27,9 @@ _SWEEP_FILE = "sweep.json"
 
 
 def run_sweep(sweep: Sweep, jobs: int) -> None:
-    with _shown(sweep):
-        runs = [planned(sweep, cell)[0] for cell in _checking(sweep)]
+    """Train the runs that are not finished, and write the results. Raises RunError if any fails."""
+    with _displaying(sweep):
+        runs = [plan_run(sweep, cell)[0] for cell in _cells_with_progress(sweep)]
         load_dataset.cache_clear()
         if all(run.error for run in runs):
             raise runs[0].error or RunError()
@@ -49,40 +50,41 @@ def run_sweep(sweep: Sweep, jobs: int) -> None:
 
 
 def describe_sweep(sweep: Sweep, jobs: int) -> None:
+    """Print each run with its state and its estimated time."""
     rows, times, unknown, estimator = [], [0.0], 0, Estimator()
-    with _shown(sweep), _threads(threads_for(jobs)):
+    with _displaying(sweep), _threads(threads_for(jobs)):
         recipes = [finished_stage1(each) for each in sweep.folder.glob("*/")]
-        for cell in _checking(sweep):
+        for cell in _cells_with_progress(sweep):
             if (fetched := must_fetch(cell.settings)) and not (
                 fetched == cell.settings.model.name and is_cached(fetched)
             ):
                 rows.append([label_of(sweep, cell), f"downloads {fetched}", "?"])
                 unknown += 1
                 continue
-            run, plan = planned(sweep, cell)
+            run, plan = plan_run(sweep, cell)
             if plan is None or run.status == "completed":
                 rows.append([run.label, "would fail" if run.error else "completed", "-"])
                 if run.error:
                     emit(Event("warning", f"{run.label}: {run.error}"))
                 continue
-            shares = bool(plan.reused or (run.recipe and run.recipe in recipes))
+            shares_stage1 = bool(plan.reused or (run.recipe and run.recipe in recipes))
             recipes.append(run.recipe)
-            seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares)
+            seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares_stage1)
             times.append(seconds)
             state = "resumes" if run.status == "unfinished" else "new"
-            rows.append([run.label, state + ", shares stage 1" * shares, clock(seconds)])
+            rows.append([run.label, state + ", shares stage 1" * shares_stage1, clock(seconds)])
         load_dataset.cache_clear()
         rest = f", without the {unknown} that need a download" if unknown else ""
-        whole = clock(max(*times, sum(times) / jobs))
-        ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {whole}{rest}."
-        _say(table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
+        total = clock(max(*times, sum(times) / jobs))
+        ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {total}{rest}."
+        _note(table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
 
 
 def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
     write_json(sweep.folder / _SWEEP_FILE, {"overrides": sweep.typed, "keys": sweep.keys})
     to_do = [run for run in runs if run.needs_work]
     finished = sum(run.status == "completed" for run in runs)
-    _say(f"{len(runs)} runs in {sweep.folder}; {finished} are finished already.")
+    _note(f"{len(runs)} runs in {sweep.folder}; {finished} are finished already.")
 
     def write_results() -> list[Result]:
         results = [Result.of(run) for run in runs]
@@ -94,10 +96,10 @@ def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
         if run.error:
             emit(Event("warning", f"{run.label} failed: {run.error}"))
             return
-        _, measure = headline([result := Result.of(run)])
+        _, metric = headline_metric([result := Result.of(run)])
         warnings = len(run.summary["warnings"])
         warned = f"  (warnings in its summary.json: {warnings})" * bool(warnings)
-        _say(f"{run.label}  {percent(measure(result))}  {clock(result.seconds or 0)}{warned}")
+        _note(f"{run.label}  {percent(metric(result))}  {clock(result.seconds or 0)}{warned}")
 
     write_results()
     for run in runs:
@@ -110,10 +112,10 @@ def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
             write_results()
         stop.add_note("The same command goes on from here.")
         raise
-    _conclude(sweep, write_results())
+    _write_tables_and_report(sweep, write_results())
 
 
-def _conclude(sweep: Sweep, results: Sequence[Result]) -> None:
+def _write_tables_and_report(sweep: Sweep, results: Sequence[Result]) -> None:
     shown, notes = tables(sweep, results), table_notes(results)
     write_text(sweep.folder / "results.md", markdown(shown, notes))
     write_text(sweep.folder / "results.tex", latex(shown, notes))
@@ -124,11 +126,11 @@ def _conclude(sweep: Sweep, results: Sequence[Result]) -> None:
     except Exception as error:
         emit(Event("warning", f"The report could not be drawn ({error!r:.200})."))
     first = table(shown[0].header, shown[0].rows)
-    _say("", *filter(None, [shown[0].title]), first, *notes, "", verdict(sweep, results), *where)
+    _note("", *filter(None, [shown[0].title]), first, *notes, "", verdict(sweep, results), *where)
 
 
 @contextmanager
-def _shown(sweep: Sweep) -> Iterator[None]:
+def _displaying(sweep: Sweep) -> Iterator[None]:
     refuse_used_folder(sweep.folder)
     with Display(quiet=False) as display, listening(display.show):
         yield
@@ -144,11 +146,11 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _checking(sweep: Sweep) -> Iterator[Cell]:
+def _cells_with_progress(sweep: Sweep) -> Iterator[Cell]:
     for number, cell in enumerate(sweep.cells):
         emit(Event("tick", "Checking the runs", number / len(sweep.cells)))
         yield cell
 
 
-def _say(*lines: str) -> None:
+def _note(*lines: str) -> None:
     emit(Event("note", "\n".join(lines)))

@@ -42,9 +42,11 @@ class Experiment:
         if name not in known:
             raise SettingsError(f"There is no experiment={name}. {suggestion(name, known)}")
         content = yaml.safe_load((EXPERIMENTS / f"{name}.yaml").read_bytes())
-        factors = [[c for each in factor for c in _crossed(each)] for factor in content["grid"]]
+        factors = [
+            [c for each in factor for c in _combinations(each)] for factor in content["grid"]
+        ]
         cells = [{k: v for part in parts for k, v in part.items()} for parts in product(*factors)]
-        left_out = [cell for each in content.get("without", []) for cell in _crossed(each)]
+        left_out = [cell for each in content.get("without", []) for cell in _combinations(each)]
         return cls(
             name,
             known[name],
@@ -57,9 +59,10 @@ class Experiment:
 
 
 def _by_data(table: dict[str, Any]) -> dict[str, Values]:
-    return {data: _crossed(values)[0] for data, values in table.items()}
+    return {data: _combinations(values)[0] for data, values in table.items()}
 
 
-def _crossed(lists: dict[str, Any]) -> list[Values]:
+def _combinations(lists: dict[str, Any]) -> list[Values]:
+    """Expand keys with lists of values into every choice of one value for each."""
     choices = [each if isinstance(each, list) else [each] for each in lists.values()]
     return [dict(zip(lists, map(str, chosen), strict=True)) for chosen in product(*choices)]

@@ -17,7 +17,7 @@ from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import leaves
 
 # What may differ from an experiment's own run without making it another experiment.
-_INCIDENTAL = (
+_INCIDENTAL_KEYS = (
     "seed",
     "device",
     "precision",
@@ -31,7 +31,13 @@ _INCIDENTAL = (
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. `values` leaves out the overrides that cannot affect it."""
+    """One run of the grid.
+
+    Attributes:
+        values: Its overrides, without those that cannot affect it.
+        published: The paper's accuracy for it, in percent.
+        comparable: It is run exactly as the paper's was.
+    """
 
     values: Values
     settings: Settings
@@ -48,10 +54,11 @@ class Cell:
 
     @property
     def protocol_overrides(self) -> list[str]:
-        return [f"{key}={self.values[key]}" for key in _of_protocol(self.values)]
+        return [f"{key}={self.values[key]}" for key in _protocol_keys(self.values)]
 
     @property
     def identity(self) -> str:
+        """A key that is equal for cells that would give the same result."""
         return json.dumps(
             [content_of(self.settings), self.protocol, sorted(self.protocol_overrides)],
             sort_keys=True,
@@ -70,6 +77,7 @@ class Sweep:
 
 
 def read_sweep(overrides: Sequence[str]) -> Sweep:
+    """Expand comma lists and `experiment=`. Refuses a value that no run can use."""
     given = split_overrides(overrides)
     output_dir = given.pop("output_dir", None)
     typed = [f"{key}={text}" for key, text in given.items()]
@@ -82,15 +90,15 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
     # The same command finds the same folder, and so goes on where it stopped.
     name = experiment.name or "sweep"
     stamp = hashlib.sha256(json.dumps(sorted(typed)).encode()).hexdigest()[:8]
-    place = resolve_settings(
+    resolved = resolve_settings(
         [f"output_dir={output_dir or f'runs/{name}-{stamp}'}"], base_dir=Path.cwd()
     )
 
     cells: dict[str, Cell] = {}
-    idle: dict[tuple[str, str], IdleOverrideError] = {}
+    unused: dict[tuple[str, str], IdleOverrideError] = {}
     used: set[tuple[str, str]] = set()
-    for own, chosen in _combinations(experiment, lists):
-        cell = _cell(experiment, own, chosen, place.output_dir, idle)
+    for experiment_values, user_values in _combinations(experiment, lists):
+        cell = _cell(experiment, experiment_values, user_values, resolved.output_dir, unused)
         used |= cell.values.items()
         cells.setdefault(cell.identity, cell)
     if not cells:
@@ -100,13 +108,13 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
     for pair in ((key, value) for key, values in lists.items() for value in values):
         if pair in used:
             continue
-        if pair in idle:
-            raise SettingsError(str(idle[pair]).replace("this run", "any of these runs", 1))
+        if pair in unused:
+            raise SettingsError(str(unused[pair]).replace("this run", "any of these runs", 1))
         raise SettingsError(
             f"experiment={name} has no run with {'='.join(pair)} among these. Drop that value."
         )
     return Sweep(
-        list(cells.values()), _varying(experiment, lists), place.output_dir, experiment, typed
+        list(cells.values()), _varying(experiment, lists), resolved.output_dir, experiment, typed
     )
 
 
@@ -118,25 +126,29 @@ def _combinations(
     A value that the experiment has picks out its cells. Any other replaces the experiment's.
     """
 
-    def picks_others(own: Values, key: str, value: str) -> bool:
+    def selects_other_cells(experiment_values: Values, key: str, value: str) -> bool:
         has_it = [cell for cell in experiment.cells if same_value(cell.get(key, ""), value)]
-        return bool(has_it) and key in own and own not in has_it
+        return bool(has_it) and key in experiment_values and experiment_values not in has_it
 
-    for own, values in product(experiment.cells, product(*lists.values())):
-        chosen = dict(zip(lists, values, strict=True))
-        if not any(picks_others(own, key, value) for key, value in chosen.items()):
-            yield own, chosen
+    for experiment_values, values in product(experiment.cells, product(*lists.values())):
+        user_values = dict(zip(lists, values, strict=True))
+        if not any(
+            selects_other_cells(experiment_values, key, value) for key, value in user_values.items()
+        ):
+            yield experiment_values, user_values
 
 
 def _cell(
     experiment: Experiment,
-    own: Values,
-    chosen: Values,
+    experiment_values: Values,
+    user_values: Values,
     folder: Path,
-    idle: dict[tuple[str, str], IdleOverrideError],
+    unused: dict[tuple[str, str], IdleOverrideError],
 ) -> Cell:
-    def resolved(theirs: Values) -> tuple[Values, Settings]:
-        values = own | theirs
+    """Resolve one run. Overrides that cannot affect it are dropped, and noted in `unused`."""
+
+    def resolved(user_values: Values) -> tuple[Values, Settings]:
+        values = experiment_values | user_values
         data = values.get("data", "")
         at_paper = experiment.at_paper.get(data, {}) if values.get("preset") == "paper" else {}
         values = experiment.by_data.get(data, {}) | at_paper | values
@@ -146,32 +158,32 @@ def _cell(
                 overrides = [*_as_overrides(values), f"output_dir={folder}"]
                 return values, resolve_settings(overrides, base_dir=Path.cwd())
             except IdleOverrideError as error:
-                idle[error.key, values.pop(error.key)] = error
+                unused[error.key, values.pop(error.key)] = error
 
-    values, settings = resolved(chosen)
-    figure = published_figures().get(key_of(experiment.source, settings, values.get("protocol")))
-    if figure is None or settings.preset != "paper":
-        return Cell(values, settings, figure)
+    values, settings = resolved(user_values)
+    published = published_figures().get(key_of(experiment.source, settings, values.get("protocol")))
+    if published is None or settings.preset != "paper":
+        return Cell(values, settings, published)
     incidental = {
-        k: v for k, v in chosen.items() if {k, k.split(".")[0]} & {*_INCIDENTAL, "preset"}
+        k: v for k, v in user_values.items() if {k, k.split(".")[0]} & {*_INCIDENTAL_KEYS, "preset"}
     }
     unchanged = Cell(*resolved(incidental)).identity == Cell(values, settings).identity
-    return Cell(values, settings, figure, unchanged)
+    return Cell(values, settings, published, unchanged)
 
 
 def _varying(experiment: Experiment, lists: Mapping[str, list[str]]) -> list[str]:
     named = dict.fromkeys(key for cell in experiment.cells for key in cell)
-    ours = [key for key in named if len({cell.get(key) for cell in experiment.cells}) > 1]
-    return list(dict.fromkeys([*ours, *(key for key, values in lists.items() if values[1:])]))
+    varying = [key for key in named if len({cell.get(key) for cell in experiment.cells}) > 1]
+    return list(dict.fromkeys([*varying, *(key for key, values in lists.items() if values[1:])]))
 
 
-def _of_protocol(values: Values) -> list[str]:
+def _protocol_keys(values: Values) -> list[str]:
     """Under a protocol, the keys of stages 2 and 3 are its own, and not the run's."""
     return [k for k in values if "protocol" in values and k.startswith(("probe.", "finetune."))]
 
 
 def _check_protocol(values: Values) -> None:
-    for key in (keys := _of_protocol(values)):
+    for key in (keys := _protocol_keys(values)):
         phase, _, name = key.partition(".")
         if phase != PROTOCOLS[values["protocol"]].phase or name in TEACHER_KEYS:
             raise IdleOverrideError(f"{key} cannot affect this run: its protocol has none.", key)
@@ -181,12 +193,12 @@ def _check_protocol(values: Values) -> None:
 
 
 def _as_overrides(values: Values) -> list[str]:
-    others = ("protocol", *_of_protocol(values))
+    others = ("protocol", *_protocol_keys(values))
     return [f"{key}={value}" for key, value in values.items() if key not in others]
 
 
 def content_of(settings: Settings) -> dict[str, object]:
     """Return the settings that decide what a run does."""
     written = leaves(settings.as_written())
-    places = ("output_dir", "overrides", "pretrain.from")
-    return {key: value for key, value in written.items() if key not in places}
+    locations = ("output_dir", "overrides", "pretrain.from")
+    return {key: value for key, value in written.items() if key not in locations}

@@ -37,7 +37,7 @@ def markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
     parts = [f"<!-- format_version: {FORMAT_VERSION} -->\n"]
     for table in tables:
         header, *rows = (line([escaped(c) for c in row]) for row in (table.header, *table.rows))
-        rule = line(["---" if side == "l" else "---:" for side in _sides(table)])
+        rule = line(["---" if side == "l" else "---:" for side in _alignments(table)])
         parts += [f"**{escaped(table.title)}**\n"] * bool(table.title) + [
             header + rule + "".join(rows)
         ]
@@ -57,7 +57,7 @@ def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
         )
         caption = escaped(" ".join([f"{table.title}."] * bool(table.title) + [*notes]))
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        body = [rf"\begin{{tabular}}{{{_sides(table)}}}", r"\hline", header, r"\hline", *rows]
+        body = [rf"\begin{{tabular}}{{{_alignments(table)}}}", r"\hline", header, r"\hline", *rows]
         body += [r"\hline", r"\end{tabular}"]
         if (
             sum(max(map(len, each)) for each in zip(table.header, *table.rows, strict=True))
@@ -68,7 +68,7 @@ def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def _sides(table: Table) -> str:
+def _alignments(table: Table) -> str:
     return "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
 
 

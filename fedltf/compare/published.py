@@ -14,6 +14,7 @@ Key = tuple[str, str, str, str, float, str, str, str]
 
 @cache
 def published_figures() -> dict[Key, float]:
+    """Return test accuracies in percent, by `key_of`."""
     text = Path(__file__).with_name("published.csv").read_text(encoding="utf-8")
     return {
         (source, data, partition, noise, float(rate), method, ssl, protocol): float(accuracy)

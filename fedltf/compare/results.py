@@ -16,7 +16,10 @@ _NOT_COMPARABLE = "†"
 
 @dataclass(frozen=True)
 class Result:
-    """`seconds` includes a stage 1 that was shared, so that it is what the run would take alone."""
+    """What one run scored, in percent.
+
+    `seconds` includes a stage 1 that was shared, so that it is what the run would take alone.
+    """
 
     run: Run
     status: str
@@ -49,7 +52,7 @@ class Result:
         return tuple(self.run.cell.values.get(key, "") for key in keys)
 
 
-Measure = Callable[[Result], float | None]
+Metric = Callable[[Result], float | None]
 
 
 def results_csv(sweep: Sweep, results: Sequence[Result]) -> str:
@@ -71,7 +74,8 @@ def results_csv(sweep: Sweep, results: Sequence[Result]) -> str:
     return csv_text(header, map(row, results))
 
 
-def headline(results: Sequence[Result]) -> tuple[str, Measure]:
+def headline_metric(results: Sequence[Result]) -> tuple[str, Metric]:
+    """Name the metric to rank by: test accuracy, or holdout agreement with no test set."""
     if any(each.holdout_agreement is not None for each in results) and all(
         each.test_accuracy is None for each in results
     ):
@@ -86,46 +90,49 @@ def grouped(results: Sequence[Result], keys: Sequence[str]) -> dict[tuple[str, .
     return groups
 
 
-def spread_of(results: Sequence[Result], measure: Measure) -> tuple[float, float, int] | None:
+def mean_and_deviation(
+    results: Sequence[Result], metric: Metric
+) -> tuple[float, float, int] | None:
     """Return the mean, the sample deviation and n of those that have a value."""
-    values = [value for value in map(measure, results) if value is not None]
+    values = [value for value in map(metric, results) if value is not None]
     return (fmean(values), stdev(values) if values[1:] else 0, len(values)) if values else None
 
 
 def tables(sweep: Sweep, results: Sequence[Result]) -> list[Table]:
-    """With several kinds of noise, each has a column and each measure a table."""
-    across = [key for key in sweep.keys if key.partition(".")[0] == "noise"]
-    down = [key for key in sweep.keys if key not in (*across, "seed")]
-    columns, rows = grouped(results, across), grouped(results, down)
-    name, measure = headline(results)
-    measures: dict[str, Callable[[Sequence[Result]], str]] = {
-        f"{name} (%)": lambda some: _mean_text(some, measure, 2) + _published_text(some),
-        "Best round (%)": lambda some: _mean_text(some, lambda r: r.best_test_accuracy, 2),
-        "Seconds": lambda some: _mean_text(some, lambda r: r.seconds, 0),
+    """With several kinds of noise, each has a column and each metric a table."""
+    column_keys = [key for key in sweep.keys if key.partition(".")[0] == "noise"]
+    row_keys = [key for key in sweep.keys if key not in (*column_keys, "seed")]
+    columns, rows = grouped(results, column_keys), grouped(results, row_keys)
+    name, metric = headline_metric(results)
+    metrics: dict[str, Callable[[Sequence[Result]], str]] = {
+        f"{name} (%)": lambda group: _mean_text(group, metric, 2) + _published_text(group),
+        "Best round (%)": lambda group: _mean_text(group, lambda r: r.best_test_accuracy, 2),
+        "Seconds": lambda group: _mean_text(group, lambda r: r.seconds, 0),
     }
     if all(each.best_test_accuracy is None for each in results):
-        del measures["Best round (%)"]
+        del metrics["Best round (%)"]
     names = {
-        values: list(values) or [some[0].run.cell.settings.method] for values, some in rows.items()
+        values: list(values) or [group[0].run.cell.settings.method]
+        for values, group in rows.items()
     }
-    header = down or ["method"]
+    header = row_keys or ["method"]
     if len(columns) == 1:
         body = [
-            [*names[v], *(text(some) for text in measures.values())] for v, some in rows.items()
+            [*names[v], *(text(group) for text in metrics.values())] for v, group in rows.items()
         ]
-        return [Table([*header, *measures], body, text_columns=len(header))]
-    titles = [_column_title(across, values) for values in columns]
+        return [Table([*header, *metrics], body, text_columns=len(header))]
+    titles = [_column_title(column_keys, values) for values in columns]
     return [
         Table(
             [*header, *titles],
             [
-                [*names[values], *(text(grouped(some, across).get(c, [])) for c in columns)]
-                for values, some in rows.items()
+                [*names[values], *(text(grouped(group, column_keys).get(c, [])) for c in columns)]
+                for values, group in rows.items()
             ],
             title,
             len(header),
         )
-        for title, text in measures.items()
+        for title, text in metrics.items()
     ]
 
 
@@ -133,7 +140,7 @@ def table_notes(results: Sequence[Result]) -> list[str]:
     notes = ["Each cell is the mean ± the sample deviation over n seeds, after the last round."]
     if any(each.best_test_accuracy is not None for each in results):
         notes.append("The best round can be picked only with the test set.")
-    if headline(results)[0] != "Test accuracy":
+    if headline_metric(results)[0] != "Test accuracy":
         notes.append("The held-out labels may themselves be wrong, and get any added noise too.")
     cells = [each.run.cell for each in results if each.run.cell.published is not None]
     if cells:
@@ -147,8 +154,8 @@ def table_notes(results: Sequence[Result]) -> list[str]:
             + ", ".join(sorted({f"{each.method} has {each.model.type}" for each in unnamed}))
             + ". Name a model to give all the same one."
         )
-    told = {r.run.cell.settings.method for r in results if told_text(r.run.cell.settings)}
-    return notes + [f"{method} is told the noise rate." for method in sorted(told)]
+    given_rate = {r.run.cell.settings.method for r in results if told_text(r.run.cell.settings)}
+    return notes + [f"{method} is told the noise rate." for method in sorted(given_rate)]
 
 
 def _column_title(keys: Sequence[str], values: Sequence[str]) -> str:
@@ -157,9 +164,9 @@ def _column_title(keys: Sequence[str], values: Sequence[str]) -> str:
     return " ".join(words)
 
 
-def _mean_text(results: Sequence[Result], measure: Measure, decimals: int) -> str:
+def _mean_text(results: Sequence[Result], metric: Metric, decimals: int) -> str:
     unfinished = [each.status for each in results if each.status != "completed"]
-    if (spread := spread_of(results, measure)) is None:
+    if (spread := mean_and_deviation(results, metric)) is None:
         return unfinished[0] if unfinished else ""
     mean, deviation, count = spread
     plus_minus = f" ± {deviation:.{decimals}f}" if count > 1 else ""

@@ -71,7 +71,7 @@ def evaluation_fingerprint() -> str:
     return code_fingerprint(packages=("fedltf",))
 
 
-def planned(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
+def plan_run(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
     """Make a run's checks. Its folder's name holds a hash of its settings, data and code."""
     run = Run(cell, label_of(sweep, cell))
     try:

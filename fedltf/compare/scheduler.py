@@ -23,14 +23,16 @@ from server_app.planning.reuse import STAGE1, finished_stage1
 
 _SECONDS_TO_STOP = 30
 
-News = SimpleQueue[tuple["_Worker", Event | None]]  # None says that the process has ended.
+Inbox = SimpleQueue[tuple["_Worker", Event | None]]  # None says that the process has ended.
 
 
 class _Worker:
-    def __init__(self, jobs: int, news: News) -> None:
+    """A process of worker.py. `done` is the finished fraction of its run."""
+
+    def __init__(self, jobs: int, inbox: Inbox) -> None:
         self.run: Run | None = None
         self.done = 0.0
-        self.last_words: deque[str] = deque(maxlen=3)
+        self.last_output: deque[str] = deque(maxlen=3)
         threads = {"OMP_NUM_THREADS": str(threads_for(jobs))} if jobs > 1 else {}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "fedltf.compare.worker"],
@@ -41,24 +43,24 @@ class _Worker:
             encoding="utf-8",
             errors="replace",
         )
-        threading.Thread(target=self._pass_on, args=[news], daemon=True).start()
+        threading.Thread(target=self._forward_events, args=[inbox], daemon=True).start()
 
     def start(self, run: Run, stage1: Path | None) -> None:
         assert self._process.stdin is not None
         assert run.folder is not None
         self.run, self.done = run, 0.0
         overrides = run.cell.overrides + [f"{STAGE1}.from={stage1}"] * bool(stage1)
-        order = {
+        request = {
             "folder": str(run.folder.path),
             "overrides": overrides,
             "settings": content_of(run.cell.settings),
             "protocol": None if run.evaluation else run.cell.protocol,
             "protocol_overrides": run.cell.protocol_overrides,
         }
-        with suppress(OSError):  # If it has died, that news is on its way.
-            print(json.dumps(order), file=self._process.stdin, flush=True)
+        with suppress(OSError):  # If it has died, the inbox will soon say so.
+            print(json.dumps(request), file=self._process.stdin, flush=True)
 
-    def dismiss(self) -> None:
+    def close_input(self) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):
             self._process.stdin.close()
@@ -70,15 +72,15 @@ class _Worker:
             self._process.kill()
             return self._process.wait()
 
-    def _pass_on(self, news: News) -> None:
+    def _forward_events(self, inbox: Inbox) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
                 if event := decode_event(line):
-                    news.put((self, event))
+                    inbox.put((self, event))
                 else:
-                    self.last_words.append(line.strip())
-        news.put((self, None))
+                    self.last_output.append(line.strip())
+        inbox.put((self, None))
 
 
 def threads_for(jobs: int) -> int:
@@ -88,20 +90,20 @@ def threads_for(jobs: int) -> int:
 
 def train_all(runs: Sequence[Run], folder: Path, jobs: int, ended: Callable[[Run], None]) -> None:
     """Bring each run to its end, or give it an `error`."""
-    waiting, workers, news, finished = list(runs), list[_Worker](), News(), 0
+    waiting, workers, inbox, finished = list(runs), list[_Worker](), Inbox(), 0
     try:
         while waiting or any(worker.run for worker in workers):
             busy = [worker.run for worker in workers if worker.run]
             if len(busy) < jobs and (ready := next(_startable(waiting, busy, folder), None)):
                 if len(busy) == len(workers):
-                    workers.append(_Worker(jobs, news))
+                    workers.append(_Worker(jobs, inbox))
                 waiting = [run for run in waiting if run is not ready[0]]
                 next(worker for worker in workers if not worker.run).start(*ready)
                 continue
-            worker, event = news.get()
+            worker, event = inbox.get()
             if event is None:
                 workers.remove(worker)
-                _note_death(worker)
+                _record_crash(worker)
             if not (run := worker.run):
                 continue
             if event is None or event == FREE:
@@ -115,7 +117,7 @@ def train_all(runs: Sequence[Run], folder: Path, jobs: int, ended: Callable[[Run
                 emit(Event("tick", f"Run {finished + 1}/{len(runs)}", done))
     finally:
         for worker in workers:
-            worker.dismiss()
+            worker.close_input()
         for worker in workers:
             worker.wait()
 
@@ -134,11 +136,11 @@ def _startable(
             yield run, source
 
 
-def _note_death(worker: _Worker) -> None:
-    worker.dismiss()
+def _record_crash(worker: _Worker) -> None:
+    worker.close_input()
     code = worker.wait()
     if (run := worker.run) and run.status != "completed":  # Else it died drawing the report.
         assert run.folder is not None
         why = f"Its process died with code {code}, perhaps for lack of memory."
-        run.error = RunError(" ".join([why, *worker.last_words]))
+        run.error = RunError(" ".join([why, *worker.last_output]))
         run.folder.mark_ended("failed", str(run.error))

@@ -23,21 +23,21 @@ FREE = Event("note", "The worker is free.")
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep hears Ctrl-C, and closes our input.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    orders: SimpleQueue[str] = SimpleQueue()
+    requests: SimpleQueue[str] = SimpleQueue()
 
     def listen() -> None:
         # Not sys.stdin, whose lock this thread would still hold at exit.
         with open(os.dup(0), encoding="utf-8") as lines:
             for line in lines:
-                orders.put(line)
+                requests.put(line)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
     with listening(print_encoded):
         while True:
-            order = json.loads(orders.get())
+            request = json.loads(requests.get())
             try:
-                _carry_out(order)
+                _train_run(request)
             except FedLTFError as error:
                 emit(Event("failure", str(error), exit_code=error.exit_code))
             except Exception as error:
@@ -46,7 +46,8 @@ def main() -> None:
             emit(FREE)
 
 
-def _carry_out(order: dict[str, Any]) -> None:
+def _train_run(request: dict[str, Any]) -> None:
+    """Start, resume or only redraw a run, and then apply its evaluation protocol."""
     from fedltf.compare.grid import content_of
     from fedltf.compare.runs import EVALUATION_FILE, evaluation_fingerprint
     from fedltf.runtimes import run_in
@@ -56,11 +57,11 @@ def _carry_out(order: dict[str, Any]) -> None:
     from server_app.records.run_folder import RunFolder
     from server_app.report.redraw import draw_again, lacks_report
 
-    folder = RunFolder(Path(order["folder"]))
+    folder = RunFolder(Path(request["folder"]))
     if not folder.holds_a_run:
-        overrides = [*order["overrides"], f"output_dir={folder.path}"]
+        overrides = [*request["overrides"], f"output_dir={folder.path}"]
         settings = resolve_settings(overrides, base_dir=Path.cwd())
-        if content_of(settings) != order["settings"]:
+        if content_of(settings) != request["settings"]:
             raise SettingsError("Its method's files have changed since the sweep began.")
         run_in(settings, overrides)
     elif (folder.read_summary() or {}).get("status") != "completed":
@@ -68,9 +69,9 @@ def _carry_out(order: dict[str, Any]) -> None:
     elif lacks_report(folder):
         with suppress(Exception):  # The run keeps its score; `fedltf report` shows the cause.
             draw_again(folder)
-    if order["protocol"]:
+    if request["protocol"]:
         began = time.monotonic()
-        scores = evaluate(folder.path, order["protocol_overrides"], order["protocol"])
+        scores = evaluate(folder.path, request["protocol_overrides"], request["protocol"])
         about = {"seconds": round(time.monotonic() - began, 2), "code": evaluation_fingerprint()}
         write_json(folder.path / EVALUATION_FILE, scores | about)
 

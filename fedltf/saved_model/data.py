@@ -1,4 +1,4 @@
-"""Data for a saved model: that which the overrides name, else its run's, in the model's form."""
+"""Data for a saved model: what the overrides name, else its run's, preprocessed as it expects."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_
 from fedltf_core.settings.schema import Settings
 from server_app.records.run_folder import RunFolder
 
-_MODEL_DECIDES = ("data.image_size", "data.channels", "data.fit", "data.classes", "data.holdout")
+_FIXED_BY_MODEL = ("data.image_size", "data.channels", "data.fit", "data.classes", "data.holdout")
 
 
 def settings_for_model(
@@ -26,10 +26,19 @@ def settings_for_model(
     relevant: Sequence[str],
     same_classes: bool = True,
 ) -> Settings:
-    """`relevant` lists the blocks that can affect the command, which `verb` names."""
+    """Return settings that load data with the model's preprocessing, and with no holdout.
+
+    Args:
+        model: A model file or a run folder.
+        overrides: As typed. Without `data=`, a run folder's own data is taken.
+        spec: The model's.
+        verb: The command's name, for messages.
+        relevant: The blocks of settings that can affect the command; others are refused.
+        same_classes: The data must have the model's classes.
+    """
     given = split_overrides(overrides)
     for key in given:
-        if key in _MODEL_DECIDES or key.partition(".")[0] not in relevant:
+        if key in _FIXED_BY_MODEL or key.partition(".")[0] not in relevant:
             raise SettingsError(
                 f"{key} cannot affect `fedltf {verb}`: the model is as it was saved. Drop it."
             )

@@ -21,15 +21,15 @@ from fedltf_core.training.loop import train_locally
 
 def train_centrally(network: Network, dataset: Dataset, protocol: str, settings: Settings) -> int:
     """Give the network a new last layer and train it in place. Return how many images it saw."""
-    rule, train = PROTOCOLS[protocol], dataset.train
+    protocol_spec, train = PROTOCOLS[protocol], dataset.train
     phase, hardware = (
-        settings.phases[rule.phase],
+        settings.phases[protocol_spec.phase],
         choose_hardware(settings.device, settings.precision),
     )
     assert isinstance(phase, PhaseSettings)
-    if rule.share < 1:
-        draws = numpy_generator(settings.seed, "protocol", protocol)
-        train = train.take(balanced_rows(train.labels, rule.share, draws))
+    if protocol_spec.share < 1:
+        generator = numpy_generator(settings.seed, "protocol", protocol)
+        train = train.take(balanced_rows(train.labels, protocol_spec.share, generator))
     labels = torch.tensor(train.labels, device=hardware.device)
     keep_freed_memory()
 
@@ -69,9 +69,11 @@ def train_centrally(network: Network, dataset: Dataset, protocol: str, settings:
     return len(train)
 
 
-def balanced_rows(labels: Labels, share: float, generator: np.random.Generator) -> Rows:
-    """Draw that share of the rows, as many from each class as from any other that has enough."""
+def balanced_rows(labels: Labels, fraction: float, generator: np.random.Generator) -> Rows:
+    """Draw that fraction of the rows, as many from each class as from any other that has enough."""
     classes = np.unique(labels)
-    each = max(1, round(share * len(labels) / len(classes)))
-    drawn = [generator.permutation(np.flatnonzero(labels == label))[:each] for label in classes]
+    per_class = max(1, round(fraction * len(labels) / len(classes)))
+    drawn = [
+        generator.permutation(np.flatnonzero(labels == label))[:per_class] for label in classes
+    ]
     return np.sort(np.concatenate(drawn))

@@ -1,4 +1,4 @@
-"""`fedltf evaluate`: score a saved model, or judge its encoder by one of the paper's protocols."""
+"""`fedltf evaluate`: score a saved model, or its encoder by one of the paper's protocols."""
 
 import json
 import os
@@ -40,8 +40,9 @@ def print_evaluation(
 
 
 def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dict[str, Any]:
+    """Return what `--json` prints: accuracies in percent, and the mean cross-entropy in nats."""
     if protocol is not None:
-        return _judge_encoder(model, overrides, protocol)
+        return _evaluate_encoder(model, overrides, protocol)
     network, spec = read_model(model)
     given = split_overrides(overrides)
     if "data.test" in given and "data" not in given:
@@ -56,24 +57,29 @@ def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dic
     return _scores(network, _required(scored), spec.classes, settings) | {"protocol": None}
 
 
-def _judge_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict[str, Any]:
+def _evaluate_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict[str, Any]:
+    """Train on the run's stage 1 encoder, or else the model's, and score the result."""
     if protocol not in PROTOCOLS:
         raise SettingsError(f"There is no protocol {protocol}. {suggestion(protocol, PROTOCOLS)}")
     stage1 = RunFolder(model).phase_model(STAGE1)
     encoder = stage1 if os.path.isfile(stage1) else model
     network, spec = read_model(encoder)
     phase = PROTOCOLS[protocol].phase
-    ours = {"preset", "seed", "precision", phase}
-    of_training = [each for each in overrides if each.split("=")[0].split(".")[0] in ours]
+    training_keys = {"preset", "seed", "precision", phase}
+    training_overrides = [
+        each for each in overrides if each.split("=")[0].split(".")[0] in training_keys
+    ]
     settings = settings_for_model(
         model,
-        [each for each in overrides if each not in of_training],
+        [each for each in overrides if each not in training_overrides],
         spec,
         verb="evaluate",
         relevant=_RELEVANT,
         same_classes=False,
     )
-    training = _training_settings(model, spec, of_training).with_values({"device": settings.device})
+    training = _training_settings(model, spec, training_overrides).with_values(
+        {"device": settings.device}
+    )
     dataset = dataset_for_model(settings, None)
     test, train = _required(dataset.test), _labelled(dataset)
     if not len(train):
@@ -123,14 +129,14 @@ def _scores(
     )
     if not logits.isfinite().all():
         raise SettingsError("The model's outputs are not finite. If it was just trained, lower lr.")
-    agreement = ClassCounts.between(logits.argmax(dim=1), labels, len(classes))
+    counts = ClassCounts.between(logits.argmax(dim=1), labels, len(classes))
     return {
         "format_version": FORMAT_VERSION,
         "images": len(test),
-        "test_accuracy": agreement.percent,
-        "balanced_accuracy": agreement.balanced_percent,
+        "test_accuracy": counts.percent,
+        "balanced_accuracy": counts.balanced_percent,
         "loss": round(cross_entropy(logits, labels).item(), 4),
-        "per_class": dict(zip(classes, agreement.per_class(), strict=True)),
+        "per_class": dict(zip(classes, counts.per_class(), strict=True)),
     }
 
 

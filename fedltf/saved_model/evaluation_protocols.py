@@ -1,11 +1,16 @@
-"""The three ways in which Zhan et al. judge an encoder."""
+"""The three protocols by which Zhan et al. (ACML 2024) evaluate an encoder."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """It has the optimiser and the length of FedLTF's `phase`, and sees a `share` of the images."""
+    """One way to train on an encoder, centrally and on clean labels.
+
+    Attributes:
+        phase: The phase of FedLTF whose optimiser and length it takes.
+        share: The fraction of the training images that it sees.
+    """
 
     phase: str
     share: float = 1.0

@@ -18,6 +18,7 @@ from fedltf_core.storage.model_file import read_model
 
 
 def export_model(model: Path, file_format: str, out: Path) -> None:
+    """Write the ONNX file, but only if its logits match the model's on random images."""
     if file_format.lower() != "onnx":
         raise SettingsError(
             f"There is no --format {file_format}. {suggestion(file_format, ['onnx'])}"

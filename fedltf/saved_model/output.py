@@ -8,6 +8,7 @@ from fedltf_core.storage.files import replacing
 
 
 def refuse_precious(out: Path, suffix: str) -> None:
+    """Refuse a path that names an image or a model. `suffix` is the one to suggest."""
     if out.suffix.lower() in {*SUPPORTED_SUFFIXES, ".safetensors"}:
         raise DataError(f"--out {out} names an image or a model. Name a {suffix} file.")
 

@@ -11,6 +11,7 @@ from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 
 def predict_files(model: Path, paths: Sequence[Path], out: Path | None) -> None:
+    """Write a CSV with a row for each image, to `out` or else to standard output."""
     if out:
         refuse_precious(out, ".csv")
     classifier = load_model(model, device="auto")

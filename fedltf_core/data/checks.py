@@ -1,4 +1,4 @@
-"""The checks on dealt data that `fedltf check` prints and every run makes first."""
+"""The checks on partitioned data that `fedltf check` prints and every run makes first."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
-MOST_UNREADABLE = 0.05
+MAX_UNREADABLE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class DataCheck:
 
 
 def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
+    """Partition the data among the sites, and collect its problems and warnings."""
     problems, warnings = list(dataset.findings.problems), list(dataset.findings.warnings)
     refusal = too_many_unreadable(dataset.findings) or _nothing_to_learn(dataset)
     if not len(dataset.train) or len(dataset.classes) < 2:
@@ -45,10 +46,7 @@ def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
             if not any(site[name] for site in counts.values())
         ]
         problems += [
-            Problem(
-                name,
-                f"tiny site: fewer than {MIN_IMAGES_PER_SITE} images",
-            )
+            Problem(name, f"tiny site: fewer than {MIN_IMAGES_PER_SITE} images")
             for name, share in shares.items()
             if len(share.rows) < MIN_IMAGES_PER_SITE
         ]
@@ -56,6 +54,7 @@ def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
 
 
 def per_class(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
+    """Count the labels by class name, without the unlabelled images."""
     counts = np.bincount(labels[labels != NO_LABEL], minlength=len(classes))
     return dict(zip(classes, counts.tolist(), strict=True))
 
@@ -63,31 +62,34 @@ def per_class(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
 def class_warnings(
     by_site: Mapping[str, Mapping[str, int]], tested: Mapping[str, int], *, real_sites: bool
 ) -> list[str]:
-    holders = {name: [site for site in by_site if by_site[site].get(name)] for name in tested}
+    """Warn of classes that only one real site has, or only the test set.
+
+    `by_site` and `tested` count images by class name, at each site and in the test set.
+    """
+    sites_with = {name: [site for site in by_site if by_site[site].get(name)] for name in tested}
     warnings = []
-    lone = [f"{name} ({sites[0]})" for name, sites in holders.items() if len(sites) == 1]
-    if lone and real_sites and len(by_site) > 1:
+    at_one_site = [f"{name} ({sites[0]})" for name, sites in sites_with.items() if len(sites) == 1]
+    if at_one_site and real_sites and len(by_site) > 1:
         warnings.append(
-            f"Only one site has the class {format_names(lone)}. If that is another site's class "
-            "under "
-            "another name, rename it."
+            f"Only one site has the class {format_names(at_one_site)}. If that is another "
+            "site's class under another name, rename it."
         )
-    if unseen := [name for name, sites in holders.items() if tested[name] and not sites]:
+    if unseen := [name for name, sites in sites_with.items() if tested[name] and not sites]:
         warnings.append(
             f"No site has the test class {format_names(unseen)}, so its test images cannot be "
-            "got right. "
-            "Check its name, or take it out of the test set."
+            "got right. Check its name, or take it out of the test set."
         )
     return warnings
 
 
 def too_many_unreadable(findings: Findings) -> str | None:
+    """Return the reason to refuse the data, if there is one."""
     unreadable = [problem for problem in findings.problems if problem.unreadable]
-    if len(unreadable) <= MOST_UNREADABLE * findings.files:
+    if len(unreadable) <= MAX_UNREADABLE * findings.files:
         return None
     return (
         f"{len(unreadable):,} of {findings.files:,} images are missing or unreadable, which is "
-        f"over {MOST_UNREADABLE:.0%}: {problems_text(unreadable)}. Repair or remove them; "
+        f"over {MAX_UNREADABLE:.0%}: {problems_text(unreadable)}. Repair or remove them; "
         "`fedltf check` with the same overrides lists them all."
     )
 
@@ -127,7 +129,7 @@ def _refuse_idle_overrides(dataset: Dataset, settings: Settings) -> None:
 
 
 def _with_sites_that_fit(dataset: Dataset, settings: Settings) -> Settings:
-    """Lower a preset's number of sites for own data that is too small for it."""
+    """Lower a preset's number of sites for user data that is too small for it."""
     train = dataset.train
     if train.sites is not None:
         sites = len(set(train.sites))
@@ -135,6 +137,6 @@ def _with_sites_that_fit(dataset: Dataset, settings: Settings) -> Settings:
         return settings
     else:
         groups = len(train) if train.groups is None else int(group_numbers(train).max()) + 1
-        room = MIN_IMAGES_PER_SITE * (1 if settings.partition.type == "iid" else 3)
-        sites = max(1, min(settings.partition.sites, groups, len(train) // room))
+        images_per_site = MIN_IMAGES_PER_SITE * (1 if settings.partition.type == "iid" else 3)
+        sites = max(1, min(settings.partition.sites, groups, len(train) // images_per_site))
     return settings.with_values({"partition.sites": sites})

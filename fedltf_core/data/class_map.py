@@ -1,4 +1,4 @@
-"""A user's own map of which class is mistaken for which."""
+"""Read `noise.map`: which class is mistaken for which."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ def read_class_map(pairs: Sequence[str], classes: Sequence[str]) -> dict[int, in
     """Read `true:given` pairs. A class goes by its name or, if none has that name, its number."""
     numbers = {str(number): number for number in range(len(classes))}
     numbers |= {name_key(name): number for number, name in enumerate(classes)}
-    confusions: dict[int, int] = {}
+    class_map: dict[int, int] = {}
     for pair in pairs:
         # A name may hold a colon too.
         cuts = [(pair[:at], pair[at + 1 :]) for at, mark in enumerate(pair) if mark == ":"]
@@ -24,7 +24,7 @@ def read_class_map(pairs: Sequence[str], classes: Sequence[str]) -> dict[int, in
                 f"noise.map has {pair}, which is not two classes with a colon between them. "
                 f"The classes are {format_names(classes, 20)}; their numbers from 0 serve too."
             )
-        if (true_class := readings[0][0]) in confusions:
+        if (true_class := readings[0][0]) in class_map:
             raise SettingsError(f"noise.map names {classes[true_class]} twice. Keep one.")
-        confusions[true_class] = readings[0][1]
-    return confusions
+        class_map[true_class] = readings[0][1]
+    return class_map

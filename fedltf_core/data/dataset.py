@@ -1,4 +1,4 @@
-"""A data set, ready to be dealt to sites."""
+"""A data set, ready to be partitioned among sites."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -37,6 +37,7 @@ class Split:
     """Images, and a value for each of them in every other array.
 
     Attributes:
+        images: uint8, shape (images, channels, side, side).
         labels: As the source gives them; NO_LABEL where it gives none.
         true_labels: Where they are known apart from `labels`; NO_LABEL where they are not.
         paths: What to call each image in a list of suspects.
@@ -58,6 +59,7 @@ class Split:
         return len(self.labels)
 
     def take(self, rows: Rows) -> Self:
+        """Return those rows. Images on disk stay there."""
         columns: dict[str, Any] = {
             each.name: column[rows]
             for each in fields(self)
@@ -81,7 +83,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Findings:
-    """What reading own data turned up. `files` is how many it tried."""
+    """What reading user data turned up. `files` is how many it tried."""
 
     files: int = 0
     problems: tuple[Problem, ...] = ()
@@ -106,4 +108,5 @@ class Dataset:
 
 
 def texts(values: list[str]) -> Texts:
+    """Make an array of strings, which unlike a list can be indexed by rows."""
     return np.array(values, dtype=object)

@@ -10,8 +10,10 @@ from fedltf_core.data.dataset import NO_LABEL, Rows, Split
 from fedltf_core.seeds import derive_seed
 
 
-def held_out(split: Split, parts: Mapping[str, Rows], share: float, seed: int) -> NDArray[np.bool_]:
-    """Mark about `share` of each site's labelled images.
+def held_out(
+    split: Split, parts: Mapping[str, Rows], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """Mark about `fraction` of each site's labelled images.
 
     A group, or else the copies of one file, goes whole, even across sites, and never takes a
     site past half of its labelled images. The classes play no part.
@@ -33,7 +35,7 @@ def held_out(split: Split, parts: Mapping[str, Rows], share: float, seed: int) -
     held = np.zeros(len(split), bool)
     for unit in sorted(members, key=lambda unit: derive_seed(seed, "holdout", unit)):
         touched = +weights[unit]
-        wanted = any(taken[site] + 1 <= share * totals[site] + 1e-9 for site in touched)
+        wanted = any(taken[site] + 1 <= fraction * totals[site] + 1e-9 for site in touched)
         if wanted and all(taken[site] + n <= totals[site] / 2 for site, n in touched.items()):
             taken += touched
             held[members[unit]] = True

@@ -1,4 +1,4 @@
-"""Make some labels wrong."""
+"""Synthetic label noise. Labels are class numbers of shape (images,), and rates run from 0 to 1."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,13 +18,14 @@ _IMAGES_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class LabelSpace:
-    """How many classes there are, and which are mistaken for which."""
+    """How many classes there are, and the wrong label that asymmetric noise gives each."""
 
     classes: int
-    confusions: Mapping[int, int]
+    class_map: Mapping[int, int]
 
 
 def share_of(count: int, rate: float) -> int:
+    """Return floor(rate * count)."""
     # As written in decimal: in floating point 0.29 * 100 is just under 29.
     return math.floor(Fraction(str(rate)) * count)
 
@@ -43,14 +44,21 @@ def corrupt_within(
     labels: Labels, settings: NoiseSettings, generator: np.random.Generator
 ) -> Labels:
     """Corrupt as if the classes among these labels were all that there are."""
-    held, local = np.unique(labels, return_inverse=True)
-    if len(held) < 2:
+    present, local = np.unique(labels, return_inverse=True)
+    if len(present) < 2:
         return labels.copy()
-    return held[corrupt(local, settings.kind, settings.rate, LabelSpace(len(held), {}), generator)]
+    return present[
+        corrupt(local, settings.kind, settings.rate, LabelSpace(len(present), {}), generator)
+    ]
 
 
-def site_levels(sites: int, settings: NoiseSettings, generator: np.random.Generator) -> list[float]:
-    """Draw the chance, at each site, that a label is redrawn. It is 0 at a clean site."""
+def site_noise_rates(
+    sites: int, settings: NoiseSettings, generator: np.random.Generator
+) -> list[float]:
+    """Draw the probability, at each site, that a label is redrawn. It is 0 at a clean site.
+
+    This is the noise model of FedCorr (Xu et al., 2022).
+    """
     if settings.exact:
         noisy = generator.permutation(sites) < share_of(sites, settings.rate)
     else:
@@ -58,13 +66,15 @@ def site_levels(sites: int, settings: NoiseSettings, generator: np.random.Genera
     return list(noisy * generator.uniform(settings.least, settings.most, sites))
 
 
-def redrawn(labels: Labels, level: float, classes: int, generator: np.random.Generator) -> Labels:
-    """Redraw each label with the chance `level`, from all classes, its own included."""
+def redraw_labels(
+    labels: Labels, level: float, classes: int, generator: np.random.Generator
+) -> Labels:
+    """Redraw each label with probability `level`, from all classes, its own included."""
     picked = generator.random(len(labels)) < level
     return np.where(picked, generator.integers(0, classes, len(labels)), labels)
 
 
-def corrupt_by_image(
+def corrupt_by_instance(
     labels: Labels,
     images: Pixels,
     rate: float,
@@ -73,26 +83,26 @@ def corrupt_by_image(
     *,
     seed: int,
 ) -> Labels:
-    """Let each image's pixels decide its wrong label (Xia et al., 2020).
+    """Add instance-dependent noise: each image's pixels decide its wrong label (Xia et al., 2020).
 
     `seed` alone decides the projections, so that all sites make the same kind of mistake.
     """
     given = labels.copy()
     if not rate:
         return given
-    chances = np.full(len(labels), -1.0)
-    while (outside := (chances < 0) | (chances > 1)).any():
-        chances[outside] = generator.normal(rate, _INSTANCE_DEVIATION, outside.sum())
-    flipped = generator.random(len(labels)) < chances
+    flip_probs = np.full(len(labels), -1.0)
+    while (outside := (flip_probs < 0) | (flip_probs > 1)).any():
+        flip_probs[outside] = generator.normal(rate, _INSTANCE_DEVIATION, outside.sum())
+    flipped = generator.random(len(labels)) < flip_probs
     for label in np.unique(labels[flipped]).tolist():
         shape = math.prod(images.shape[1:]), classes
         projection = numpy_generator(seed, "instance noise", label).standard_normal(shape)
         rows = np.flatnonzero(flipped & (labels == label))
-        for some in np.array_split(rows, math.ceil(len(rows) / _IMAGES_AT_ONCE)):
-            scores = images[some].reshape(len(some), -1) / 255 @ projection
+        for batch in np.array_split(rows, math.ceil(len(rows) / _IMAGES_AT_ONCE)):
+            scores = images[batch].reshape(len(batch), -1) / 255 @ projection
             scores[:, label] = -np.inf
             # The largest score after Gumbel noise is a draw from their softmax.
-            given[some] = (scores + generator.gumbel(size=scores.shape)).argmax(axis=1)
+            given[batch] = (scores + generator.gumbel(size=scores.shape)).argmax(axis=1)
     return given
 
 
@@ -105,7 +115,7 @@ def _any_other_class(labels: Labels, space: LabelSpace, generator: np.random.Gen
 
 
 def _confused_class(labels: Labels, space: LabelSpace, generator: np.random.Generator) -> Labels:
-    return np.array([space.confusions.get(label, label) for label in labels.tolist()], np.int64)
+    return np.array([space.class_map.get(label, label) for label in labels.tolist()], np.int64)
 
 
 def _next_class(labels: Labels, space: LabelSpace, generator: np.random.Generator) -> Labels:

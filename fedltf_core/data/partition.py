@@ -1,4 +1,4 @@
-"""Share a pooled data set among simulated sites."""
+"""Partition a pooled data set among simulated sites."""
 
 import math
 from collections.abc import Callable
@@ -21,9 +21,9 @@ def partition(
     labels: Labels, settings: PartitionSettings, generator: np.random.Generator
 ) -> list[Rows]:
     """Return each site's rows. Every row goes to exactly one site."""
-    most = len(labels) // MIN_IMAGES_PER_SITE
-    if settings.sites > most:
-        remedy = f"Set partition.sites to {most} or fewer, or use" if most else "Use"
+    max_sites = len(labels) // MIN_IMAGES_PER_SITE
+    if settings.sites > max_sites:
+        remedy = f"Set partition.sites to {max_sites} or fewer, or use" if max_sites else "Use"
         raise SettingsError(
             f"{len(labels)} images cannot fill partition.sites={settings.sites} with "
             f"{MIN_IMAGES_PER_SITE} images each. {remedy} more data."
@@ -47,7 +47,7 @@ def partition_groups(
 
 
 def _iid(
-    labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
+    labels: Labels, settings: PartitionSettings, generator: np.random.Generator, minimum: int
 ) -> list[Rows]:
     return np.array_split(generator.permutation(len(labels)), settings.sites)
 
@@ -56,95 +56,98 @@ def _redrawing(draw: Draw) -> Partition:
     """Draw until every site has enough."""
 
     def partition(
-        labels: Labels, settings: PartitionSettings, generator: np.random.Generator, fewest: int
+        labels: Labels, settings: PartitionSettings, generator: np.random.Generator, minimum: int
     ) -> list[Rows]:
         for _ in range(_DRAWS):
             owners = draw(labels, settings, generator)
-            if owners is not None and np.bincount(owners, minlength=settings.sites).min() >= fewest:
+            if (
+                owners is not None
+                and np.bincount(owners, minlength=settings.sites).min() >= minimum
+            ):
                 return [np.flatnonzero(owners == site) for site in range(settings.sites)]
         raise SettingsError(
             f"None of {_DRAWS} Dirichlet splits gave all {settings.sites} sites at least "
-            f"{fewest} of the {len(labels)} images or groups. Raise partition.alpha "
+            f"{minimum} of the {len(labels)} images or groups. Raise partition.alpha "
             f"(now {settings.alpha}) or lower partition.sites."
         )
 
     return partition
 
 
-def _by_class(
+def _dirichlet_by_class(
     labels: Labels, settings: PartitionSettings, generator: np.random.Generator
 ) -> Rows | None:
-    """Cut each class by Dirichlet shares, passing over sites that already have their part."""
+    """Cut each class in Dirichlet proportions, passing over sites that already have their part."""
     owners = np.zeros(len(labels), np.int64)
-    held = np.zeros(settings.sites, np.int64)
+    sizes = np.zeros(settings.sites, np.int64)
     for label in np.unique(labels):
         rows = generator.permutation(np.flatnonzero(labels == label))
-        shares = _shares(settings, generator) * (held < len(labels) / settings.sites)
-        if not shares.sum() > 0:  # A tiny alpha can put all of a class on a full site.
+        proportions = _dirichlet(settings, generator) * (sizes < len(labels) / settings.sites)
+        if not proportions.sum() > 0:  # A tiny alpha can put all of a class on a full site.
             return None
-        owners[rows] = _cut(len(rows), shares)
-        held += np.bincount(owners[rows], minlength=settings.sites)
+        owners[rows] = _cut(len(rows), proportions)
+        sizes += np.bincount(owners[rows], minlength=settings.sites)
     return owners
 
 
-def _by_holders(
+def _classes_per_site(
     labels: Labels, settings: PartitionSettings, generator: np.random.Generator
 ) -> Rows | None:
     """Give each site some classes, and cut each among its holders. All get unlabelled images."""
     classes = np.unique(labels[labels != NO_LABEL])
-    holds = _holdings(len(classes), settings, generator)
+    holds = _classes_of_sites(len(classes), settings, generator)
     owners = generator.integers(settings.sites, size=len(labels))
     for label, holders in zip(classes, holds.T, strict=True):
         rows = generator.permutation(np.flatnonzero(labels == label))
-        if not (shares := _shares(settings, generator) * holders).sum() > 0:
+        if not (proportions := _dirichlet(settings, generator) * holders).sum() > 0:
             return None
-        owners[rows] = _cut(len(rows), shares)
+        owners[rows] = _cut(len(rows), proportions)
     return owners
 
 
-def _holdings(
+def _classes_of_sites(
     classes: int, settings: PartitionSettings, generator: np.random.Generator
 ) -> NDArray[np.bool_]:
-    """Say which site holds which class. Each class is dealt once first, so none is left out."""
-    fewest = math.ceil(classes / settings.sites)
-    each = settings.classes_per_site or max(fewest, classes // 2)
-    if not fewest <= each <= classes:
+    """Return a mask of shape (sites, classes). Every class is at one site at least."""
+    minimum = math.ceil(classes / settings.sites)
+    per_site = settings.classes_per_site or max(minimum, classes // 2)
+    if not minimum <= per_site <= classes:
         raise SettingsError(
-            f"partition.classes_per_site={each} cannot deal {classes} classes to {settings.sites} "
-            f"sites. Give a number from {fewest} to {classes}."
+            f"partition.classes_per_site={per_site} cannot deal {classes} classes to "
+            f"{settings.sites} sites. Give a number from {minimum} to {classes}."
         )
     priority = generator.random((settings.sites, classes))
     priority[
         np.resize(generator.permutation(settings.sites), classes), generator.permutation(classes)
     ] = -1
-    return np.asarray(priority.argsort(axis=1).argsort(axis=1) < each)
+    return np.asarray(priority.argsort(axis=1).argsort(axis=1) < per_site)
 
 
-def _by_quantity(
+def _quantity_skew(
     labels: Labels, settings: PartitionSettings, generator: np.random.Generator
 ) -> Rows | None:
-    owners, shares = np.zeros(len(labels), np.int64), _shares(settings, generator)
+    owners, proportions = np.zeros(len(labels), np.int64), _dirichlet(settings, generator)
     for label in np.unique(labels):
         rows = generator.permutation(np.flatnonzero(labels == label))
-        owners[rows] = _cut(len(rows), shares)
+        owners[rows] = _cut(len(rows), proportions)
     return owners
 
 
-def _shares(settings: PartitionSettings, generator: np.random.Generator) -> NDArray[np.float64]:
+def _dirichlet(settings: PartitionSettings, generator: np.random.Generator) -> NDArray[np.float64]:
     assert settings.alpha is not None
     return generator.dirichlet(np.full(settings.sites, settings.alpha))
 
 
-def _cut(count: int, shares: NDArray[np.float64]) -> Rows:
-    """Return the owners of `count` rows. The shares need not sum to 1."""
-    cumulative = shares.cumsum()
+def _cut(count: int, proportions: NDArray[np.float64]) -> Rows:
+    """Return the owners of `count` rows. The proportions need not sum to 1."""
+    cumulative = proportions.cumsum()
     counts = np.diff((cumulative / cumulative[-1] * count).astype(np.int64), prepend=0)
-    return np.repeat(np.arange(len(shares)), counts)
+    return np.repeat(np.arange(len(proportions)), counts)
 
 
 PARTITIONS: dict[str, Partition] = {
     "iid": _iid,
-    "dirichlet": _redrawing(_by_class),
-    "classes": _redrawing(_by_holders),
-    "quantity": _redrawing(_by_quantity),
+    "dirichlet": _redrawing(_dirichlet_by_class),
+    "classes": _redrawing(_classes_per_site),
+    "quantity": _redrawing(_quantity_skew),
 }

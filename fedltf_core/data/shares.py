@@ -22,7 +22,14 @@ from fedltf_core.settings.schema import Settings
 
 @dataclass(frozen=True)
 class Share:
-    """A site's rows of the training split. The true labels are for scoring only."""
+    """One site's part of the training split. Every array has shape (the site's images,).
+
+    Attributes:
+        rows: Its images' rows in the split.
+        given_labels: What it trains on, after any synthetic noise.
+        true_labels: For scoring only; NO_LABEL where they are unknown.
+        held_out: The images that it scores instead of training on.
+    """
 
     rows: Rows
     given_labels: Labels
@@ -30,17 +37,18 @@ class Share:
     held_out: NDArray[np.bool_]
 
     def order(self) -> Rows:
-        """Return the site's own order: labelled images, unlabelled ones, and those held out."""
+        """Return the site's order: labelled images, unlabelled ones, and those held out."""
         return np.argsort(np.where(self.held_out, 2, self.given_labels == NO_LABEL), kind="stable")
 
     @property
     def noise_rate(self) -> float | None:
+        """The fraction of wrong labels, among those whose truth is known."""
         known = (self.given_labels != NO_LABEL) & (self.true_labels != NO_LABEL)
         return float((self.given_labels != self.true_labels)[known].mean()) if known.any() else None
 
 
 @dataclass(frozen=True)
-class _Labelled:
+class _SiteLabels:
     """The labelled images of one site, with all that a noise model may look at."""
 
     labels: Labels
@@ -54,19 +62,22 @@ class _Labelled:
 def split_among_sites(
     dataset: Dataset, settings: Settings, only: str | None = None
 ) -> dict[str, Share]:
-    """Partition, and corrupt the labels. Returns shares by site name."""
+    """Partition, choose the holdout and add label noise.
+
+    Returns shares by site name: all of them, or that of the site `only`.
+    """
     train, space = dataset.train, label_space(dataset.classes, settings)
     truth = train.true_labels
     if truth is None:  # Noise that we add is measured against the labels as they were.
         truth = np.full(len(train), NO_LABEL) if settings.noise.type == "none" else train.labels
     if settings.noise.type == "andc":
-        train = _corrupted_as_one(train, settings, space)
-    parts = _parts(train, settings)
+        train = _corrupt_pooled(train, settings, space)
+    parts = _rows_by_site(train, settings)
     if len(dataset.test):
         held = np.zeros(len(train), bool)
     else:
         held = held_out(train, parts, settings.data.holdout, settings.seed)
-    everyone = {name: n for n, name in enumerate(settings.partition.names or parts)}
+    positions = {name: n for n, name in enumerate(settings.partition.names or parts)}
     shares = {}
     for name, rows in parts.items():
         if only not in (None, name):
@@ -75,50 +86,55 @@ def split_among_sites(
         known = given != NO_LABEL
         images = Selection(train.images, rows[known])
         generator = numpy_generator(settings.seed, "noise", name)
-        site = _Labelled(given[known], images, everyone[name], len(everyone), space, generator)
+        site = _SiteLabels(given[known], images, positions[name], len(positions), space, generator)
         given[known] = NOISE_MODELS[settings.noise.type](site, settings)
         shares[name] = Share(rows, given, truth[rows], held[rows])
     return shares
 
 
 def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:
+    """Take asymmetric noise's class map from `noise.map`, or else the data set's usual one."""
     if settings.noise.map:
         return LabelSpace(len(classes), read_class_map(settings.noise.map, classes))
-    usual = ASYMMETRIC_MAPS.get(settings.data.images_of, {})
-    return LabelSpace(len(classes), CIFAR100_BLOCK_MAP if settings.noise.blocks else usual)
+    published = ASYMMETRIC_MAPS.get(settings.data.images_of, {})
+    return LabelSpace(len(classes), CIFAR100_BLOCK_MAP if settings.noise.blocks else published)
 
 
-def _corrupted_as_one(train: Split, settings: Settings, space: LabelSpace) -> Split:
+def _corrupt_pooled(train: Split, settings: Settings, space: LabelSpace) -> Split:
     if train.sites is not None:
         raise SettingsError(ANDC_NEEDS_A_POOL)
     labels, known = train.labels.copy(), train.labels != NO_LABEL
-    generator, added = numpy_generator(settings.seed, "pooled noise"), settings.noise
-    labels[known] = noise.corrupt(labels[known], added.kind, added.rate, space, generator)
+    generator, noise_settings = numpy_generator(settings.seed, "pooled noise"), settings.noise
+    labels[known] = noise.corrupt(
+        labels[known], noise_settings.kind, noise_settings.rate, space, generator
+    )
     return replace(train, labels=labels)
 
 
-def _by_rule(site: _Labelled, settings: Settings) -> Labels:
-    added = settings.noise
-    return noise.corrupt(site.labels, added.type, added.rate, site.space, site.generator)
+def _by_rule(site: _SiteLabels, settings: Settings) -> Labels:
+    noise_settings = settings.noise
+    return noise.corrupt(
+        site.labels, noise_settings.type, noise_settings.rate, site.space, site.generator
+    )
 
 
-def _by_site(site: _Labelled, settings: Settings) -> Labels:
+def _by_site(site: _SiteLabels, settings: Settings) -> Labels:
     draws = numpy_generator(settings.seed, "noisy sites")
-    level = noise.site_levels(site.sites, settings.noise, draws)[site.position]
-    return noise.redrawn(site.labels, level, site.space.classes, site.generator)
+    rate = noise.site_noise_rates(site.sites, settings.noise, draws)[site.position]
+    return noise.redraw_labels(site.labels, rate, site.space.classes, site.generator)
 
 
-def _by_image(site: _Labelled, settings: Settings) -> Labels:
+def _by_instance(site: _SiteLabels, settings: Settings) -> Labels:
     rate, classes = settings.noise.rate, site.space.classes
-    return noise.corrupt_by_image(
+    return noise.corrupt_by_instance(
         site.labels, site.images, rate, classes, site.generator, seed=settings.seed
     )
 
 
-NOISE_MODELS: dict[str, Callable[[_Labelled, Settings], Labels]] = {
+NOISE_MODELS: dict[str, Callable[[_SiteLabels, Settings], Labels]] = {
     **dict.fromkeys(noise.NOISE_RULES, _by_rule),
     "per_site": _by_site,
-    "instance": _by_image,
+    "instance": _by_instance,
     "andc": lambda site, _: site.labels,  # They were corrupted before the partition.
     "dcan": lambda site, settings: noise.corrupt_within(
         site.labels, settings.noise, site.generator
@@ -126,7 +142,7 @@ NOISE_MODELS: dict[str, Callable[[_Labelled, Settings], Labels]] = {
 }
 
 
-def _parts(train: Split, settings: Settings) -> dict[str, Rows]:
+def _rows_by_site(train: Split, settings: Settings) -> dict[str, Rows]:
     """Take the sites that the source names, or partition by the labels that it gives."""
     if train.sites is not None:
         return {name: np.flatnonzero(train.sites == name) for name in sorted(set(train.sites))}

@@ -8,7 +8,10 @@ from fedltf_core.seeds import numpy_generator
 
 
 def subset_rows(total: int, count: int | None, key: str) -> Rows:
-    """Take the same random images for every seed, so that runs stay comparable."""
+    """Take the same `count` random rows for every seed, so that runs stay comparable.
+
+    `key` is the setting that gave the count.
+    """
     if count is None:
         return np.arange(total)
     if count > total:

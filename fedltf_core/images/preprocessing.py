@@ -11,6 +11,9 @@ class Preprocessing:
     """How any image becomes a square of bytes.
 
     Attributes:
+        channels: 1 for grey, or 3 for RGB.
+        image_size: The square's side, in pixels.
+        fit: How an oblong image is made square.
         white_level: The value that is white in an image of more than 8 bits. None means the
             full 16-bit range.
     """
@@ -27,7 +30,12 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class ImageStats:
-    """What decides a data set's preprocessing. `peak` is 0 unless the image is deep."""
+    """What decides a data set's preprocessing.
+
+    Attributes:
+        longer_side: In pixels.
+        peak: The highest value in an image of more than 8 bits, and 0 in any other.
+    """
 
     longer_side: int
     colour: bool

@@ -5,13 +5,21 @@ from torch.nn.functional import cross_entropy, kl_div
 
 
 def guided_loss(
-    adjusted: Tensor, teacher: Tensor, labels: Tensor, *, weight: float, temperature: float
+    student: Tensor, teacher: Tensor, labels: Tensor, *, weight: float, temperature: float
 ) -> Tensor:
-    """Return weight * KL(teacher || student) + (1 - weight) * CE, one value per image.
+    """Return weight * KL(teacher || student) + (1 - weight) * CE.
 
-    Only the teacher's logits are divided by the temperature. They receive no gradient.
+    Args:
+        student: Logits after logit adjustment, shape (batch, classes).
+        teacher: The global model's plain logits, of the same shape. Receives no gradient.
+        labels: The given labels, shape (batch,).
+        weight: From 0 to 1.
+        temperature: Divides the teacher's logits only.
+
+    Returns:
+        One loss per image, shape (batch,).
     """
     target = (teacher.detach() / temperature).log_softmax(dim=1)
-    terms = kl_div(adjusted.log_softmax(dim=1), target, reduction="none", log_target=True)
-    fit = cross_entropy(adjusted, labels, reduction="none")
+    terms = kl_div(student.log_softmax(dim=1), target, reduction="none", log_target=True)
+    fit = cross_entropy(student, labels, reduction="none")
     return weight * terms.sum(dim=1) + (1 - weight) * fit

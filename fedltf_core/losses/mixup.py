@@ -4,7 +4,18 @@ from torch import Tensor, lerp
 from torch.nn.functional import cross_entropy
 
 
-def mixup_loss(logits: Tensor, labels: Tensor, partners: Tensor, *, share: float) -> Tensor:
-    """Return a loss per blended image, of which `share` had `labels` and the rest `partners`."""
-    own, other = (cross_entropy(logits, each, reduction="none") for each in (labels, partners))
-    return lerp(other, own, share)
+def mixup_loss(logits: Tensor, labels: Tensor, other_labels: Tensor, *, share: float) -> Tensor:
+    """Return the cross-entropy of blended images against both of their labels.
+
+    Args:
+        logits: Of the blends, shape (batch, classes).
+        labels, other_labels: Of the two images in each blend, shape (batch,).
+        share: The first image's weight in the blend, the paper's λ.
+
+    Returns:
+        One loss per image, shape (batch,).
+    """
+    first, second = (
+        cross_entropy(logits, each, reduction="none") for each in (labels, other_labels)
+    )
+    return lerp(second, first, share)

@@ -1,9 +1,9 @@
-"""The pull towards the global model in FedProx (Li et al., 2020) and FedCorr (Xu et al., 2022)."""
+"""The proximal term of FedProx (Li et al., 2020) and FedCorr (Xu et al., 2022)."""
 
 import torch
 from torch import Tensor, nn
 
-_UNDER_THE_ROOT = 1e-12  # A norm has no gradient at zero, which is where every round starts.
+_EPSILON = 1e-12  # A norm has no gradient at zero, which is where every round starts.
 
 
 class ParameterDistance:
@@ -13,7 +13,9 @@ class ParameterDistance:
         self._pairs = [(each, each.detach().clone()) for each in module.parameters()]
 
     def squared(self) -> Tensor:
-        return torch.stack([(now - then).square().sum() for now, then in self._pairs]).sum()
+        return torch.stack(
+            [(current - initial).square().sum() for current, initial in self._pairs]
+        ).sum()
 
     def norm(self) -> Tensor:
-        return (self.squared() + _UNDER_THE_ROOT).sqrt()
+        return (self.squared() + _EPSILON).sqrt()

@@ -7,7 +7,8 @@ from torch import Tensor
 def mask_losses(losses: Tensor, kept: Tensor) -> Tensor:
     """Rescale a batch's losses so that their mean is that of the kept ones.
 
-    With none kept the result has no gradient, so that the network skips the step.
+    Both tensors and the result have shape (batch,), and `kept` is boolean. With none kept the
+    result has no gradient, so that the network skips the step.
     """
     count = int(kept.sum())
     return losses * kept * (len(losses) / count) if count else torch.zeros_like(losses)

@@ -18,6 +18,7 @@ from fedltf_core.models.wavelet_cnn import wavelet_cnn
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+# Each takes the channels and the image size, and returns a module and its number of features.
 BACKBONES: dict[str, Callable[[int, int], tuple[nn.Module, int]]] = {
     "small_cnn": small_cnn,
     "wavelet_cnn": wavelet_cnn,
@@ -53,7 +54,11 @@ class ModelSpec:
 
 
 class Network(nn.Module):
-    """A backbone and one linear layer: pixels in [0, 1] go in, logits come out."""
+    """A backbone and one linear layer.
+
+    It takes pixels in [0, 1] of shape (batch, channels, side, side), and gives logits of shape
+    (batch, classes). `features` is the width of the backbone's output.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -84,8 +89,8 @@ def blank(build: Callable[[], ModuleT]) -> ModuleT:
         tensors = (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))
         for name, each in (pair for pair in tensors if pair[1].is_meta):
             empty = torch.empty(each.shape, dtype=each.dtype)
-            learnt = isinstance(each, nn.Parameter)
-            setattr(part, name, nn.Parameter(empty, each.requires_grad) if learnt else empty)
+            is_parameter = isinstance(each, nn.Parameter)
+            setattr(part, name, nn.Parameter(empty, each.requires_grad) if is_parameter else empty)
     return module
 
 

@@ -1,4 +1,4 @@
-"""What travels in stage 1: the backbone under the heads of a self-supervised objective."""
+"""The online network of stage 1: the backbone under the heads of a self-supervised objective."""
 
 import copy
 
@@ -22,8 +22,8 @@ class OnlineNetwork(nn.Module):
         if ssl.type.startswith("moco"):
             hidden, width = ssl.hidden_width, ssl.key_width
         self.encoder = nn.Sequential(network.backbone, _head(network.features, hidden, width))
-        predicts = ssl.type in _WITH_PREDICTOR
-        self.predictor = _head(width, hidden, width) if predicts else nn.Identity()
+        has_predictor = ssl.type in _WITH_PREDICTOR
+        self.predictor = _head(width, hidden, width) if has_predictor else nn.Identity()
 
 
 def _head(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
@@ -38,12 +38,12 @@ def _head(inputs: int, hidden: int | None, outputs: int) -> nn.Module:
 
 
 def ema_copy(encoder: nn.Module) -> nn.Module:
-    """In training mode, so that it keeps BatchNorm statistics of its own."""
+    """Make a target network. It is in training mode, to keep BatchNorm statistics of its own."""
     return copy.deepcopy(encoder).requires_grad_(False).train()
 
 
 @torch.no_grad()
 def ema_update(target: nn.Module, online: nn.Module, *, momentum: float) -> None:
-    """Move the target's parameters towards the online ones; its buffers stay its own."""
-    for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
-        slow.lerp_(fast, 1 - momentum)
+    """Set target = momentum * target + (1 - momentum) * online, for parameters but not buffers."""
+    for target_weight, online_weight in zip(target.parameters(), online.parameters(), strict=True):
+        target_weight.lerp_(online_weight, 1 - momentum)

@@ -1,4 +1,4 @@
-"""Train a last layer on centred features of one length, so that one rate suits any backbone."""
+"""Train a last layer on standardised features, so that one learning rate suits any backbone."""
 
 import math
 
@@ -15,10 +15,14 @@ def standard_scale(mean_square: float) -> float:
 
 @torch.no_grad()
 def read_standard_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
-    """Make the layer give for (x - centre) / scale what it gave for x."""
+    """Make the layer give for (x - centre) / scale what it gave for x.
+
+    `centre` has shape (features,), and `scale` is one number.
+    """
     head.bias.add_(head.weight @ centre)
     head.weight.mul_(scale)
 
 
 def read_raw_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+    """Make the layer give for x what it gave for (x - centre) / scale."""
     read_standard_features(head, -centre / scale, 1 / scale)

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from fedltf_core.models.wavelets import Wavelets
 
 _WIDTH = 96
-_MOST_FEATURES = 2048  # A closed-form probe sends half the square of this.
+_MAX_FEATURES = 2048  # A closed-form probe sends half the square of this.
 
 
 def wavelet_cnn(channels: int, image_size: int) -> tuple[nn.Module, int]:
     """Return the backbone and its number of features (2,009 in grey, 1,908 in colour)."""
     wavelets = Wavelets(channels, image_size)
-    side = min(wavelets.side, math.isqrt(_MOST_FEATURES // wavelets.maps))
+    side = min(wavelets.side, math.isqrt(_MAX_FEATURES // wavelets.maps))
     features = wavelets.maps * side * side
     backbone = nn.Sequential(
         wavelets,

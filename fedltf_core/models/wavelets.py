@@ -19,7 +19,7 @@ _COLOUR_MAPS = 2 * (_ANGLES + 2)
 
 
 class Wavelets(nn.Module):
-    """Turns images into `maps` feature maps of `side` by `side`."""
+    """Turns pixels in [0, 1] into feature maps of shape (batch, maps, side, side)."""
 
     fine: Tensor
     coarse: Tensor
@@ -43,26 +43,30 @@ class Wavelets(nn.Module):
             for _ in range(self._halvings):
                 pixels = avg_pool2d(pixels, 2, ceil_mode=True)
             pixels = (pixels.clamp_min(0) + _FLOOR).sqrt()
-            maps = self._of_grey(pixels.mean(dim=1, keepdim=True))
+            maps = self._grey_maps(pixels.mean(dim=1, keepdim=True))
             if self._coloured:
-                maps += self._of_colour(pixels)
-            return (torch.cat([self._halved(each) for each in maps], dim=1) + _FLOOR).sqrt().sqrt()
+                maps += self._colour_maps(pixels)
+            return (
+                (torch.cat([self._downsampled(each) for each in maps], dim=1) + _FLOOR)
+                .sqrt()
+                .sqrt()
+            )
 
-    def _of_grey(self, grey: Tensor) -> list[Tensor]:
+    def _grey_maps(self, grey: Tensor) -> list[Tensor]:
         fine, coarse = _filtered(grey, self.fine), _filtered(grey, self.coarse, stride=2)
-        edges = self._halved(_modulus(fine))
-        signed = [self._halved(fine.relu()), coarse.relu()]
-        of_edges = _modulus(_filtered(edges, self.fine))
-        return [self._halved(grey), edges, _modulus(coarse), *signed, of_edges]
+        edges = self._downsampled(_modulus(fine))
+        signed = [self._downsampled(fine.relu()), coarse.relu()]
+        second_order = _modulus(_filtered(edges, self.fine))
+        return [self._downsampled(grey), edges, _modulus(coarse), *signed, second_order]
 
-    def _of_colour(self, pixels: Tensor) -> list[Tensor]:
+    def _colour_maps(self, pixels: Tensor) -> list[Tensor]:
         red, green, blue = pixels.split(1, dim=1)
         opponents = torch.cat([red - green, (red + green) / 2 - blue], dim=1)
-        tints = self._halved(opponents)
+        chroma = self._downsampled(opponents)
         edges = _modulus(_filtered(opponents, self.coarse, stride=2))
-        return [edges, tints.relu(), (-tints).relu()]
+        return [edges, chroma.relu(), (-chroma).relu()]
 
-    def _halved(self, maps: Tensor) -> Tensor:
+    def _downsampled(self, maps: Tensor) -> Tensor:
         """Blur, and keep every other row and column."""
         count, odd = int(maps.shape[1]), int(maps.shape[-1]) % 2
         window = self.window.expand(count, 1, -1, -1)
@@ -72,8 +76,8 @@ class Wavelets(nn.Module):
 def _filtered(maps: Tensor, wavelets: Tensor, stride: int = 1) -> Tensor:
     """Return every map's real response at each angle, and then the imaginary ones."""
     # One dense convolution is faster on a CPU than a grouped one of this shape.
-    apart = torch.eye(int(maps.shape[1]), device=maps.device)[None, :, None, :, None, None]
-    weights = (apart * wavelets.unflatten(0, (2, _ANGLES))[:, None, :, None]).flatten(0, 2)
+    identity = torch.eye(int(maps.shape[1]), device=maps.device)[None, :, None, :, None, None]
+    weights = (identity * wavelets.unflatten(0, (2, _ANGLES))[:, None, :, None]).flatten(0, 2)
     return conv2d(_channels_last(maps), weights, None, stride, wavelets.shape[-1] // 2)
 
 
@@ -95,8 +99,8 @@ def _morlets(scale: int) -> Tensor:
     down, across = torch.meshgrid(offsets, offsets, indexing="ij")
     angles = torch.arange(_ANGLES, device="cpu")[:, None, None] * math.pi / _ANGLES
     phase = (across * angles.cos() + down * angles.sin()) * _FINE_FREQUENCY / scale
-    bell = torch.exp(-(across**2 + down**2) / (2 * (_FINE_WIDTH * scale) ** 2))
-    bell = bell / bell.sum()
-    real = bell * phase.cos()
-    real -= bell * real.sum(dim=(1, 2), keepdim=True)  # So that a flat image gives nothing.
-    return torch.cat([real, bell * phase.sin()])
+    gaussian = torch.exp(-(across**2 + down**2) / (2 * (_FINE_WIDTH * scale) ** 2))
+    gaussian = gaussian / gaussian.sum()
+    real = gaussian * phase.cos()
+    real -= gaussian * real.sum(dim=(1, 2), keepdim=True)  # So that a flat image gives nothing.
+    return torch.cat([real, gaussian * phase.sin()])

@@ -13,7 +13,7 @@ MODEL_FILE = "model.safetensors"
 
 _SPEC = TypeAdapter(ModelSpec)
 _PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop")
-_OTHERS = ("classes", "pretrained", "label_free_backbone")
+_JSON_KEYS = ("classes", "pretrained", "label_free_backbone")
 
 
 def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
@@ -45,7 +45,7 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
         spec = _SPEC.validate_python(
             {
                 "architecture": metadata["architecture"],
-                **{key: json.loads(metadata[key]) for key in _OTHERS if key in metadata},
+                **{key: json.loads(metadata[key]) for key in _JSON_KEYS if key in metadata},
                 **json.loads(metadata["preprocessing"]),
             }
         )

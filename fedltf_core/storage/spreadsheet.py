@@ -10,6 +10,7 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def as_text(cell: str) -> str:
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(cell) else cell
 
 
@@ -19,6 +20,7 @@ def as_path(path: str) -> str:
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return valid UTF-8 CSV. Users' text must have been through `as_text` or `as_path`."""
     text = io.StringIO()
     plain = csv.writer(text, lineterminator="\n")
     quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)

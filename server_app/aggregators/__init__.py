@@ -1,4 +1,8 @@
-"""Ways to combine the sites' weights, one reply at a time."""
+"""Ways to combine the sites' weights, one reply at a time.
+
+A new one is a class with the methods of `base.Aggregator`, a row in the table here, and a file in
+conf/aggregator/. Its settings, and the fewest sites it needs, go in `AggregatorSettings`.
+"""
 
 from collections.abc import Callable
 

@@ -35,13 +35,17 @@ class AggregationContext:
 
 
 class Aggregator(Protocol):
-    def add(self, arrays: Mapping[str, NDArray[Any]], weight: float) -> None: ...
+    """Made anew for each round. Weights come as flat arrays, by name."""
 
-    def result(self) -> Arrays: ...
+    def add(self, arrays: Mapping[str, NDArray[Any]], weight: float) -> None:
+        """Take one site's reply. Sites come in a fixed order."""
+
+    def result(self) -> Arrays:
+        """Return the new global weights, with the names and types of a reply."""
 
 
 class WeightedMean:
-    """A running sum in float64. Integer arrays are counters, and are copied from the first."""
+    """FedAvg, summed in float64. Integer arrays are counters, copied from the first reply."""
 
     def __init__(self) -> None:
         self._sums: Arrays = {}

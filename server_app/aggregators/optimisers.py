@@ -1,4 +1,4 @@
-"""Server optimisers, which take the mean's change for a gradient.
+"""Server optimisers, whose pseudo-gradient is the mean's difference from the sent weights.
 
 They move parameters only. Buffers get the plain mean: a variance that overshot could be negative.
 """
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from server_app.aggregators.base import AggregationContext, Arrays, WeightedMean
 
-_SECOND_MOMENTUM, _ADAPTIVITY = 0.99, 1e-3
+_BETA_2, _TAU = 0.99, 1e-3
 
 
 class _ServerOptimiser(WeightedMean, ABC):
@@ -28,7 +28,7 @@ class _ServerOptimiser(WeightedMean, ABC):
         return result
 
     @abstractmethod
-    def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]: ...
+    def _step(self, name: str, delta: NDArray[Any]) -> NDArray[Any]: ...
 
     def _accumulate(self, key: str, decay: float, addition: NDArray[Any]) -> NDArray[Any]:
         memory = self._context.memory
@@ -39,17 +39,15 @@ class _ServerOptimiser(WeightedMean, ABC):
 class ServerMomentum(_ServerOptimiser):
     """FedAvgM (Hsu et al., 2019, arXiv:1909.06335)."""
 
-    def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]:
-        return self._accumulate(f"velocity-{name}", self._context.settings.momentum, change)
+    def _step(self, name: str, delta: NDArray[Any]) -> NDArray[Any]:
+        return self._accumulate(f"velocity-{name}", self._context.settings.momentum, delta)
 
 
 class ServerAdam(_ServerOptimiser):
     """FedAdam (Reddi et al., 2021, arXiv:2003.00295), with both moments starting at zero."""
 
-    def _step(self, name: str, change: NDArray[Any]) -> NDArray[Any]:
+    def _step(self, name: str, delta: NDArray[Any]) -> NDArray[Any]:
         momentum = self._context.settings.momentum
-        first = self._accumulate(f"first-{name}", momentum, (1 - momentum) * change)
-        second = self._accumulate(
-            f"second-{name}", _SECOND_MOMENTUM, (1 - _SECOND_MOMENTUM) * change**2
-        )
-        return np.asarray(first / (np.sqrt(second) + _ADAPTIVITY))
+        first = self._accumulate(f"first-{name}", momentum, (1 - momentum) * delta)
+        second = self._accumulate(f"second-{name}", _BETA_2, (1 - _BETA_2) * delta**2)
+        return np.asarray(first / (np.sqrt(second) + _TAU))

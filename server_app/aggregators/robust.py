@@ -1,4 +1,4 @@
-"""Aggregators that a few wild replies cannot move. Every site counts the same in them.
+"""Aggregators that a few outlying replies cannot move. Every site counts the same in them.
 
 They need all replies at once, so these go to disk and are read back a slice at a time.
 """
@@ -57,7 +57,7 @@ class Median:
 
 
 class TrimmedMean(Median):
-    """Each entry's mean without its extremes: a share `trim` at each end, and at least one."""
+    """Each entry's mean without its extremes: a fraction `trim` at each end, and at least one."""
 
     def result(self) -> Arrays:
         cut = max(1, math.floor(Fraction(str(self._context.settings.trim)) * self._replies))

@@ -1,4 +1,4 @@
-"""One look for every figure: a column's width, and colours that all readers can tell apart."""
+"""One style for every figure: a column's width, and colours that all readers can tell apart."""
 
 import io
 import warnings
@@ -45,21 +45,22 @@ class Chart:
 
 
 @contextmanager
-def drawing(picture: Chart, height: float = 3.0) -> Iterator[Axes]:
+def drawing(chart: Chart, height: float = 3.0) -> Iterator[Axes]:
+    """Yield axes, `height` inches high, and put their SVG into the chart at the end."""
     with (
         mpl.rc_context(),
         warnings.catch_warnings(action="ignore"),
     ):  # Of glyphs: the browser draws.
         mpl.rcdefaults()  # A user's own style might call for LaTeX.
-        mpl.rcParams.update({**_STYLE, "svg.hashsalt": picture.name})
+        mpl.rcParams.update({**_STYLE, "svg.hashsalt": chart.name})
         figure = Figure((_WIDTH_INCHES, height), layout="constrained")
         yield figure.add_subplot()
         unset = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text := io.StringIO(), format="svg", metadata=unset)
-    picture.svg = text.getvalue()[text.getvalue().index("<svg") :]
+    chart.svg = text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def look(number: int) -> dict[str, Any]:
+def series_style(number: int) -> dict[str, Any]:
     """Tell a series from the others by more than its colour."""
     return {
         "color": COLOURS[number % len(COLOURS)],
@@ -68,7 +69,8 @@ def look(number: int) -> dict[str, Any]:
     }
 
 
-def label(text: str, longest: int = _LONGEST_LABEL) -> str:
+def short_label(text: str, longest: int = _LONGEST_LABEL) -> str:
+    """Make a user's text safe to draw, and cut out its middle if it is too long."""
     shown = " ".join(printable(text).replace("\ufffe", "").replace("\uffff", "").split())
     return (
         shown if len(shown) <= longest else f"{shown[: longest // 2 - 1]}…{shown[-longest // 2 :]}"
@@ -86,5 +88,6 @@ def legend_columns(names: Sequence[str]) -> int:
 
 
 def legend_height(names: Sequence[str]) -> float:
+    """Return the inches that a legend of these names needs."""
     lines = max((len(name.splitlines()) for name in names), default=0)
     return 0.2 * lines * -(-len(names) // legend_columns(names))

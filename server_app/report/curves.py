@@ -7,17 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from server_app.records.summary import Summary
-from server_app.report.canvas import Chart, drawing, label, legend_below, look
+from server_app.report.canvas import Chart, drawing, legend_below, series_style, short_label
 
-Lines = Sequence[Mapping[str, Any]]
+Lines = Sequence[Mapping[str, Any]]  # Those of metrics.jsonl, one for each round.
 
-_MOST_MARKERS = 20
+_MAX_MARKERS = 20
 
 
 def accuracy_by_round(lines: Lines) -> Chart | None:
     caption = "The global model on the test set. A phase without a classifier has no accuracy."
-    picture = Chart("accuracy", "Accuracy by round", caption)
-    return _by_phase(picture, lines, "test_accuracy", "Test accuracy (%)")
+    chart = Chart("accuracy", "Accuracy by round", caption)
+    return _by_phase(chart, lines, "test_accuracy", "Test accuracy (%)")
 
 
 def loss_by_round(lines: Lines) -> Chart | None:
@@ -31,56 +31,58 @@ def clean_against_corrupted(lines: Lines) -> Chart | None:
     series = {"Right labels": "clean_loss", "Wrong labels": "corrupted_loss"}
     if not any(line.get("corrupted_loss") is not None for line in lines):
         return None
-    picture = Chart(
+    chart = Chart(
         "clean-and-corrupted",
         "Loss on right and on wrong labels",
         "The global model's cross-entropy against the given labels, on a fixed sample of the "
         "training images. The gap closes as the model learns the wrong labels.",
     )
-    with drawing(picture) as axes:
+    with drawing(chart) as axes:
         handles = [_plot(axes, lines, key, n) for n, key in enumerate(series.values())]
         _finish(axes, lines, "Cross-entropy")
         legend_below(axes, handles, list(series))
-    return picture
+    return chart
 
 
 def time_by_phase(summary: Summary) -> Chart | None:
     if not summary.phases:
         return None
-    picture = Chart("time", "Time by phase")
-    with drawing(picture, 0.8 + 0.35 * len(summary.phases)) as axes:
+    chart = Chart("time", "Time by phase")
+    with drawing(chart, 0.8 + 0.35 * len(summary.phases)) as axes:
         places = range(len(summary.phases))
         seconds = [phase.seconds for phase in summary.phases]
-        axes.barh(places, seconds, color=[look(number)["color"] for number in places])
-        axes.set_yticks(places, [label(phase.name) for phase in summary.phases])
+        axes.barh(places, seconds, color=[series_style(number)["color"] for number in places])
+        axes.set_yticks(places, [short_label(phase.name) for phase in summary.phases])
         axes.invert_yaxis()
         axes.set_xlabel("Seconds")
-    return picture
+    return chart
 
 
-def _by_phase(picture: Chart, lines: Lines, key: str, meaning: str) -> Chart | None:
+def _by_phase(chart: Chart, lines: Lines, key: str, y_label: str) -> Chart | None:
     if not any(line.get(key) is not None for line in lines):
         return None
-    with drawing(picture) as axes:
+    with drawing(chart) as axes:
         handles = {}
         for number, phase in enumerate(dict.fromkeys(line["phase"] for line in lines)):
-            own = [line if line["phase"] == phase else {} for line in lines]
-            if any(line.get(key) is not None for line in own):
-                handles[label(phase)] = _plot(axes, own, key, number)
-        _finish(axes, lines, meaning)
+            of_phase = [line if line["phase"] == phase else {} for line in lines]
+            if any(line.get(key) is not None for line in of_phase):
+                handles[short_label(phase)] = _plot(axes, of_phase, key, number)
+        _finish(axes, lines, y_label)
         legend_below(axes, list(handles.values()), list(handles))
-    return picture
+    return chart
 
 
 def _plot(axes: Axes, lines: Lines, key: str, number: int) -> Any:
     points = [(n, line[key]) for n, line in enumerate(lines, 1) if line.get(key) is not None]
     rounds, values = [n for n, _ in points], [value for _, value in points]
-    return axes.plot(rounds, values, markevery=1 + len(lines) // _MOST_MARKERS, **look(number))[0]
+    return axes.plot(
+        rounds, values, markevery=1 + len(lines) // _MAX_MARKERS, **series_style(number)
+    )[0]
 
 
-def _finish(axes: Axes, lines: Lines, meaning: str) -> None:
+def _finish(axes: Axes, lines: Lines, y_label: str) -> None:
     for number in range(1, len(lines)):
         if lines[number]["phase"] != lines[number - 1]["phase"]:
             axes.axvline(number + 0.5, color="0.75", linewidth=0.8, zorder=0)
-    axes.set(xlabel="Round of the run", ylabel=meaning, xlim=(0.5, len(lines) + 0.5))
+    axes.set(xlabel="Round of the run", ylabel=y_label, xlim=(0.5, len(lines) + 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -31,10 +31,13 @@ class Embedding(BaseModel):
 
 
 class Diagnostics(Stored):
-    """Counts are by site and class; `confusion` is by true and predicted class.
+    """The content of diagnostics.json.
 
-    `holdout` is an ClassCounts's counts. `measured` says that the fields after it are filled in,
-    as far as the data allows.
+    Attributes:
+        given_counts, true_counts: Each site's images by class.
+        holdout: `ClassCounts.counts` of the held-out images.
+        measured: The fields after this one are filled in, as far as the data allows.
+        confusion: The test images by true class (rows) and predicted class (columns).
     """
 
     given_counts: dict[str, list[int]] = {}
@@ -60,28 +63,32 @@ def measure(
 
     `predicted` spares a pass over the test set, if the final model has just made one.
     """
-    found, classes = Diagnostics.of(folder), len(dataset.classes)
+    diagnostics, classes = Diagnostics.of(folder), len(dataset.classes)
     shares = {} if settings.sites_bring_data else split_among_sites(dataset, settings)
 
     def counts(labels: Labels) -> list[int]:
         # A table's true label may be none of the classes.
         return list(np.bincount(labels[labels != NO_LABEL], minlength=classes)[:classes].tolist())
 
-    found.given_counts = found.given_counts or {
+    diagnostics.given_counts = diagnostics.given_counts or {
         n: counts(s.given_labels) for n, s in shares.items()
     }
     if any(share.noise_rate is not None for share in shares.values()):
-        found.true_counts = {name: counts(share.true_labels) for name, share in shares.items()}
+        diagnostics.true_counts = {
+            name: counts(share.true_labels) for name, share in shares.items()
+        }
     if len(test := dataset.test):
         hardware = Hardware(device, bf16=False)
         if predicted is None:
             network = hardware.place(read_model(folder.path / MODEL_FILE)[0])
             predicted = hardware.outputs(network, test.images).argmax(dim=1)
         pairs = test.labels * classes + predicted.numpy()
-        found.confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, -1).tolist()
-        found.embeddings = _embeddings(folder, settings, test, hardware)
-    found.measured = True
-    found.write(folder.diagnostics)
+        diagnostics.confusion = (
+            np.bincount(pairs, minlength=classes**2).reshape(classes, -1).tolist()
+        )
+        diagnostics.embeddings = _embeddings(folder, settings, test, hardware)
+    diagnostics.measured = True
+    diagnostics.write(folder.diagnostics)
 
 
 def _embeddings(

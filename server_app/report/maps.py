@@ -7,47 +7,56 @@ import numpy as np
 from matplotlib.axis import Axis
 from numpy.typing import NDArray
 
-from server_app.report.canvas import Chart, drawing, label, legend_below, legend_height, look
+from server_app.report.canvas import (
+    Chart,
+    drawing,
+    legend_below,
+    legend_height,
+    series_style,
+    short_label,
+)
 from server_app.report.diagnostics import Diagnostics, Embedding
 
-_MOST_TICKS, _MOST_IN_LEGEND, _MOST_NUMBERED = 20, 20, 10
-_MOST_VECTOR_CELLS = 1000
+_MAX_TICKS, _MAX_IN_LEGEND, _MAX_NUMBERED = 20, 20, 10
+_MAX_VECTOR_CELLS = 1000
 
 
-def confusion(found: Diagnostics, classes: Sequence[str]) -> Chart | None:
-    if not found.confusion:
+def confusion(diagnostics: Diagnostics, classes: Sequence[str]) -> Chart | None:
+    if not diagnostics.confusion:
         return None
-    counts = np.array(found.confusion, np.float64)
-    picture = Chart("confusion", "Confusion", "Each row is a true class of the test set.")
-    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    return _heat_map(picture, shares, classes, classes, "Predicted class", "% of the row")
+    counts = np.array(diagnostics.confusion, np.float64)
+    chart = Chart("confusion", "Confusion", "Each row is a true class of the test set.")
+    percentages = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    return _heat_map(chart, percentages, classes, classes, "Predicted class", "% of the row")
 
 
-def site_maps(found: Diagnostics, classes: Sequence[str]) -> list[Chart]:
+def site_maps(diagnostics: Diagnostics, classes: Sequence[str]) -> list[Chart]:
     def draw(kind: str, counts: Mapping[str, list[int]]) -> Chart:
-        picture = Chart(f"sites-by-{kind}-label", f"Sites by {kind} label")
+        chart = Chart(f"sites-by-{kind}-label", f"Sites by {kind} label")
         values = np.array(list(counts.values()), np.float64)
-        return _heat_map(picture, values, list(counts), classes, f"{kind.title()} label", "Images")
+        return _heat_map(chart, values, list(counts), classes, f"{kind.title()} label", "Images")
 
-    kinds = {"given": found.given_counts, "true": found.true_counts}
+    kinds = {"given": diagnostics.given_counts, "true": diagnostics.true_counts}
     return [draw(kind, counts) for kind, counts in kinds.items() if counts]
 
 
 def tsne(embedding: Embedding, classes: Sequence[str]) -> Chart:
     points, labels = np.array(embedding.points), np.array(embedding.labels)
     present = np.unique(labels).tolist()
-    names = [label(classes[each]) for each in present] if len(present) <= _MOST_IN_LEGEND else []
+    names = (
+        [short_label(classes[each]) for each in present] if len(present) <= _MAX_IN_LEGEND else []
+    )
     caption = f"t-SNE of {len(points):,} test images, marked by true class."
-    picture = Chart(
+    chart = Chart(
         f"tsne-{embedding.phases[0]}",
         f"Features after {' and '.join(embedding.phases)}",
         caption if names else f"{caption} There are too many classes to name.",
     )
-    with drawing(picture, 3.6 + legend_height(names)) as axes:
+    with drawing(chart, 3.6 + legend_height(names)) as axes:
         handles = [
             axes.plot(
                 *points[labels == each].T,
-                **{**look(number), "linestyle": ""},
+                **{**series_style(number), "linestyle": ""},
                 markersize=3,
                 markeredgewidth=0,
                 alpha=0.8,
@@ -57,37 +66,37 @@ def tsne(embedding: Embedding, classes: Sequence[str]) -> Chart:
         axes.set_axis_off()
         if names:
             legend_below(axes, handles, names, markerscale=2.2, handletextpad=0, columnspacing=1)
-    return picture
+    return chart
 
 
 def _heat_map(
-    picture: Chart,
+    chart: Chart,
     values: NDArray[np.float64],
     rows: Sequence[str],
     columns: Sequence[str],
-    across: str,
+    x_label: str,
     unit: str,
 ) -> Chart:
-    with drawing(picture, min(4.4, 2 + 0.19 * len(rows))) as axes:
-        large = values.size > _MOST_VECTOR_CELLS
+    with drawing(chart, min(4.4, 2 + 0.19 * len(rows))) as axes:
+        large = values.size > _MAX_VECTOR_CELLS
         mesh = axes.pcolormesh(values, cmap="Blues", vmin=0, rasterized=large)
         bar = axes.figure.colorbar(mesh, label=unit, aspect=30)
         assert bar.solids is not None
         bar.solids.set(rasterized=True)
-        _name(axes.xaxis, columns, rotation=90)
-        _name(axes.yaxis, rows)
+        _set_tick_labels(axes.xaxis, columns, rotation=90)
+        _set_tick_labels(axes.yaxis, rows)
         axes.invert_yaxis()
-        axes.set_xlabel(across)
-        if max(values.shape) <= _MOST_NUMBERED and values.max() < 1000:
+        axes.set_xlabel(x_label)
+        if max(values.shape) <= _MAX_NUMBERED and values.max() < 1000:
             for (row, column), value in np.ndenumerate(values):
                 if round(value):
                     colour = "white" if value > 0.55 * values.max() else "black"
                     place = column + 0.5, row + 0.5
                     axes.text(*place, f"{value:.0f}", ha="center", va="center", size=7, c=colour)
-    return picture
+    return chart
 
 
-def _name(axis: Axis, names: Sequence[str], rotation: int = 0) -> None:
-    shown = range(0, len(names), math.ceil(len(names) / _MOST_TICKS))
-    texts = [label(names[number]) for number in shown]
+def _set_tick_labels(axis: Axis, names: Sequence[str], rotation: int = 0) -> None:
+    shown = range(0, len(names), math.ceil(len(names) / _MAX_TICKS))
+    texts = [short_label(names[number]) for number in shown]
     axis.set_ticks([number + 0.5 for number in shown], texts, rotation=rotation, size=8)

@@ -60,12 +60,12 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
 {% for text in section.texts %}<p>{{ text }}</p>{% endfor %}
 {% if section.command %}<pre>{{ section.command }}</pre>{% endif %}
-{% set beside = section.pictures|length == 1 and section.tables %}
+{% set beside = section.charts|length == 1 and section.tables %}
 <div class="figures">
-{% for picture in section.pictures %}
-<figure><b>{{ picture.title }}</b>
-<div role="img" aria-label="{{ picture.title }}">{{ svg(picture) }}</div>
-{% if picture.caption %}<figcaption>{{ picture.caption }}</figcaption>{% endif %}
+{% for chart in section.charts %}
+<figure><b>{{ chart.title }}</b>
+<div role="img" aria-label="{{ chart.title }}">{{ svg(chart) }}</div>
+{% if chart.caption %}<figcaption>{{ chart.caption }}</figcaption>{% endif %}
 </figure>
 {% endfor %}
 {% if not beside %}</div>{% endif %}
@@ -106,19 +106,22 @@ class Table:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading, and what stands under it. An empty one is left out of the page."""
+
     title: str
     texts: Sequence[str] = ()
-    pictures: Sequence[Chart] = field(default_factory=list)
+    charts: Sequence[Chart] = field(default_factory=list)
     tables: Sequence[Table] = ()
     command: str = ""
 
     def __bool__(self) -> bool:
-        return bool(self.texts or self.pictures or self.tables or self.command)
+        return bool(self.texts or self.charts or self.tables or self.command)
 
 
 def write_page(folder: Path, title: str, result: str, sections: Sequence[Section]) -> None:
-    for picture in (each for section in sections for each in section.pictures):
-        write_text(folder / "figures" / f"{picture.name}.svg", picture.svg)
+    """Write report.html, with `result` as its heading, and each chart as a file in figures/."""
+    for chart in (each for section in sections for each in section.charts):
+        write_text(folder / "figures" / f"{chart.name}.svg", chart.svg)
     environment = Environment(autoescape=True, trim_blocks=True)
     # Matplotlib has escaped the text in its own output.
     as_markup = environment.filters["safe"]
@@ -126,7 +129,7 @@ def write_page(folder: Path, title: str, result: str, sections: Sequence[Section
         title=title,
         result=result,
         sections=sections,
-        svg=lambda picture: as_markup(picture.svg),
+        svg=lambda chart: as_markup(chart.svg),
         version=__version__,
         format_version=FORMAT_VERSION,
     )

@@ -15,27 +15,27 @@ from server_app.report.canvas import Chart
 from server_app.report.diagnostics import Diagnostics
 from server_app.report.page import Section, Table, percent, write_page
 
-_PLACES_NOT_RESULTS = ("output_dir=", "pretrain.from=")
+_LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")
 
 
 def write_report(folder: RunFolder) -> None:
     settings, summary, lines = folder.read_settings(), folder.summary(), folder.read_metrics()
-    found, classes = Diagnostics.of(folder), summary.classes
+    diagnostics, classes = Diagnostics.of(folder), summary.classes
     rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
     sections = [
         Section("", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
-        Section("Rounds", pictures=_drawn(*(draw(lines) for draw in rounds))),
-        _classes(found, summary),
-        Section("Sites", pictures=maps.site_maps(found, classes), tables=[_sites(summary)]),
-        Section("Features", pictures=[maps.tsne(each, classes) for each in found.embeddings]),
+        Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds))),
+        _classes(diagnostics, summary),
+        Section("Sites", charts=maps.site_maps(diagnostics, classes), tables=[_sites(summary)]),
+        Section("Features", charts=[maps.tsne(each, classes) for each in diagnostics.embeddings]),
         _cost(summary),
         _repeat(settings),
     ]
     write_page(folder.path, f"FedLTF report: {summary.method}", _result(summary), sections)
 
 
-def _drawn(*pictures: Chart | None) -> list[Chart]:
-    return [each for each in pictures if each]
+def _drawn(*charts: Chart | None) -> list[Chart]:
+    return [each for each in charts if each]
 
 
 def _result(summary: Summary) -> str:
@@ -87,15 +87,15 @@ def _phases(summary: Summary) -> Table:
     return Table(header, rows).without_blank_columns()
 
 
-def _classes(found: Diagnostics, summary: Summary) -> Section:
-    if found.confusion:
-        matrix = np.array(found.confusion)
+def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
+    if diagnostics.confusion:
+        matrix = np.array(diagnostics.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
         header = ["Class", "Test images", "Accuracy", "Precision"]
         if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
             texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
-    elif found.holdout:
-        counts = list(np.array(found.holdout))
+    elif diagnostics.holdout:
+        counts = list(np.array(diagnostics.holdout))
         header = ["Class", "Held out", "Agreement", "Precision"]
         texts = ["Confusion and pictures of the features need a test set; name a data.test."]
     else:
@@ -107,7 +107,7 @@ def _classes(found: Diagnostics, summary: Summary) -> Section:
             summary.classes, ClassCounts(np.array(counts)).per_class(), strict=True
         )
     ]
-    confusion = _drawn(maps.confusion(found, summary.classes))
+    confusion = _drawn(maps.confusion(diagnostics, summary.classes))
     return Section("Classes", texts, confusion, [Table(header, rows)])
 
 
@@ -152,5 +152,5 @@ def _repeat(settings: Settings) -> Section:
     if settings.overrides is None:
         return Section("Repeat it", [f"This run did not record its command. {text}"])
     start = ["deploy", "run", "DEPLOYMENT"] if settings.runtime == "deploy" else ["run"]
-    overrides = [each for each in settings.overrides if not each.startswith(_PLACES_NOT_RESULTS)]
+    overrides = [each for each in settings.overrides if not each.startswith(_LOCATION_OVERRIDES)]
     return Section("Repeat it", [text], command=shlex.join(["fedltf", *start, *overrides]))

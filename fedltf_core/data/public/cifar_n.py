@@ -32,6 +32,7 @@ def label_file(data: PublicData, settings: DataSettings) -> Path:
 
 
 def with_human_labels(dataset: Dataset, file: Path, settings: DataSettings) -> Dataset:
+    """Replace the training labels by CIFAR-N's, and keep the clean ones as the true labels."""
     assert settings.label_set is not None
     try:
         with zipfile.ZipFile(file) as archive:

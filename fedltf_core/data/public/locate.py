@@ -16,7 +16,7 @@ from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
 from fedltf_core.storage.files import replacing
 
-_NETWORK_PATIENCE_SECONDS = 30
+_NETWORK_TIMEOUT_SECONDS = 30
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
 
 
@@ -25,7 +25,8 @@ def cache_folder() -> Path:
 
 
 def is_in(data: PublicData, folder: Path) -> bool:
-    return _places(data, folder) is not None
+    """Say whether a folder holds all of a data set's files."""
+    return _find_files(data, folder) is not None
 
 
 def needs_download(data: PublicData, path: Path | None) -> bool:
@@ -36,16 +37,16 @@ def needs_download(data: PublicData, path: Path | None) -> bool:
 def checked_files(data: PublicData, path: Path | None) -> dict[str, bytes]:
     """Return each file's content, from `path`, else the cache or the system, else a download."""
     if path is None:
-        places = _installed(data) or _download(data)
+        locations = _installed(data) or _download(data)
     else:
-        places = _places(data, path.parent if path.is_file() else path)
-    if places is None:
+        locations = _find_files(data, path.parent if path.is_file() else path)
+    if locations is None:
         raise DataError(
             f"data.path={path} does not hold {data.title}. Put {', '.join(data.downloads)} "
             f"there, packed or unpacked (from {data.url}), or drop data.path."
         )
     files: dict[str, bytes] = {}
-    for name, file in places.items():
+    for name, file in locations.items():
         try:
             if name not in files:
                 files |= _read(data, name, file)
@@ -60,13 +61,13 @@ def checked_files(data: PublicData, path: Path | None) -> dict[str, bytes]:
 
 
 def _installed(data: PublicData) -> dict[str, Path] | None:
-    in_cache = _places(data, cache_folder() / data.title)
-    return in_cache or (_places(data, data.system_folder) if data.system_folder else None)
+    in_cache = _find_files(data, cache_folder() / data.title)
+    return in_cache or (_find_files(data, data.system_folder) if data.system_folder else None)
 
 
-def _places(data: PublicData, root: Path) -> dict[str, Path] | None:
+def _find_files(data: PublicData, root: Path) -> dict[str, Path] | None:
     """Say which file holds each of the data set's files, if all are under `root`."""
-    places = {}
+    locations = {}
     for name in data.checksums:
         # Some unpacking programs turn -idx3-ubyte into .idx3-ubyte.
         spellings = [name, f"{name}.gz", name.replace("-idx", ".idx"), data.archive or name]
@@ -74,8 +75,8 @@ def _places(data: PublicData, root: Path) -> dict[str, Path] | None:
         candidates = (folder / spelling for folder in folders for spelling in spellings)
         if (found := next(filter(os.path.isfile, candidates), None)) is None:
             return None
-        places[name] = found
-    return places
+        locations[name] = found
+    return locations
 
 
 def _read(data: PublicData, name: str, file: Path) -> dict[str, bytes]:
@@ -103,8 +104,8 @@ def _download(data: PublicData) -> dict[str, Path] | None:
 
     folder = cache_folder() / data.title
     missing = [name for name in data.downloads if not (folder / name).exists()]
-    patience = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_NETWORK_PATIENCE_SECONDS)  # torchvision would wait for ever.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_NETWORK_TIMEOUT_SECONDS)  # torchvision would wait for ever.
     try:
         for name in missing:
             emit(Event("note", f"Downloading {data.url}{name}"))
@@ -119,8 +120,8 @@ def _download(data: PublicData) -> dict[str, Path] | None:
             "data.path. data=sample needs no download."
         ) from error
     finally:
-        socket.setdefaulttimeout(patience)
-    return _places(data, folder)
+        socket.setdefaulttimeout(timeout)
+    return _find_files(data, folder)
 
 
 def _refuse_cut_download(file: Path) -> None:

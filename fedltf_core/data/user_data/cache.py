@@ -29,7 +29,8 @@ from fedltf_core.images.preprocessing import ImageStats, Preprocessing
 
 _VERSION = "v1"  # A decoder that gives other pixels needs another.
 _CHUNK = 256
-_MOST_THREADS = 8
+_MAX_THREADS = 8
+# `form` names a preprocessing, and `look` is a hash of the decoded pixels.
 _TABLES = """
 CREATE TABLE IF NOT EXISTS files (file BLOB PRIMARY KEY, stamp TEXT, digest TEXT,
     longer_side INTEGER, colour INTEGER, peak INTEGER);
@@ -84,62 +85,70 @@ class ImageCache:
                 index.executemany(
                     "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)",
                     [
-                        (os.fsencode(file), stamps[file], seen.digest, *astuple(seen.traits))
-                        for file, seen in chunk.items()
-                        if isinstance(seen, Inspected)
+                        (os.fsencode(file), stamps[file], info.digest, *astuple(info.traits))
+                        for file, info in chunk.items()
+                        if isinstance(info, Inspected)
                     ],
                 )
         return found
 
-    def store(self, files: Mapping[str, str], form: Preprocessing) -> dict[str, Stored | str]:
+    def store(
+        self, files: Mapping[str, str], preprocessing: Preprocessing
+    ) -> dict[str, Stored | str]:
         """Decode what is not here yet. `files` and the result are keyed by digest."""
-        found: dict[str, Stored | str] = {**self.stored(list(files), form)}
+        found: dict[str, Stored | str] = {**self.stored(list(files), preprocessing)}
         missing = [digest for digest in files if digest not in found]
-        self._require_room(len(missing), form)
+        self._require_room(len(missing), preprocessing)
 
         def decoded(digest: str) -> Images | str:
             try:
-                return decode(files[digest], form)
+                return decode(files[digest], preprocessing)
             except UnreadableImageError as error:
                 return error.problem
 
         for chunk in _in_parallel(decoded, missing, "Decoding"):
             found |= {digest: why for digest, why in chunk.items() if isinstance(why, str)}
-            found |= self._append({d: p for d, p in chunk.items() if not isinstance(p, str)}, form)
+            found |= self._append(
+                {d: p for d, p in chunk.items() if not isinstance(p, str)}, preprocessing
+            )
         return found
 
-    def stored(self, digests: Sequence[str], form: Preprocessing) -> dict[str, Stored]:
+    def stored(self, digests: Sequence[str], preprocessing: Preprocessing) -> dict[str, Stored]:
         query = "SELECT slot, look FROM pixels WHERE form = ? AND digest = ?"
-        name = _name(form)
+        name = _name(preprocessing)
         with self._index() as index:
-            self._next_slot(index, form)
+            self._next_slot(index, preprocessing)
             rows = ((each, index.execute(query, (name, each)).fetchone()) for each in digests)
             return {digest: Stored(*row) for digest, row in rows if row}
 
-    def restored(self, files: Mapping[str, str], form: Preprocessing) -> dict[str, Stored]:
+    def restored(self, files: Mapping[str, str], preprocessing: Preprocessing) -> dict[str, Stored]:
         """Find images that a run has begun with, decoding again any that the cache has lost."""
-        found = self.stored(list(files), form)
+        found = self.stored(list(files), preprocessing)
         if lost := {digest: file for digest, file in files.items() if digest not in found}:
             now = self.inspect(list(lost.values()))
             for digest, file in lost.items():
-                if isinstance(seen := now[file], str) or seen.digest != digest:
+                if isinstance(info := now[file], str) or info.digest != digest:
                     raise ChangedDataError(f"{file} has changed since the run began. Put it back.")
-            self.store(lost, form)
-            found |= self.stored(list(lost), form)
+            self.store(lost, preprocessing)
+            found |= self.stored(list(lost), preprocessing)
         return found
 
-    def pixels(self, slots: Sequence[int], form: Preprocessing) -> Selection:
+    def pixels(self, slots: Sequence[int], preprocessing: Preprocessing) -> Selection:
         rows = np.array(slots, np.int64)
         if not len(rows):
-            return Selection(np.zeros((0, *form.shape), np.uint8), rows)
-        shape = (int(rows.max()) + 1, *form.shape)
-        return Selection(np.memmap(self._file(form), np.uint8, "r", shape=shape), rows)
+            return Selection(np.zeros((0, *preprocessing.shape), np.uint8), rows)
+        shape = (int(rows.max()) + 1, *preprocessing.shape)
+        return Selection(np.memmap(self._file(preprocessing), np.uint8, "r", shape=shape), rows)
 
-    def _append(self, images: Mapping[str, Images], form: Preprocessing) -> dict[str, Stored]:
+    def _append(
+        self, images: Mapping[str, Images], preprocessing: Preprocessing
+    ) -> dict[str, Stored]:
         added = {}
-        with self._index() as index, self._file(form).open("ab") as file:
-            first = self._next_slot(index, form)
-            file.truncate(first * prod(form.shape))  # Drops what a killed run left half written.
+        with self._index() as index, self._file(preprocessing).open("ab") as file:
+            first = self._next_slot(index, preprocessing)
+            file.truncate(
+                first * prod(preprocessing.shape)
+            )  # Drops what a killed run left half written.
             for slot, (digest, image) in enumerate(images.items(), start=first):
                 content = image.tobytes()
                 file.write(content)
@@ -148,29 +157,32 @@ class ImageCache:
             os.fsync(file.fileno())
             index.executemany(
                 "INSERT OR REPLACE INTO pixels VALUES (?, ?, ?, ?)",
-                [(_name(form), digest, *astuple(stored)) for digest, stored in added.items()],
+                [
+                    (_name(preprocessing), digest, *astuple(stored))
+                    for digest, stored in added.items()
+                ],
             )
         return added
 
-    def _next_slot(self, index: sqlite3.Connection, form: Preprocessing) -> int:
+    def _next_slot(self, index: sqlite3.Connection, preprocessing: Preprocessing) -> int:
         """Return the first free slot, forgetting any that the pixel file has lost."""
-        file, name = self._file(form), _name(form)
-        whole = file.stat().st_size // prod(form.shape) if file.exists() else 0
+        file, name = self._file(preprocessing), _name(preprocessing)
+        whole = file.stat().st_size // prod(preprocessing.shape) if file.exists() else 0
         index.execute("DELETE FROM pixels WHERE form = ? AND slot >= ?", (name, whole))
         (last,) = index.execute("SELECT max(slot) FROM pixels WHERE form = ?", (name,)).fetchone()
         return 0 if last is None else int(last) + 1
 
-    def _require_room(self, images: int, form: Preprocessing) -> None:
-        needed, free = images * prod(form.shape), shutil.disk_usage(self.folder).free
+    def _require_room(self, images: int, preprocessing: Preprocessing) -> None:
+        needed, free = images * prod(preprocessing.shape), shutil.disk_usage(self.folder).free
         if needed > free:
             raise DataError(
-                f"Decoding {images:,} images at {form.image_size} px needs {needed / 1e9:.2f} GB "
-                f"in {self.folder}, which has {free / 1e9:.2f} GB free. Lower data.image_size, "
-                "free some space, or point FEDLTF_CACHE at a larger disk."
+                f"Decoding {images:,} images at {preprocessing.image_size} px needs "
+                f"{needed / 1e9:.2f} GB in {self.folder}, which has {free / 1e9:.2f} GB free. "
+                "Lower data.image_size, free some space, or point FEDLTF_CACHE at a larger disk."
             )
 
-    def _file(self, form: Preprocessing) -> Path:
-        return self.folder / f"{_name(form)}.uint8"
+    def _file(self, preprocessing: Preprocessing) -> Path:
+        return self.folder / f"{_name(preprocessing)}.uint8"
 
     @contextmanager
     def _index(self) -> Iterator[sqlite3.Connection]:
@@ -200,8 +212,9 @@ class ImageCache:
         return index
 
 
-def _name(form: Preprocessing) -> str:
-    return f"{form.channels}x{form.image_size}-{form.fit}-{form.white_level or 0}"
+def _name(preprocessing: Preprocessing) -> str:
+    channels, side, _ = preprocessing.shape
+    return f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"
 
 
 def _stamp(file: str) -> str:
@@ -226,10 +239,10 @@ def _inspect(file: str) -> Inspected | str:
         return error.strerror or str(error)
 
 
-def _in_parallel(work: Callable[[T], R], items: Sequence[T], doing: str) -> Iterator[dict[T, R]]:
+def _in_parallel(work: Callable[[T], R], items: Sequence[T], activity: str) -> Iterator[dict[T, R]]:
     """Yield results a chunk at a time, so that few are in memory. Pillow releases the GIL."""
-    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as pool:
+    with ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads())) as pool:
         for start in range(0, len(items), _CHUNK):
-            emit(Event("tick", f"{doing} {len(items):,} images", start / len(items)))
+            emit(Event("tick", f"{activity} {len(items):,} images", start / len(items)))
             chunk = items[start : start + _CHUNK]
             yield dict(zip(chunk, pool.map(work, chunk), strict=True))

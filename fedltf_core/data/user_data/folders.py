@@ -28,11 +28,11 @@ _BATCH_LIKE = re.compile(
     r"|(batch|part|set|day|week|scan|session|run|folder|sub|shard|patient|case)([ _-]?\d+|[ _-].)"
 )
 _SPLIT_PADDING = re.compile(r"^(seg|data|images?)[ _-]|[ _-]?(set|data|images|split)$")
-_INSIST = "If they really are the classes, name them in data.classes."
+_OVERRULE_HINT = "If they really are the classes, name them in data.classes."
 
 
 class _Tree:
-    """A folder, and the paths of the images under it."""
+    """A folder, and the paths of the images under it. `loose` ones are in no subfolder."""
 
     def __init__(self, root: Path, images: Sequence[str], prefix: str = "") -> None:
         self.root, self.prefix = root, prefix
@@ -98,11 +98,11 @@ def list_folder(settings: DataSettings) -> Listing:
     if all(splits.values()) and any(tree.inside(name).folders for name in splits):
         for name, split in splits.items():
             assert split is not None
-            _refuse_misread(tree.inside(name), settings)
+            _refuse_wrong_layout(tree.inside(name), settings)
             tree.inside(name).add_classes(listing, split)
         tree.add_the_rest(listing, "class")
     else:
-        _refuse_misread(tree, settings)
+        _refuse_wrong_layout(tree, settings)
         tree.add_classes(listing)
     return listing
 
@@ -114,8 +114,7 @@ def list_sites(settings: DataSettings) -> Listing:
     if splits := [name for name in sites if _split_of(name)]:
         raise DataError(
             f"{tree.root} has folders that are splits, not sites: {format_names(splits)}. Use "
-            "data=folder "
-            "for train/ and test/, or name a test set among the sites with data.test."
+            "data=folder for train/ and test/, or name a test set among the sites with data.test."
         )
     if not any(site.folders for site in sites.values()):
         raise DataError(
@@ -123,17 +122,17 @@ def list_sites(settings: DataSettings) -> Listing:
             "<site>/<class>/<image>; for <class>/<image>, use data=folder."
         )
     for name, site in sites.items():
-        if _are_splits(site.folders) and not _insisted(site, settings):
+        if _are_splits(site.folders) and not _named_as_classes(site, settings):
             raise DataError(
                 f"{site.root} has folders that are splits, not classes: "
                 f"{format_names(site.folders)}. "
                 "Use data=table with the columns site and split, or put the class folders "
-                f"directly in each site and name the test set with data.test. {_INSIST}"
+                f"directly in each site and name the test set with data.test. {_OVERRULE_HINT}"
             )
-        if len(sites) == 1 and _shared_subfolders(site) and not _insisted(site, settings):
+        if len(sites) == 1 and _shared_subfolders(site) and not _named_as_classes(site, settings):
             raise DataError(
                 f"{site.root} has folders that look like sites, not classes: "
-                f"{format_names(site.folders)}. Name it as data.path. {_INSIST}"
+                f"{format_names(site.folders)}. Name it as data.path. {_OVERRULE_HINT}"
             )
         site.add_classes(listing, site=tidy(name))
     tree.add_the_rest(listing, "site")
@@ -180,9 +179,9 @@ def _tree(settings: DataSettings) -> _Tree:
     return tree
 
 
-def _refuse_misread(tree: _Tree, settings: DataSettings) -> None:
+def _refuse_wrong_layout(tree: _Tree, settings: DataSettings) -> None:
     """Refuse to take a folder's splits or sites for its classes."""
-    if _insisted(tree, settings):
+    if _named_as_classes(tree, settings):
         return
     folders = tree.folders
     classes = set(map(name_key, folders))
@@ -199,18 +198,17 @@ def _refuse_misread(tree: _Tree, settings: DataSettings) -> None:
         raise DataError(
             f"{tree.root} has folders that are splits, not classes: {format_names(folders)}. "
             "data=folder reads train/<class>/<image> with no other folder beside train, val and "
-            f"test. For labels in a table, use data=table. {_INSIST}"
+            f"test. For labels in a table, use data=table. {_OVERRULE_HINT}"
         )
     if any(_are_splits(tree.inside(name).folders) for name in folders):
         raise DataError(
             f"{tree.root} has splits inside {format_names(folders)}. data=folder reads "
-            f"train/<class>/<image>; any other order needs data=table. {_INSIST}"
+            f"train/<class>/<image>; any other order needs data=table. {_OVERRULE_HINT}"
         )
     if below := _shared_subfolders(tree):
         raise DataError(
             f"{tree.root} has folders that look like sites, not classes: "
-            f"{format_names(folders)} hold "
-            f"{format_names(below)}. Use data=sites. {_INSIST}"
+            f"{format_names(folders)} hold {format_names(below)}. Use data=sites. {_OVERRULE_HINT}"
         )
 
 
@@ -236,7 +234,7 @@ def _are_splits(folders: Sequence[str]) -> bool:
     return len({_split_of(name) for name in folders} - {None}) > 1
 
 
-def _insisted(tree: _Tree, settings: DataSettings) -> bool:
+def _named_as_classes(tree: _Tree, settings: DataSettings) -> bool:
     named = set(map(name_key, settings.classes or ()))
     return bool(named) and named.issuperset(map(name_key, tree.folders))
 

@@ -10,33 +10,34 @@ LARGEST_DEFAULT_IMAGE = 224
 _USUAL_BITS = (8, 10, 12, 14, 16, 32)
 
 
-def typical(traits: Sequence[ImageStats]) -> ImageStats:
+def typical(stats: Sequence[ImageStats]) -> ImageStats:
     """Sum up many images: the median size, colour if any has it, and the deepest range."""
     return ImageStats(
-        median_low([each.longer_side for each in traits] or [0]),
-        any(each.colour for each in traits),
-        _white_for(max((each.peak for each in traits), default=0)),
+        median_low([each.longer_side for each in stats] or [0]),
+        any(each.colour for each in stats),
+        _white_for(max((each.peak for each in stats), default=0)),
     )
 
 
-def choose_preprocessing(settings: DataSettings, traits: ImageStats) -> Preprocessing:
-    size = max(SMALLEST_IMAGE, min(LARGEST_DEFAULT_IMAGE, traits.longer_side))
+def choose_preprocessing(settings: DataSettings, stats: ImageStats) -> Preprocessing:
+    """Take what the settings fix, and the rest from the summary of all images."""
+    size = max(SMALLEST_IMAGE, min(LARGEST_DEFAULT_IMAGE, stats.longer_side))
     return Preprocessing(
-        channels=settings.channels or (3 if traits.colour else 1),
+        channels=settings.channels or (3 if stats.colour else 1),
         image_size=settings.image_size or size,
         fit=settings.fit,
-        white_level=settings.white_level or traits.peak or None,
+        white_level=settings.white_level or stats.peak or None,
     )
 
 
-def usual_white(traits: Sequence[ImageStats]) -> int:
+def usual_white(stats: Sequence[ImageStats]) -> int:
     """Return the white level that would suit the median deep image; 0 if there is none."""
-    return _white_for(median_low([each.peak for each in traits if each.peak] or [0]))
+    return _white_for(median_low([each.peak for each in stats if each.peak] or [0]))
 
 
-def depth_warnings(usual_whites: Mapping[str, int], form: Preprocessing) -> list[str]:
+def depth_warnings(usual_whites: Mapping[str, int], preprocessing: Preprocessing) -> list[str]:
     """Warn of sites where most deep images will be dark, or clipped."""
-    white = form.white_level or 0
+    white = preprocessing.white_level or 0
     return [
         f"Most deep images of {site or 'the data'} use {usual.bit_length()} bits, but {white} is "
         f"white for all, so they come out {'dark' if usual < white else 'clipped'}. "

@@ -17,6 +17,7 @@ from fedltf_core.settings.schema import DataSettings
 
 
 def list_table(settings: DataSettings) -> Listing:
+    """List a table's rows, finding each file under `data.path`."""
     table, root = settings.labels, settings.path
     assert table is not None
     assert root is not None
@@ -53,11 +54,12 @@ def list_table(settings: DataSettings) -> Listing:
                 record.get("true_label", "").strip(),
             )
             rows[path, entry.split, entry.site].append((line, entry))
-    listing.entries = [_one_of(repeats, listing.problems) for repeats in rows.values()]
+    listing.entries = [_merge_repeats(repeats, listing.problems) for repeats in rows.values()]
     return listing
 
 
-def _one_of(repeats: list[tuple[int, Entry]], problems: list[Problem]) -> Entry:
+def _merge_repeats(repeats: list[tuple[int, Entry]], problems: list[Problem]) -> Entry:
+    """Make one entry of the rows that name one file. If they disagree, it has no label."""
     entry = repeats[0][1]
     if len(repeats) == 1:
         return entry
@@ -95,6 +97,7 @@ class FileFinder:
         return found if os.path.isfile(posixpath.join(self._root, found)) else None
 
     def why_not(self, written: str) -> str:
+        """Say why `find` found nothing."""
         if not written:
             return "the path is blank"
         return (

@@ -1,6 +1,6 @@
 """Random views of a whole batch at once, with independent parameters for every image.
 
-Parameters are drawn on the CPU and pixels are moved on the device, so that a seed gives the
+Parameters are drawn on the CPU and pixels are transformed on the device, so that a seed gives the
 same views everywhere.
 """
 

@@ -11,22 +11,30 @@ from fedltf_core.hardware import moved
 def random_jitter(
     pixels: Tensor, *, probability: float, strength: float, hue: float, generator: torch.Generator
 ) -> Tensor:
-    """Change brightness and contrast, and in RGB images saturation and hue, in random order."""
+    """Change brightness and contrast, and in RGB images saturation and hue, in random order.
+
+    Args:
+        pixels: In [0, 1], shape (batch, channels, side, side).
+        probability: That an image is changed at all.
+        strength: Each factor is uniform within this of 1.
+        hue: The largest shift, as a fraction of the colour wheel.
+        generator: On the CPU.
+    """
     count = len(pixels)
-    changes: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]]
-    changes = [(brightness, 1.0, strength), (contrast, 1.0, strength)]
+    transforms: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]]
+    transforms = [(brightness, 1.0, strength), (contrast, 1.0, strength)]
     if pixels.shape[1] == 3:
-        changes += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
+        transforms += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
     chosen = torch.rand(count, generator=generator) < probability
-    turns = torch.rand(count, len(changes), generator=generator).argsort(dim=1)
-    draws = moved(2 * torch.rand(count, len(changes), generator=generator) - 1, pixels.device)
+    order = torch.rand(count, len(transforms), generator=generator).argsort(dim=1)
+    draws = moved(2 * torch.rand(count, len(transforms), generator=generator) - 1, pixels.device)
     pixels = pixels.clone()
-    for turn in range(len(changes)):
-        for column, (change, neutral, reach) in enumerate(changes):
-            rows = moved((chosen & (turns[:, column] == turn)).nonzero()[:, 0], pixels.device)
+    for position in range(len(transforms)):
+        for column, (transform, neutral, magnitude) in enumerate(transforms):
+            rows = moved((chosen & (order[:, column] == position)).nonzero()[:, 0], pixels.device)
             if len(rows):
-                amount = neutral + reach * draws[rows, column].view(-1, 1, 1, 1)
-                pixels[rows] = change(pixels[rows], amount)
+                amount = neutral + magnitude * draws[rows, column].view(-1, 1, 1, 1)
+                pixels[rows] = transform(pixels[rows], amount)
     return pixels
 
 
@@ -50,7 +58,7 @@ def saturation(pixels: Tensor, factor: Tensor) -> Tensor:
     return torch.lerp(_luminance(pixels), pixels, factor).clamp_(0, 1)
 
 
-def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
+def shift_hue(pixels: Tensor, shift: Tensor) -> Tensor:
     """Rotate the HSV hue by a fraction of the colour wheel."""
     red, green, blue = pixels.chunk(3, dim=1)
     value = pixels.amax(dim=1, keepdim=True)
@@ -61,7 +69,7 @@ def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
         (green - blue) / divisor,
         torch.where(value == green, 2 + (blue - red) / divisor, 4 + (red - green) / divisor),
     )
-    sixths = sixths + 6 * turn
+    sixths = sixths + 6 * shift
     position = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
     return value - chroma * torch.minimum(position, 4 - position).clamp_(0, 1)
 

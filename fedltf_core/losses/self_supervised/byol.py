@@ -1,4 +1,4 @@
-"""BYOL's regression loss."""
+"""BYOL's regression loss (Grill et al., 2020)."""
 
 from torch import Tensor
 from torch.nn.functional import cosine_similarity

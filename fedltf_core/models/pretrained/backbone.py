@@ -75,11 +75,11 @@ def _untrained(spec: PretrainedSpec) -> nn.Module:
         network = build(pretrained=False, **config["arguments"])
     else:
         # Such keys could have the library fetch and run code, which a model file may not ask.
-        plain = {
+        safe_config = {
             key: value
             for key, value in config.items()
             if not key.startswith("_") and key != "auto_map" and "implementation" not in key
         }
-        described = library.AutoConfig.for_model(**plain)
+        described = library.AutoConfig.for_model(**safe_config)
         network = library.AutoModel.from_config(described, trust_remote_code=False)
     return cast(nn.Module, network.float().train())

@@ -18,7 +18,7 @@ _LARGEST_DEFAULT_INPUT = 224
 
 
 def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
-    """Return a backbone's description and weights. Its own size is the default, up to 224."""
+    """Return a backbone's description and weights. Its native size is the default, up to 224."""
     try:
         source = _source(name)
         config = _json_file(source, "config.json")
@@ -70,15 +70,15 @@ def _from_timm(
     timm = import_extra("timm", "pretrained")
     trained_with = config.get("pretrained_cfg", config)
     size = input_size or min(_LARGEST_DEFAULT_INPUT, trained_with.get("input_size", [224])[-1])
-    ours = {
+    arguments = {
         "num_classes": 0,
         **({"img_size": size} if trained_with.get("fixed_input_size") else {}),
     }
     prefix = "local-dir" if Path(source).is_absolute() else "hf-hub"
-    network = timm.create_model(f"{prefix}:{source}", pretrained=True, **ours)
+    network = timm.create_model(f"{prefix}:{source}", pretrained=True, **arguments)
     described = {
         "architecture": config["architecture"],
-        "arguments": {**(config.get("model_args") or {}), **ours},
+        "arguments": {**(config.get("model_args") or {}), **arguments},
     }
     mean, std = (tuple(network.pretrained_cfg[key]) for key in ("mean", "std"))
     return PretrainedSpec(source, "timm", json.dumps(described), size, mean, std), network
@@ -90,10 +90,10 @@ def _from_transformers(
     transformers = import_extra("transformers", "pretrained")
     transformers.logging.set_verbosity_error()  # It would list the classifier's unused weights.
     transformers.logging.disable_progress_bar()
-    whole = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    full_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     network, loading = transformers.AutoModel.from_pretrained(
         source,
-        config=getattr(whole, "vision_config", whole),
+        config=getattr(full_config, "vision_config", full_config),
         dtype=torch.float32,
         output_loading_info=True,
         trust_remote_code=False,
@@ -105,7 +105,7 @@ def _from_transformers(
         processor = _json_file(source, "preprocessor_config.json")
     except FileNotFoundError:
         processor = {}
-    own_size = getattr(network.config, "image_size", None)
+    native_size = getattr(network.config, "image_size", None)
     described = {
         key: value
         for key, value in network.config.to_dict().items()
@@ -116,7 +116,7 @@ def _from_transformers(
         library="transformers",
         config=json.dumps(described),
         input_size=input_size
-        or min(_LARGEST_DEFAULT_INPUT, own_size if isinstance(own_size, int) else 224),
+        or min(_LARGEST_DEFAULT_INPUT, native_size if isinstance(native_size, int) else 224),
         mean=tuple(processor.get("image_mean", _IMAGENET_MEAN)),
         std=tuple(processor.get("image_std", _IMAGENET_STD)),
         first_token=bool(loading["missing_keys"]),

@@ -12,8 +12,8 @@ from fedltf_core.errors import SettingsError
 from tests.support.runs import settings_for
 
 
-def noisy(labels, kind, rate, classes=10, confusions=None, seed=0):
-    space = LabelSpace(classes, confusions or {})
+def noisy(labels, kind, rate, classes=10, class_map=None, seed=0):
+    space = LabelSpace(classes, class_map or {})
     return corrupt(labels, kind, rate, space, np.random.default_rng(seed))
 
 
@@ -67,9 +67,9 @@ def test_asymmetric_noise_follows_the_papers_map(data, at_full_rate, share):
 
 
 def test_cifar100_cycles_within_superclasses_or_within_blocks():
-    confusions = ASYMMETRIC_MAPS["cifar100"]
-    assert sorted(confusions) == sorted(confusions.values()) == list(range(100))
-    assert (confusions[4], confusions[95]) == (30, 4)
+    class_map = ASYMMETRIC_MAPS["cifar100"]
+    assert sorted(class_map) == sorted(class_map.values()) == list(range(100))
+    assert (class_map[4], class_map[95]) == (30, 4)
     assert (CIFAR100_BLOCK_MAP[4], CIFAR100_BLOCK_MAP[95]) == (0, 96)
 
     asymmetric = ("data=cifar100", "noise=asymmetric", "noise.rate=1")
@@ -179,8 +179,8 @@ def test_a_class_map_goes_by_name_before_number():
 @given(st.lists(st.text("ab01: ", max_size=5), max_size=3))
 def test_any_class_map_is_read_or_refused(pairs):
     try:
-        confusions = read_class_map(pairs, ["a", "b", "a:b"])
+        class_map = read_class_map(pairs, ["a", "b", "a:b"])
     except SettingsError:
         return
-    assert len(confusions) == len(pairs)
-    assert all(true != given and {true, given} <= {0, 1, 2} for true, given in confusions.items())
+    assert len(class_map) == len(pairs)
+    assert all(true != given and {true, given} <= {0, 1, 2} for true, given in class_map.items())
