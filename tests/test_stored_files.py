@@ -1,10 +1,15 @@
 """Files that a release wrote. They must keep opening, so never write them again."""
 
+import shutil
+
 import pytest
 
 import fedltf
+from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
 from fedltf_core.data.public.sample import read_sample
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, metrics_of
+
+V1 = ROOT / "tests/stored/v1"
 
 
 # 84.00% and 87.45% of 2,000.
@@ -16,3 +21,32 @@ def test_a_version_1_model_scores_what_its_run_reported(folder, right):
 
     truths = [model.classes[label] for label in test.labels]
     assert sum(map(str.__eq__, labels, truths)) == right
+
+
+# Each keeps its last checkpoint alone, and none of the sites' caches, which can be rebuilt.
+@pytest.mark.parametrize(
+    ("name", "stopped_at"),
+    [("plus-stopped-in-probe", "probe"), ("plus-stopped-in-finetune", "after finetune round 1")],
+)
+def test_a_stopped_fedltf_plus_run_goes_on_with_what_its_sites_kept(tmp_path, name, stopped_at):
+    summary, folder = fedltf.resume(shutil.copytree(V1 / name, tmp_path / "run"), quiet=True)
+
+    lines = metrics_of(folder)
+    assert summary["status"] == "completed"
+    assert stopped_at in summary["resumes"][0]
+    assert [(line["phase"], line["round"], line["sites"]) for line in lines] == [
+        (phase, number, ["site-00", "site-01"])
+        for phase, number in [("probe", 1), ("finetune", 1), ("finetune", 2)]
+    ]
+    assert not [each for each in summary["warnings"] if "afresh" in each or "lacks" in each]
+    # The probe draws nothing, so every processor comes close to the run that was not stopped.
+    assert (lines[0]["ridge"], lines[0]["loss"]) == pytest.approx((0.178, 1.665), rel=0.01)
+
+
+def test_a_version_1_deployment_keeps_its_addresses_and_settings():
+    server = ServerFolder.of(V1 / "deployment").read()
+    site = read_toml(V1 / "deployment/sites/north/site.toml", SiteFile)
+
+    assert (server.address, server.control_port) == ("fl.example.org:9443", 9093)
+    assert (site.server, site.site) == ("fl.example.org:9443", "north")
+    assert (site.data_path, site.labels, site.work_dir, site.min_images) == ("", "", "work", 1)
