@@ -14,14 +14,13 @@ from client_app.site.node import Node, folder_for
 from client_app.site.sent_log import log_sent
 from client_app.site.sources import survey_of
 from client_app.tasks import TASKS
-from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.errors import ChangedDataError, DataError, SettingsError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.seeds import seeded_layers
 from fedltf_core.training.memory import total_memory
 from fedltf_core.wire import protocol
 
-_CLIENT_APP_RAISED = 2  # Flower's own code for an exception in a ClientApp.
 # Nothing marks the end of a name with spaces or quotes in it, so the rest of the line goes too.
 _FROM_FIRST_FILE_NAME = re.compile(r"""(['"].*[/\\]|\S*[/\\]).*""")
 
@@ -30,6 +29,7 @@ app = ClientApp()
 
 @app.query("hello")
 def hello(message: Message, context: Context) -> Message:
+    """Say which code runs here. A deployed site adds its name, and on request its data's survey."""
     answer = protocol.Hello(code=code_fingerprint())
     try:
         node = Node.from_config(context.node_config)
@@ -43,7 +43,7 @@ def hello(message: Message, context: Context) -> Message:
         if protocol.read_hello(message.content).survey:
             answer.holdings = survey_of(node)
     except Exception as error:
-        answer.problem = _noted(error, SiteFolder(node.work_dir), node)
+        answer.problem = _log_error(error, SiteFolder(node.work_dir), node)
     reply = Message(protocol.hello_content(answer), reply_to=message)
     with suppress(OSError):  # The hello has already said that the folder is unusable.
         log_sent(node.work_dir, reply, task="hello")
@@ -53,6 +53,7 @@ def hello(message: Message, context: Context) -> Message:
 @app.query()
 @app.train()
 def work(message: Message, context: Context) -> Message:
+    """Carry out an order. Whatever goes wrong becomes an error reply that names no file."""
     node, folder = None, None
     try:
         node = Node.from_config(context.node_config)
@@ -71,14 +72,16 @@ def work(message: Message, context: Context) -> Message:
                 round=order.round,
             )
     except Exception as error:
-        reply = Message(Error(_CLIENT_APP_RAISED, _noted(error, folder, node)), reply_to=message)
+        changed = isinstance(error, ChangedDataError)
+        code = protocol.DATA_CHANGED if changed else protocol.TASK_FAILED
+        reply = Message(Error(code, _log_error(error, folder, node)), reply_to=message)
         if node:
             with suppress(OSError):
                 log_sent(node.work_dir, reply)
     return reply
 
 
-def _noted(error: Exception, folder: SiteFolder | None, node: Node | None) -> str:
+def _log_error(error: Exception, folder: SiteFolder | None, node: Node | None) -> str:
     """Keep the details at the site, and return what the server may hear."""
     if node:
         print(f"Error: {error}", file=sys.stderr, flush=True)
@@ -95,6 +98,7 @@ def _answer(
     node: Node | None,
     folder: SiteFolder,
 ) -> RecordDict:
+    """Run the order's task, or ask for the frozen models that the site lacks."""
     digests, attached = protocol.read_frozen(content)
     for name, weights in attached.items():
         folder.keep_frozen(digests[name], weights)
@@ -103,7 +107,7 @@ def _answer(
         return protocol.lacking_content(lacking)
     keep_freed_memory()
     job = Job(order, models, digests, node, folder)
-    if order.phase and job.min_images > 1 and job.images < job.min_images:
+    if order.phase and job.min_images > 1 and len(job.train_set) < job.min_images:
         raise SettingsError(f"it trains on no fewer than {job.min_images} images")
     # Dropout and the like draw from the global generator.
     purpose = "layers", order.site, order.phase, order.round

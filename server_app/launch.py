@@ -1,7 +1,9 @@
 """Take a run from its settings to its runner, holding its folder all the while."""
 
 import math
+import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from flwr.serverapp import Grid
@@ -11,12 +13,18 @@ from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
 from server_app.planning.plan import Plan
+from server_app.planning.plan_text import plan_text
 from server_app.planning.plans import deployed_plan, resumed_plan
 from server_app.planning.preflight import check_machine, preflight
 from server_app.records.checkpoints import Checkpoint
+from server_app.records.evaluator import Evaluator
+from server_app.records.narration import closing_text
 from server_app.records.recorder import RunRecorder
+from server_app.records.resumption import resumed_summary
 from server_app.records.run_folder import RunFolder
 from server_app.records.run_lock import holding
+from server_app.records.summary import Summary
+from server_app.report.diagnostics import measure
 from server_app.runner import Runner
 from server_app.transport.exchange import Exchange
 from server_app.transport.site_registry import (
@@ -55,7 +63,7 @@ def _start(launch: Launch, exchange: Exchange, started: float) -> None:
     plan, registry = _plan(launch, exchange, None)
     folder = RunFolder(plan.settings.output_dir)
     with folder.claimed(plan.settings):
-        _run(plan, RunRecorder(plan, folder, started), exchange, registry, None)
+        _run(plan, RunRecorder(folder, _new_summary(plan), started), exchange, registry, None)
 
 
 def _resume(launch: Launch, exchange: Exchange, started: float) -> None:
@@ -68,9 +76,10 @@ def _resume(launch: Launch, exchange: Exchange, started: float) -> None:
         checkpoint, damaged = folder.checkpoints.latest()
         plan, registry = _plan(launch, exchange, checkpoint)
         folder.rewind(checkpoint.record.position.lines if checkpoint else 0, plan.settings)
-        recorder = RunRecorder(plan, folder, started)
-        recorder.go_on_from(checkpoint.record if checkpoint else None, before, damaged)
-        _run(plan, recorder, exchange, registry, checkpoint)
+        saved = checkpoint.record.summary if checkpoint else None
+        summary, warnings = resumed_summary(_new_summary(plan), saved, before, damaged)
+        plan.warnings.extend(warnings)
+        _run(plan, RunRecorder(folder, summary, started), exchange, registry, checkpoint)
 
 
 def _plan(
@@ -98,6 +107,15 @@ def _plan(
     return plan, registry
 
 
+def _new_summary(plan: Plan) -> Summary:
+    return Summary(
+        method=plan.settings.method,
+        classes=list(plan.model.classes),
+        sites=plan.sites,
+        hardware=str(plan.hardware),
+    )
+
+
 def _run(
     plan: Plan,
     recorder: RunRecorder,
@@ -105,7 +123,50 @@ def _run(
     registry: SiteRegistry | None,
     checkpoint: Checkpoint | None,
 ) -> None:
-    exchange.spool_parent = plan.settings.output_dir
-    with recorder.kept():
-        registry = registry or SimulatedSiteRegistry(exchange, plan.settings.federation)
-        Runner(plan, recorder, exchange, registry, checkpoint).run()
+    settings, folder = plan.settings, recorder.folder
+    exchange.spool_parent = settings.output_dir
+    evaluator = Evaluator(recorder, plan.test, plan.loss_samples, plan.hardware.device)
+    with recorder.recording(tensorboard=settings.tensorboard):
+        _record_plan(plan, recorder)
+        registry = registry or SimulatedSiteRegistry(exchange, settings.federation)
+        Runner(plan, recorder, evaluator, exchange, registry, checkpoint).run()
+    folder.clear_resume_files()
+    if settings.report.draw:
+        _draw_report(plan, recorder, evaluator)
+    deployed = settings.runtime == "deploy"
+    emit(Event("note", closing_text(recorder.summary, folder.path, deployed=deployed)))
+
+
+def _record_plan(plan: Plan, recorder: RunRecorder) -> None:
+    folder = recorder.folder
+    plan.inventory.write(folder.inventory)
+    if plan.fingerprint:
+        plan.fingerprint.write(folder.fingerprint)
+    if plan.problems:
+        folder.write_problems(plan.problems)
+    emit(Event("note", plan_text(plan)))
+    for warning in plan.warnings:
+        recorder.warn(warning)
+
+
+def _draw_report(plan: Plan, recorder: RunRecorder, evaluator: Evaluator) -> None:
+    """The run is complete on disk by now, so nothing that goes wrong here can cost it."""
+    folder = recorder.folder
+    emit(Event("tick", "Drawing the report", 1.0))
+    try:
+        from server_app.report.run_report import write_report  # Matplotlib is slow to import.
+
+        try:
+            dataset = load_dataset(plan.settings.data)
+            predicted = evaluator.test.predicted(plan.network)
+            measure(folder, plan.settings, dataset, plan.hardware.device, predicted)
+        finally:
+            write_report(folder)
+    except Exception as error:
+        recorder.summary.report_error = f"{error!r:.200}"
+        recorder.warn(
+            f"The report could not be drawn in full ({recorder.summary.report_error}). The model "
+            f"is saved. To try again: fedltf report {shlex.quote(str(folder.path))}"
+        )
+        with suppress(OSError):
+            folder.write_summary(recorder.summary)

@@ -32,26 +32,30 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, pixels: Tensor) -> Tensor:
-        """Return one loss per image."""
+        """Return one loss per image, shape (batch,), for pixels (batch, channels, side, side)."""
 
     def after_step(self) -> None:
+        """Act after each optimiser step."""
         return
 
-    def recall(self, job: Job) -> None:
-        """Take up what the site kept."""
+    def load_state(self, job: Job) -> None:
+        """Take up what the site kept from its last round."""
         return
 
-    def keep(self, job: Job) -> None:
+    def save_state(self, job: Job) -> None:
+        """Keep what the next round needs."""
         return
 
     def views(self, pixels: Tensor) -> list[Tensor]:
+        """Return two random augmentations of the batch."""
         return [random_view(pixels, self.settings.augment, self._generator) for _ in range(2)]
 
-    def through(self, module: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
+    def forward_each(self, module: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
         return [self._hardware.forward(module, each) for each in inputs]
 
     def projections(self, views: list[Tensor]) -> list[Tensor]:
-        projections = self.through(self.online.encoder, views)
+        """Encode each view to shape (batch, width), and note the first's spread."""
+        projections = self.forward_each(self.online.encoder, views)
         self.spreads.append(spread(projections[0].detach()))
         return projections
 

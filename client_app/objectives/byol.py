@@ -26,14 +26,14 @@ class Byol(WithTarget):
     def loss(self, pixels: Tensor) -> Tensor:
         """Have each view predict the target's projection of the other; sum both directions."""
         views = self.views(pixels)
-        targets = self.through(self.target, views)
-        first, second = self.through(self.online.predictor, self.projections(views))
+        targets = self.forward_each(self.target, views)
+        first, second = self.forward_each(self.online.predictor, self.projections(views))
         return byol_loss(first, targets[1]) + byol_loss(second, targets[0])
 
-    def recall(self, job: Job) -> None:
-        if not self.settings.reset_target and (kept := job.remembered()) is not None:
+    def load_state(self, job: Job) -> None:
+        if not self.settings.reset_target and (kept := job.state.load()) is not None:
             unpack(kept, self.target)
 
-    def keep(self, job: Job) -> None:
+    def save_state(self, job: Job) -> None:
         if not self.settings.reset_target:
-            job.remember(pack(self.target))
+            job.state.save(pack(self.target))

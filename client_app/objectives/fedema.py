@@ -17,8 +17,8 @@ from fedltf_core.wire.weights import (
 class FedEma(Byol):
     _scale = 0.0  # Until the site's first distance fixes it.
 
-    def recall(self, job: Job) -> None:
-        if (kept := job.remembered()) is None:
+    def load_state(self, job: Job) -> None:
+        if (kept := job.state.load()) is None:
             return
         self._scale = float(kept["scale"][0])
         if job.order.state_rounds[-1:] != [job.order.round - 1]:
@@ -31,11 +31,11 @@ class FedEma(Byol):
         for name, module in self.online.named_children():
             unpack(blended(strip_prefix(kept, name), pack(module), share), module)
 
-    def keep(self, job: Job) -> None:
+    def save_state(self, job: Job) -> None:
         state: Weights = {"scale": np.array([self._scale])}
         for name, module in (*self.online.named_children(), ("target", self.target)):
             state |= add_prefix(name, pack(module))
-        job.remember(state)
+        job.state.save(state)
 
 
 def local_share(distance: float, scale: float, first_share: float) -> tuple[float, float]:
@@ -46,6 +46,7 @@ def local_share(distance: float, scale: float, first_share: float) -> tuple[floa
 
 
 def blended(local: Weights, shared: Weights, share: float) -> Weights:
+    """Return share * local + (1 - share) * shared. Integer counters are the shared ones."""
     return {
         dtype: share * local[dtype] + (1 - share) * array if array.dtype.kind == "f" else array
         for dtype, array in shared.items()

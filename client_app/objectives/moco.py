@@ -10,11 +10,11 @@ from fedltf_core.losses.self_supervised.contrastive import moco_loss
 
 
 class Moco(WithTarget):
-    queue: Tensor
+    queue: Tensor  # Recent keys, newest first, shape (length, key_width).
 
     def loss(self, pixels: Tensor) -> Tensor:
         views, temperature = self.views(pixels), self.ssl.temperature
-        keys = [normalize(each, dim=1) for each in self.through(self.target, views)]
+        keys = [normalize(each, dim=1) for each in self.forward_each(self.target, views)]
         first, second = (
             moco_loss(queries, others, self.queue, temperature=temperature)
             for queries, others in zip(self.projections(views), reversed(keys), strict=True)
@@ -22,13 +22,13 @@ class Moco(WithTarget):
         self.queue = torch.cat([*keys, self.queue])[: len(self.queue)]
         return first + second
 
-    def recall(self, job: Job) -> None:
-        if (kept := job.remembered()) is None:
-            shape = min(self.ssl.queue, job.images), self.ssl.key_width
+    def load_state(self, job: Job) -> None:
+        if (kept := job.state.load()) is None:
+            shape = min(self.ssl.queue, len(job.train_set)), self.ssl.key_width
             queue = normalize(torch.randn(shape, generator=job.generator("queue")), dim=1)
         else:
             queue = torch.from_numpy(kept["queue"])
         self.queue = queue.to(job.hardware.device)
 
-    def keep(self, job: Job) -> None:
-        job.remember({"queue": self.queue.cpu().numpy()})
+    def save_state(self, job: Job) -> None:
+        job.state.save({"queue": self.queue.cpu().numpy()})

@@ -9,5 +9,5 @@ from fedltf_core.losses.self_supervised.simsiam import simsiam_loss
 class SimSiam(Objective):
     def loss(self, pixels: Tensor) -> Tensor:
         projections = self.projections(self.views(pixels))
-        first, second = self.through(self.online.predictor, projections)
+        first, second = self.forward_each(self.online.predictor, projections)
         return simsiam_loss(first, projections[1]) + simsiam_loss(second, projections[0])

@@ -42,6 +42,7 @@ class Manifest(Stored):
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
     def by_path(self) -> dict[str, str]:
+        """Describe each image by its label and hash, so that changes can be named."""
         digests = self.digests or [""] * len(self.paths)
         return {p: f"{y} {d}" for p, y, d in zip(self.paths, self.labels, digests, strict=True)}
 
@@ -60,9 +61,11 @@ class SiteData:
         return len(self.labels)
 
     def subset(self, rows: Tensor) -> Pixels:
+        """Return those rows' images without reading them yet."""
         return Selection(self.pixels, rows.numpy())
 
     def images(self, rows: Tensor) -> Tensor:
+        """Read those rows' images: uint8, shape (rows, channels, side, side)."""
         return torch.from_numpy(self.pixels[rows.numpy()])
 
 
@@ -84,6 +87,8 @@ def write_manifest(
 
 
 def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
+    """Open the images of the manifest, from the image cache or the site's own copy."""
+
     def public_images() -> Tensors:
         train, share, _ = share_of(order, node)
         return {"images": torch.from_numpy(train.images[share.rows])}

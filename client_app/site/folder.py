@@ -38,11 +38,13 @@ class SiteFolder:
         return self._cache_file(key).exists()
 
     def keep_frozen(self, named_digest: str, weights: Weights) -> None:
+        """Cache a frozen model under its digest, after checking that."""
         if digest(weights) != named_digest:
             raise ValueError("a frozen model does not match the digest that names it")
         write_tensors(self._cache_file(named_digest), _as_tensors(weights))
 
     def frozen(self, named_digest: str) -> Weights | None:
+        """Return a cached frozen model, or None if it is missing or damaged."""
         return _as_weights(_read(self._cache_file(named_digest)))
 
     def state(self, phase: str, round_number: int) -> Weights | None:

@@ -14,7 +14,7 @@ from fedltf_core.wire.protocol import Order
 
 @dataclass(frozen=True)
 class Node:
-    """A deployed site."""
+    """A deployed site, as its SuperNode's node config describes it."""
 
     name: str
     work_dir: Path
@@ -46,7 +46,7 @@ class Node:
     def cache(self) -> ImageCache:
         return ImageCache(self.work_dir / "cache")
 
-    def own_data(self, agreed: DataSettings | None = None) -> DataSettings:
+    def data_settings(self, agreed: DataSettings | None = None) -> DataSettings:
         """Describe this site's images, in the form that the server fixed if it has."""
         root = self.data_path or (self.labels.parent if self.labels else None)
         if root is None:
@@ -69,6 +69,7 @@ def _min_images(value: object) -> int:
 
 
 def folder_for(order: Order, node: Node | None) -> SiteFolder:
+    """Return the site's folder for the order's run: in its work-dir, or in the run folder."""
     if node:
         if order.site != node.name:
             raise SettingsError(f"this node is {node.name}, and the order is for {order.site}")

@@ -7,41 +7,72 @@ from torch import Tensor
 
 from client_app.site.folder import SiteFolder
 from fedltf_core.errors import DataError
+from fedltf_core.label_noise.rare_classes import floor_rare_class_probs, rare_class_logit_adjustment
 from fedltf_core.label_noise.transition_matrix import posterior
 from fedltf_core.storage.files import read_tensors, write_tensors
 
 # Not among the working files: a run that is stopped while it closes lists the suspects again.
 _FILE = "opinion.safetensors"
+_STORED_NAMES = {"logits": "logits", "logit_offsets": "offsets", "transition_matrix": "confusion"}
 
 
 @dataclass(frozen=True)
 class ProbeEstimate:
-    """All on the CPU.
+    """The probe's estimate of each image's class, and of the site's noise. All is on the CPU.
 
     Attributes:
-        logits: For the site's images, in order.
-        offsets: What training adds to a network's logits, for the site's own mix of classes.
-        confusion: The site's.
-        can_judge: The noise was learnt, and no image's logits were fitted to its own label.
+        logits: For the site's images in order, shape (images, classes).
+        logit_offsets: What training adds to a network's logits, for the site's own mix of classes;
+            shape (classes,).
+        transition_matrix: The site's T[class, label], shape (classes, classes).
+        scores_labels: Whether it can list the suspects: the noise was learnt, and no image's
+            logits were fitted to its own label.
     """
 
     logits: Tensor
-    offsets: Tensor
-    confusion: Tensor
-    can_judge: bool
+    logit_offsets: Tensor
+    transition_matrix: Tensor
+    scores_labels: bool
 
     @classmethod
-    def kept_in(cls, folder: SiteFolder) -> Self | None:
+    def of(
+        cls,
+        logits: Tensor,
+        labels: Tensor,
+        transition_matrix: Tensor,
+        *,
+        rare: Tensor,
+        prior_shift: Tensor | float = 0.0,
+        scores_labels: bool,
+    ) -> Self:
+        """Adjust a classifier's logits for the site's mix of classes, and for rare classes.
+
+        Args:
+            labels: Those that the site trains on, shape (labelled images,).
+            rare: Marks the classes that the classifier hardly predicts, shape (classes,).
+            prior_shift: The log of how much commoner each class is here, shape (classes,).
+        """
+        return cls(
+            floor_rare_class_probs(rare, logits, labels) + prior_shift,
+            prior_shift + rare_class_logit_adjustment(rare, labels),
+            transition_matrix,
+            scores_labels,
+        )
+
+    @classmethod
+    def load(cls, folder: SiteFolder) -> Self | None:
+        """Return None if the site has none, or it is damaged."""
         try:
             tensors, notes = read_tensors(folder.root / _FILE)
         except DataError:
             return None
-        return cls(**tensors, can_judge=notes["can_judge"] == str(True))
+        fields = {field: tensors[stored] for field, stored in _STORED_NAMES.items()}
+        return cls(**fields, scores_labels=notes["can_judge"] == str(True))
 
-    def keep(self, folder: SiteFolder) -> None:
-        tensors = {"logits": self.logits, "offsets": self.offsets, "confusion": self.confusion}
-        write_tensors(folder.root / _FILE, tensors, {"can_judge": str(self.can_judge)})
+    def save(self, folder: SiteFolder) -> None:
+        tensors = {stored: getattr(self, field) for field, stored in _STORED_NAMES.items()}
+        write_tensors(folder.root / _FILE, tensors, {"can_judge": str(self.scores_labels)})
 
-    def chances(self, labels: Tensor) -> Tensor:
-        """Return the chances of each class for the first images, which have these labels."""
-        return posterior(self.logits[: len(labels)], labels, self.confusion)
+    def probs(self, labels: Tensor) -> Tensor:
+        """Return P(class | image, label) for the first images, which have these labels."""
+        return posterior(self.logits[: len(labels)], labels, self.transition_matrix)

@@ -20,7 +20,7 @@ from fedltf_core.wire.protocol import DataSurvey, Order
 
 def survey_of(node: Node) -> DataSurvey:
     """Say what the server needs to agree on classes and preprocessing."""
-    survey = survey_data(node.own_data(), node.cache, site=node.name)
+    survey = survey_data(node.data_settings(), node.cache, site=node.name)
     _require_usable(Findings(survey.tried, tuple(survey.problems)), len(survey.train))
     return DataSurvey(
         images=len(survey.train),
@@ -34,7 +34,7 @@ def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
     """Return a split, the site's part of it, and what only the site knows to be wrong there."""
     settings, findings = order.settings, Findings()
     if node and settings.sites_bring_data:
-        dataset = read_user_data(node.own_data(settings.data), node.cache, site=node.name)
+        dataset = read_user_data(node.data_settings(settings.data), node.cache, site=node.name)
         findings = dataset.findings
         _require_usable(findings, len(dataset.train))
         train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
@@ -53,11 +53,11 @@ def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
 def _public_data(data: DataSettings, node: Node) -> Dataset:
     """The node's paths usually name its own images, so they count only if they hold this data."""
     public, path, labels = PUBLIC_DATA.get(data.images_of), node.data_path, node.labels
-    ours = {
+    paths = {
         "path": path if public and path and is_in(public, path) else None,
         "labels": labels if labels and labels.suffix == ".pt" else None,
     }
-    return load_dataset(data.model_copy(update=ours))
+    return load_dataset(data.model_copy(update=paths))
 
 
 def _require_usable(findings: Findings, images: int) -> None:

@@ -1,4 +1,7 @@
-"""What a site can be asked to do, by name."""
+"""What a site can be asked to do, by the name that an order gives.
+
+A task takes a Job and returns a Report. A phase whose rounds are all alike uses its `type`.
+"""
 
 from collections.abc import Callable
 
@@ -6,11 +9,12 @@ from client_app.job import Job
 from client_app.objectives import OBJECTIVES
 from client_app.tasks import (
     calibrate,
+    close,
     corrected,
     finetune,
     holdout,
-    lifecycle,
     plugin,
+    prepare,
     pretrain,
     probe,
     ridge,
@@ -20,32 +24,32 @@ from client_app.tasks.baselines import coteaching, fedcorr, feddual, fedlsr, fed
 from fedltf_core.wire.protocol import Report
 
 TASKS: dict[str, Callable[[Job], Report]] = {
-    "prepare": lifecycle.prepare,
+    "prepare": prepare.prepare,
     **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
     "calibrate": calibrate.calibrate,
     "moments": probe.feature_moments,
     "probe": probe.probe,
     "finetune": finetune.finetune,
     "ridge_sums": ridge.send_sums,
-    "ridge_trial": ridge.try_strengths,
-    "confusion": ridge.tally_confusion,
-    "opinion": ridge.form_opinion,
+    "ridge_cross_validation": ridge.cross_validate,
+    "ridge_votes": ridge.count_votes,
+    "ridge_estimate": ridge.keep_estimate,
     "corrected": corrected.train_corrected,
     "supervised": supervised.supervised,
     "fedprox": supervised.fedprox,
     "symmetric_ce": supervised.symmetric_ce,
     "coteaching": coteaching.coteaching,
     "fedlsr": fedlsr.fedlsr,
-    "fedcorr_preprocess": fedcorr.take_turn,
+    "fedcorr_preprocess": fedcorr.train_and_measure_lid,
     "relabel_worst": fedcorr.relabel_worst,
     "fedcorr_finetune": fedcorr.train_on_corrected,
     "relabel_all": fedcorr.relabel_all,
     "fedcorr_train": fedcorr.train_on_corrected,
-    "fednoro_warmup": fednoro.train_adjusted,
+    "fednoro_warmup": fednoro.train_logit_adjusted,
     "class_losses": fednoro.class_losses,
-    "fednoro_train": fednoro.train_robustly,
+    "fednoro_train": fednoro.train_with_distillation,
     "feddual": feddual.feddual,
     "own": plugin.run_plugin,
     "holdout": holdout.score_holdout,
-    "close": lifecycle.close,
+    "close": close.close,
 }

@@ -16,12 +16,13 @@ _ENOUGH_IMAGES = 512
 
 
 def calibrate(job: Job) -> Report:
-    encoder = job.loaded(job.backbone, job.models["encoder"])
+    """Send the encoder back with the statistics of up to 512 of the site's images."""
+    encoder = job.models.load(job.models.new_backbone, job.models.weights["encoder"])
     batch_size = inference_batch_size(job.order.model.image_size)
     enough = batch_size * (_ENOUGH_IMAGES // batch_size)
-    rows = shuffled_rows(job.images, job.generator("batches"))[:enough]
+    rows = shuffled_rows(len(job.train_set), job.generator("batches"))[:enough]
     # Every batch counts the same in the average, so none may be a small remainder.
     batches = rows.tensor_split(math.ceil(len(rows) / batch_size))
     with job.hardware.autocast():
-        update_bn(map(job.pixels, batches), encoder)
+        update_bn(map(job.train_set.pixels, batches), encoder)
     return job.report({"encoder": encoder})

@@ -1,14 +1,12 @@
-"""Stage 3 of fedltf_plus: train the whole network through the site's own confusion."""
+"""Stage 3 of fedltf_plus: train the whole network through the site's transition matrix."""
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 
 from client_app.job import Job
 from client_app.site.probe_estimate import ProbeEstimate
+from fedltf_core.label_noise.rare_classes import rare_classes
 from fedltf_core.label_noise.transition_matrix import (
-    floor_rare_class_probs,
-    rare_class_logit_adjustment,
-    rare_classes,
     site_transition_matrix,
     uniform_transition_matrix,
 )
@@ -19,25 +17,20 @@ from fedltf_core.wire.protocol import Report
 
 
 def train_corrected(job: Job) -> Report:
-    settings, network, labels = job.phase(CorrectedSettings), job.received(), job.given_labels()
-    opinion = ProbeEstimate.kept_in(job.folder) or _opinion_from(network, job)
-    chances, offsets, confusion = (
-        each.to(job.hardware.device)
-        for each in (
-            opinion.chances(job.data.labels[: job.images]),
-            opinion.offsets,
-            opinion.confusion,
-        )
-    )
+    """Minimise alpha * the forward-corrected loss + beta * CE against the probe's posterior."""
+    settings, network = job.phase(CorrectedSettings), job.models.network()
+    labels, device = job.train_set.all_labels(), job.hardware.device
+    estimate = ProbeEstimate.load(job.folder) or _estimate_from(network, job)
+    targets = estimate.probs(job.data.labels[: len(labels)]).to(device)
+    offsets = estimate.logit_offsets.to(device)
+    transition_matrix = estimate.transition_matrix.to(device)
 
     def batch_loss(rows: Tensor) -> Tensor:
-        features = dropout(job.logits(network.backbone, rows), settings.dropout)
+        features = dropout(job.train_set.forward(network.backbone, rows), settings.dropout)
         logits = network.head(features) + offsets
-        taught = cross_entropy(logits, chances[rows], reduction="none")
-        return (
-            settings.alpha * forward_corrected_loss(logits, labels[rows], confusion)
-            + settings.beta * taught
-        )
+        distilled = cross_entropy(logits, targets[rows], reduction="none")
+        corrected = forward_corrected_loss(logits, labels[rows], transition_matrix)
+        return settings.alpha * corrected + settings.beta * distilled
 
     def before_epoch(_: int) -> None:
         for layer in network.modules() if settings.freeze_batch_norm else ():
@@ -48,18 +41,13 @@ def train_corrected(job: Job) -> Report:
     return job.report({"network": network}, loss=loss)
 
 
-def _opinion_from(network: Network, job: Job) -> ProbeEstimate:
-    """Stand in for the probe's opinion, at a site that missed the probe or lost its folder."""
+def _estimate_from(network: Network, job: Job) -> ProbeEstimate:
+    """Stand in for the probe's estimate, at a site that missed the probe or lost its folder."""
     job.notes.append("it lacks the probe's opinion of its labels, and takes the network's")
-    logits, labels = job.outputs(network).cpu(), job.given_labels().cpu()
+    logits, labels = job.train_set.outputs(network).cpu(), job.train_set.all_labels().cpu()
     counts, predicted = (x.bincount(minlength=logits.shape[1]) for x in (labels, logits.argmax(1)))
-    unfound = rare_classes(predicted, counts)
-    confusion = site_transition_matrix(
-        logits, labels, towards=uniform_transition_matrix(counts), unfound=unfound
-    )
-    logits = floor_rare_class_probs(unfound, logits, labels)
-    opinion = ProbeEstimate(
-        logits, rare_class_logit_adjustment(unfound, labels), confusion, can_judge=False
-    )
-    opinion.keep(job.folder)
-    return opinion
+    rare, prior = rare_classes(predicted, counts), uniform_transition_matrix(counts)
+    transition_matrix = site_transition_matrix(logits, labels, prior=prior, rare=rare)
+    estimate = ProbeEstimate.of(logits, labels, transition_matrix, rare=rare, scores_labels=False)
+    estimate.save(job.folder)
+    return estimate

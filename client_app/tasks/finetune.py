@@ -13,31 +13,35 @@ from fedltf_core.wire.protocol import Report
 
 
 def finetune(job: Job) -> Report:
+    """Train the student. With `relabel_above`, the teacher first replaces labels."""
     settings = job.phase(FinetuneSettings)
     if not settings.has_teacher:
         return fit_labels(
             job,
-            job.received(),
-            lambda logits, labels: taught_loss(logits, logits, labels, settings),
+            job.models.network(),
+            lambda logits, labels: finetune_loss(logits, logits, labels, settings),
         )
-    teacher, labels = job.frozen_outputs("teacher", job.network)[: job.images], job.given_labels()
+    teacher, labels = job.frozen.teacher_logits()[: len(job.train_set)], job.train_set.all_labels()
     if settings.relabel_above is not None:
         labels = relabelled(teacher, labels, above=settings.relabel_above)
-    student = job.received()
+    student = job.models.network()
 
     def batch_loss(rows: Tensor) -> Tensor:
-        return taught_loss(job.logits(student, rows), teacher[rows], labels[rows], settings)
+        return finetune_loss(
+            job.train_set.forward(student, rows), teacher[rows], labels[rows], settings
+        )
 
     loss = job.train(student, batch_loss)
     if settings.relabel_above is None:
         return job.report({"network": student}, loss=loss)
-    changed = (labels != job.given_labels()).float().mean().item()
+    changed = (labels != job.train_set.all_labels()).float().mean().item()
     return job.report({"network": student}, loss=loss, relabelled=changed)
 
 
-def taught_loss(
+def finetune_loss(
     student: Tensor, teacher: Tensor, labels: Tensor, settings: FinetuneSettings
 ) -> Tensor:
+    """Return alpha * (rectified) CE + beta * distillation, shape (batch,), from logits."""
     if settings.rectify:
         fit = rectified_cross_entropy(student, teacher, labels)
     else:

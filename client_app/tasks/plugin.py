@@ -17,25 +17,25 @@ class Site:
     """One site in one round. docs/add-a-method.md describes each name."""
 
     def __init__(self, job: Job) -> None:
-        self.network = job.received()
-        self.labels = job.given_labels()
+        self.network = job.models.network()
+        self.labels = job.train_set.all_labels()
         self.round, self.rounds = job.order.round, job.phase(PluginSettings).rounds
         self.generator = job.generator("own")
         self.memory = {
             name: torch.tensor(array, device=job.hardware.device)
-            for name, array in (job.remembered() or {}).items()
+            for name, array in (job.state.load() or {}).items()
         }
         self._job = job
         self._loss: float | None = None
 
     def pixels(self, rows: Tensor) -> Tensor:
-        return self._job.pixels(rows)
+        return self._job.train_set.pixels(rows)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._job.logits(self.network, rows)
+        return self._job.train_set.forward(self.network, rows)
 
     def outputs(self, module: nn.Module) -> Tensor:
-        return self._job.outputs(module)
+        return self._job.train_set.outputs(module)
 
     def fit(self, batch_loss: Callable[[Tensor], Tensor], also: Iterable[nn.Module] = ()) -> None:
         def per_image(rows: Tensor) -> Tensor:
@@ -48,6 +48,7 @@ class Site:
 
 
 def run_plugin(job: Job) -> Report:
+    """Call the user's `train`, check what it returns, and keep `site.memory`."""
     settings, site = job.phase(PluginSettings), Site(job)
     # A deployed site takes no path from the server.
     code = load_code(settings, None if job.node else job.order.settings.config_dir)
@@ -59,7 +60,7 @@ def run_plugin(job: Job) -> Report:
             f"train in {settings.code}.py must return a dict with the keys in "
             f"{job.order.phase}.reports, which are {list(settings.reports)}"
         )
-    job.remember({name: _as_array(name, value) for name, value in site.memory.items()})
+    job.state.save({name: _as_array(name, value) for name, value in site.memory.items()})
     numbers = {name: float(value) for name, value in reported.items()}
     return job.report({"network": site.network}, loss=site._loss, **numbers)
 

@@ -10,11 +10,16 @@ from fedltf_core.wire.protocol import Report
 
 
 def pretrain(job: Job) -> Report:
+    """Train the online network, and report how far its projections are from collapse."""
     settings, ssl = job.phase(PretrainSettings), job.order.settings.ssl
-    online = job.loaded(lambda: OnlineNetwork(job.network(), settings, ssl), job.models["online"])
+    online = job.models.load(
+        lambda: OnlineNetwork(job.models.new_network(), settings, ssl), job.models.weights["online"]
+    )
     learner = OBJECTIVES[ssl.type](online, settings, ssl, job.hardware, job.generator("views"))
-    learner.recall(job)
-    loss = job.train(online, lambda rows: learner.loss(job.pixels(rows)), learner.after_step)
-    learner.keep(job)
+    learner.load_state(job)
+    loss = job.train(
+        online, lambda rows: learner.loss(job.train_set.pixels(rows)), learner.after_step
+    )
+    learner.save_state(job)
     spread = torch.stack(learner.spreads).mean().item()
     return job.report({"online": online}, loss=loss, spread=spread)

@@ -5,26 +5,30 @@ from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
 from fedltf_core.models.standard_scale import read_raw_features, read_standard_features
+from fedltf_core.wire.options import ProbeOptions
 from fedltf_core.wire.protocol import Report
 
 
 def feature_moments(job: Job) -> Report:
-    features = job.frozen_outputs("encoder", job.backbone)[: job.images].cpu().double()
+    """Report the features' mean, shape (features,), and their mean square length."""
+    features = job.frozen.features()[: len(job.train_set)].cpu().double()
     return job.report(
         {}, mean=features.mean(dim=0).numpy(), square=features.square().sum(dim=1).mean().item()
     )
 
 
 def probe(job: Job) -> Report:
-    features = job.frozen_outputs("encoder", job.backbone)
-    head = job.head(features.shape[1])
-    if standardised := "centre" in job.order.options:
-        centre, scale = (features.new_tensor(job.order.options[key]) for key in ("centre", "scale"))
+    """Train the last layer by cross-entropy. It is sent back for raw features either way."""
+    features = job.frozen.features()
+    head = job.models.head(features.shape[1])
+    options = job.options(ProbeOptions)
+    if standardised := options.centre is not None:
+        centre, scale = features.new_tensor(options.centre), features.new_tensor(options.scale)
         features = (features - centre) / scale
         read_standard_features(head, centre, scale)
 
     def batch_loss(rows: Tensor) -> Tensor:
-        return cross_entropy(head(features[rows]), job.labels(rows), reduction="none")
+        return cross_entropy(head(features[rows]), job.train_set.labels(rows), reduction="none")
 
     loss = job.train(head, batch_loss)
     if standardised:

@@ -16,17 +16,21 @@ _plain = partial(cross_entropy, reduction="none")
 
 
 def fit_labels(job: Job, network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Report:
-    """`loss` takes logits and labels."""
-    mean = job.train(network, lambda rows: loss(job.logits(network, rows), job.labels(rows)))
+    """Train and report. `loss` takes logits (batch, classes) and labels, and gives (batch,)."""
+    mean = job.train(
+        network, lambda rows: loss(job.train_set.forward(network, rows), job.train_set.labels(rows))
+    )
     return job.report({"network": network}, loss=mean)
 
 
 def supervised(job: Job) -> Report:
-    return fit_labels(job, job.received(), _plain)
+    """FedAvg's local step: plain cross-entropy."""
+    return fit_labels(job, job.models.network(), _plain)
 
 
 def fedprox(job: Job) -> Report:
-    network, mu = job.received(), job.phase(FedProxSettings).mu
+    """Add mu / 2 times the squared distance from the global model (Li et al., 2020)."""
+    network, mu = job.models.network(), job.phase(FedProxSettings).mu
     drift = ParameterDistance(network)
     return fit_labels(
         job, network, lambda logits, labels: _plain(logits, labels) + mu / 2 * drift.squared()
@@ -35,4 +39,4 @@ def fedprox(job: Job) -> Report:
 
 def symmetric_ce(job: Job) -> Report:
     weights = job.phase(SymmetricSettings).model_dump(include={"alpha", "beta", "log_zero"})
-    return fit_labels(job, job.received(), partial(symmetric_cross_entropy, **weights))
+    return fit_labels(job, job.models.network(), partial(symmetric_cross_entropy, **weights))

@@ -53,7 +53,7 @@ def describe_sweep(sweep: Sweep, jobs: int) -> None:
     """Print each run with its state and its estimated time."""
     rows, times, unknown, estimator = [], [0.0], 0, Estimator()
     with _displaying(sweep), _threads(threads_for(jobs)):
-        recipes = [finished_stage1(each) for each in sweep.folder.glob("*/")]
+        fingerprints = [finished_stage1(each) for each in sweep.folder.glob("*/")]
         for cell in _cells_with_progress(sweep):
             if (fetched := must_fetch(cell.settings)) and not (
                 fetched == cell.settings.model.name and is_cached(fetched)
@@ -67,8 +67,10 @@ def describe_sweep(sweep: Sweep, jobs: int) -> None:
                 if run.error:
                     emit(Event("warning", f"{run.label}: {run.error}"))
                 continue
-            shares_stage1 = bool(plan.reused or (run.recipe and run.recipe in recipes))
-            recipes.append(run.recipe)
+            shares_stage1 = bool(
+                plan.reused or (run.fingerprint and run.fingerprint in fingerprints)
+            )
+            fingerprints.append(run.fingerprint)
             seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares_stage1)
             times.append(seconds)
             state = "resumes" if run.status == "unfinished" else "new"

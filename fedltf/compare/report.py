@@ -14,6 +14,7 @@ from fedltf.compare.results import (
     table_notes,
     tables,
 )
+from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
 from server_app.report import curves, maps
 from server_app.report.canvas import (
@@ -24,7 +25,6 @@ from server_app.report.canvas import (
     series_style,
     short_label,
 )
-from server_app.report.diagnostics import Diagnostics
 from server_app.report.page import Section, Table, percent, write_page
 
 _CONDITION_KEYS = ("data", "partition", "noise")

@@ -27,13 +27,13 @@ class Run:
 
     Attributes:
         label: The swept values that it has.
-        recipe: Runs with the same one share stage 1.
+        fingerprint: Runs with the same one share stage 1.
     """
 
     cell: Cell
     label: str
     folder: RunFolder | None = None
-    recipe: Stage1Fingerprint | None = None
+    fingerprint: Stage1Fingerprint | None = None
     error: FedLTFError | None = None
 
     @property
@@ -91,7 +91,10 @@ def plan_run(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
     words = [cell.settings.method, *(cell.values.get(k, "") for k in sweep.keys if k != "method")]
     name = _UNSAFE_IN_A_NAME.sub("-", " ".join(Path(word).name for word in words))[:80].strip("-.")
     earlier = (each for each in sweep.folder.glob(f"*-{stamp}") if each.is_dir())
-    run.folder, run.recipe = RunFolder(next(earlier, sweep.folder / f"{name}-{stamp}")), plan.recipe
+    run.folder, run.fingerprint = (
+        RunFolder(next(earlier, sweep.folder / f"{name}-{stamp}")),
+        plan.fingerprint,
+    )
     return run, plan
 
 

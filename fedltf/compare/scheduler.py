@@ -129,10 +129,12 @@ def _startable(
     finished = [(each, finished_stage1(each)) for each in sorted(folder.iterdir()) if each.is_dir()]
     # One that has begun goes first, since it may be part of the way through that stage.
     for run in sorted(waiting, key=lambda run: not (run.folder and run.folder.holds_a_run)):
-        source = next((path for path, recipe in finished if recipe == run.recipe), None)
-        if run.recipe is None or f"{STAGE1}.from" in run.cell.values:
+        source = next(
+            (path for path, fingerprint in finished if fingerprint == run.fingerprint), None
+        )
+        if run.fingerprint is None or f"{STAGE1}.from" in run.cell.values:
             yield run, None
-        elif source or all(other.recipe != run.recipe for other in busy):
+        elif source or all(other.fingerprint != run.fingerprint for other in busy):
             yield run, source
 
 

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from fedltf.display import Display
@@ -15,17 +14,17 @@ from fedltf_core.data.shares import split_among_sites
 from fedltf_core.errors import DataError
 from fedltf_core.events import Event, emit, listening
 from fedltf_core.hardware import choose_hardware
-from fedltf_core.label_noise.suspects.evidence import ShiftedFeatures
-from fedltf_core.label_noise.suspects.ranking import judge
+from fedltf_core.label_noise.suspects.ranking import score_labels, scoring_features
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import read_model
-from fedltf_core.storage.suspects import Suspect, suspects_csv, suspects_of, suspects_page
+from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 
 _RELEVANT = ("preset", "data", "partition", "noise", "seed", "device", "precision")
 
 
 def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
+    """Write the suspects as each site would, into the table `out` and a page beside it."""
     refuse_precious(out, ".csv")
     page = out.with_suffix(".html") if out.name else out
     network, spec = read_model(model)
@@ -39,39 +38,33 @@ def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
         if not len(dataset.train):
             raise DataError("The data has no training image to audit. Check its splits.")
         suspects = _suspects(dataset, settings, network, spec)
-    write_out(out, suspects_csv(suspects))
+    shown = write_suspects(out, suspects, dataset.train.images, owner=out.stem, write=write_out)
     flagged = sum(each.flagged for each in suspects)
     said = f"{flagged:,} of {len(suspects):,} images are flagged in {out}"
-    if out.is_file():
-        images = dataset.train.images
-        write_out(
-            page,
-            suspects_page(
-                suspects, lambda row: images[np.array([row])][0], owner=out.stem, table=out.name
-            ),
-        )
-        said += f", and shown in {page}"
-    print(said, file=sys.stderr)
+    print(f"{said}, and shown in {shown}" if shown else said, file=sys.stderr)
 
 
 def _suspects(
     dataset: Dataset, settings: Settings, network: Network, spec: ModelSpec
 ) -> list[Suspect]:
     hardware = choose_hardware(settings.device, settings.precision)
-    encoder = hardware.place(
-        network.backbone if spec.label_free_backbone else ShiftedFeatures(network.backbone)
-    )
+    backbone = hardware.place(network.backbone)
     train, suspects = dataset.train, list[Suspect]()
     assert train.paths is not None
     trained_on = int((train.labels != NO_LABEL).sum())
     for share in split_among_sites(dataset, settings).values():
         emit(Event("tick", "Auditing", len(suspects) / len(train)))
-        features = hardware.outputs(encoder, Selection(train.images, share.rows))
+        images = Selection(train.images, share.rows)
+        features = scoring_features(backbone, images, hardware, label_free=spec.label_free_backbone)
         with torch.no_grad():
             logits = network.head(features)
         labels = torch.from_numpy(share.given_labels)
-        verdicts = judge(features, logits, labels, trained_on=trained_on)
+        label_scores = score_labels(features, logits, labels, trained_on=trained_on)
         suspects += suspects_of(
-            verdicts, train.paths[share.rows], labels.tolist(), share.rows.tolist(), spec.classes
+            label_scores,
+            train.paths[share.rows],
+            labels.tolist(),
+            share.rows.tolist(),
+            spec.classes,
         )
     return suspects

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-def upper_group(values: ArrayLike, seed: int, starts: int = 1) -> NDArray[np.bool_]:
+def gmm_upper_component(values: ArrayLike, seed: int, starts: int = 1) -> NDArray[np.bool_]:
     """Mark the rows in the component whose mean has the larger sum; none if all are alike.
 
-    Of several random starts, the commonest answer wins.
+    `values` has shape (rows,) or (rows, columns). Of several random starts, the commonest answer
+    wins.
     """
     rows = np.asarray(values, np.float64)
     rows = rows[:, None] if rows.ndim == 1 else rows

@@ -1,4 +1,8 @@
-"""Rules that decide which labels to believe. Each returns a mask, or new labels."""
+"""Sample selection and relabelling.
+
+Logits have shape (images, classes) and features (images, features). Losses, labels and each result
+have shape (images,).
+"""
 
 import math
 
@@ -11,19 +15,15 @@ from fedltf_core.losses.cores import surprises
 _ROWS_AT_ONCE = 1024
 
 
-def smallest_losses(losses: Tensor, forget: float) -> Tensor:
-    """Keep all but the share `forget` with the largest losses, and at least one."""
-    count = max(1, math.floor(round((1 - forget) * len(losses), 9)))
-    return losses.detach().argsort(stable=True).argsort() < count
 
 
 @torch.no_grad()
 def cores_sieve(logits: Tensor, labels: Tensor) -> Tensor:
-    """Keep an image if its label costs no more than the classes do on average."""
+    """Keep an image whose loss is at most its mean loss over all classes (Cheng et al., 2021)."""
     return cross_entropy(logits, labels, reduction="none") <= surprises(logits).mean(dim=1)
 
 
-def neighbour_vote(features: Tensor, labels: Tensor, *, neighbours: int, classes: int) -> Tensor:
+def knn_vote_mask(features: Tensor, labels: Tensor, *, neighbours: int, classes: int) -> Tensor:
     """Keep an image if its label wins or ties among the nearest, itself included.
 
     Each votes with its cosine similarity (Zhu, Dong and Liu, 2022).

@@ -5,31 +5,37 @@ from torch import Tensor, nn
 
 
 class NoiseAwareProbe(nn.Module):
-    """`layer` scores given labels. Times `correction` and `sharpness`, those are class logits.
+    """A linear layer that scores given labels, and the means to turn its scores into class logits.
+
+    The logits are `logit_scale * layer(features) @ correction`. Checkpoints hold the buffers by
+    position, so their order must stay.
 
     Attributes:
-        confusion: The federation's.
-        label_counts: Of the images that the probe was fitted to.
-        predicted: How many of those it takes for each class.
+        transition_matrix: The federation's T[class, label], shape (classes, classes).
+        correction: T's damped inverse, shape (classes, classes).
+        label_counts: Of the images that the probe was fitted to, shape (classes,).
+        predicted_counts: How many of those it takes for each class, shape (classes,).
+        logit_scale: An inverse temperature, shape ().
     """
 
-    confusion: Tensor
+    transition_matrix: Tensor
     correction: Tensor
-    sharpness: Tensor
     label_counts: Tensor
-    predicted: Tensor
+    predicted_counts: Tensor
+    logit_scale: Tensor
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
         self.layer = nn.Linear(features, classes)
-        for name in ("confusion", "correction"):
+        for name in ("transition_matrix", "correction"):
             self.register_buffer(name, torch.eye(classes))
-        for name in ("label_counts", "predicted"):
+        for name in ("label_counts", "predicted_counts"):
             self.register_buffer(name, torch.zeros(classes))
-        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("logit_scale", torch.ones(()))
 
     @torch.no_grad()
     def write_head(self, head: nn.Linear) -> None:
-        transform = self.sharpness * self.correction.T
+        """Fold it all into a network's last layer, which then gives the class logits."""
+        transform = self.logit_scale * self.correction.T
         head.weight.copy_(transform @ self.layer.weight)
         head.bias.copy_(transform @ self.layer.bias)

@@ -4,14 +4,15 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from jinja2 import Environment
-from numpy.typing import NDArray
 from PIL import Image
 
 from fedltf_core.label_noise.suspects.ranking import FLAGGED_ABOVE, LabelScores
-from fedltf_core.storage.files import FORMAT_VERSION
+from fedltf_core.pixels import Pixels
+from fedltf_core.storage.files import FORMAT_VERSION, write_text
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 _MOST_SHOWN = 300
@@ -77,14 +78,20 @@ class Suspect:
 
 
 def suspects_of(
-    verdicts: LabelScores,
+    label_scores: LabelScores,
     paths: Iterable[str],
     labels: Iterable[int],
     rows: Iterable[int],
     classes: Sequence[str],
 ) -> list[Suspect]:
+    """Pair each score with its image's path, given label, and row among the pixels."""
     columns = zip(
-        paths, labels, verdicts.suggested.tolist(), verdicts.scores.tolist(), rows, strict=True
+        paths,
+        labels,
+        label_scores.suggested.tolist(),
+        label_scores.scores.tolist(),
+        rows,
+        strict=True,
     )
     return [
         Suspect(path, classes[label] if label >= 0 else "", classes[suggested], score, row)
@@ -96,7 +103,24 @@ def worst_first(suspects: Iterable[Suspect]) -> list[Suspect]:
     return sorted(suspects, key=lambda each: (not each.given, -each.score, each.row))
 
 
-def suspects_csv(suspects: Iterable[Suspect]) -> str:
+def write_suspects(
+    table: Path,
+    suspects: Sequence[Suspect],
+    images: Pixels,
+    *,
+    owner: str,
+    write: Callable[[Path, str], None] = write_text,
+) -> Path | None:
+    """Write the table, and the page beside it. Return the page; a pipe or a device gets none."""
+    write(table, _csv(suspects))
+    if not table.is_file():
+        return None
+    page = table.with_suffix(".html")
+    write(page, _page(suspects, images, owner=owner, table=table.name))
+    return page
+
+
+def _csv(suspects: Iterable[Suspect]) -> str:
     return csv_text(
         ["path", "given_label", "suggested_label", "score", "flagged"],
         (
@@ -112,15 +136,15 @@ def suspects_csv(suspects: Iterable[Suspect]) -> str:
     )
 
 
-def suspects_page(
+def _page(
     suspects: Iterable[Suspect],
-    image_at: Callable[[int], NDArray[np.uint8]],
+    images: Pixels,
     *,
     owner: str,
     table: str,
 ) -> str:
     def thumbnail(suspect: Suspect) -> str:
-        pixels = image_at(suspect.row)
+        pixels = images[np.array([suspect.row])][0]
         image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(content := io.BytesIO(), "JPEG", quality=90)

@@ -1,13 +1,14 @@
 """The one local training loop. A task supplies only its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.training.optimiser import Optimiser
-from fedltf_core.training.winograd import use_winograd
+from fedltf_core.training.winograd import winograd_layers
 
 
 def train_locally(
@@ -25,7 +26,7 @@ def train_locally(
     """Train one round with a new optimiser, and return the mean loss.
 
     Args:
-        module: Trained in place.
+        module: Trained in place. Its layers keep their classes and their train or eval mode.
         batch_loss: Takes the row numbers of a batch and returns one loss per row.
         images: How many rows there are.
         settings: The phase's epochs, batch size and optimiser.
@@ -35,24 +36,35 @@ def train_locally(
         before_epoch: Called with each epoch's number, from 0.
         rows_on: Where the row numbers go. Indexing a GPU's data from the CPU waits for the GPU.
     """
-    use_winograd(module.train())
     optimiser = Optimiser(module, settings, settings.lr_in_round(round_number))
     sums, seen = [], 0
-    for epoch in range(settings.local_epochs):
-        if before_epoch:
-            before_epoch(epoch)
-        batches = shuffled_batches(images, settings.batch_size, generator, rows_on)
-        for rows in batches[: settings.max_batches]:
-            losses = batch_loss(rows)
-            if losses.requires_grad:  # A selector may have kept no image.
-                losses.mean().backward()
-                optimiser.step()
-            if after_step:
-                after_step()
-            # Read back once per round, not once per step.
-            sums.append(losses.detach().sum())
-            seen += len(rows)
+    with _training_mode(module), winograd_layers(module):
+        for epoch in range(settings.local_epochs):
+            if before_epoch:
+                before_epoch(epoch)
+            batches = shuffled_batches(images, settings.batch_size, generator, rows_on)
+            for rows in batches[: settings.max_batches]:
+                losses = batch_loss(rows)
+                if losses.requires_grad:  # A selector may have kept no image.
+                    losses.mean().backward()
+                    optimiser.step()
+                if after_step:
+                    after_step()
+                # Read back once per round, not once per step.
+                sums.append(losses.detach().sum())
+                seen += len(rows)
     return torch.stack(sums).sum().item() / seen
+
+
+@contextmanager
+def _training_mode(module: nn.Module) -> Iterator[None]:
+    before = [(layer, layer.training) for layer in module.modules()]
+    module.train()
+    try:
+        yield
+    finally:
+        for layer, training in before:
+            layer.training = training
 
 
 def shuffled_batches(

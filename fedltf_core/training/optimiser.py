@@ -13,6 +13,8 @@ from fedltf_core.settings.phases import PhaseSettings
 
 
 class Optimiser:
+    """The phase's optimiser at one learning rate. Its moments start at zero."""
+
     def __init__(self, module: nn.Module, settings: PhaseSettings, lr: float) -> None:
         self._settings, self._lr, self._parameters = settings, lr, list(module.parameters())
         self._fused = self._parameters[0].device.type in ("cpu", "cuda")

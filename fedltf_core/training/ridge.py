@@ -1,7 +1,7 @@
 """Ridge regression from features to one-hot labels, solved from sums that sites can add up."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,12 +14,18 @@ from torch.nn.functional import one_hot
 # In units of the centred features' mean square length. Clean labels want the low end.
 STRENGTHS = tuple(10 ** (exponent / 4) for exponent in range(-8, 9))
 _ROWS_AT_ONCE = 4096
-_VOTE_SHARPNESS = 4.0
+_AGREEMENT_SCALE = 4.0
 
 
 @dataclass(frozen=True)
-class Sums:
-    """XᵀX (its upper triangle, row by row), XᵀY, and the count of each label."""
+class RidgeSums:
+    """The sufficient statistics of features X and one-hot labels Y. They add up over sites.
+
+    Attributes:
+        products: The upper triangle of XᵀX, row by row, shape (features * (features + 1) / 2,).
+        by_label: XᵀY, shape (features, classes).
+        labels: The count of each label, shape (classes,).
+    """
 
     products: NDArray[np.float64]
     by_label: NDArray[np.float64]
@@ -32,14 +38,15 @@ class Sums:
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
+        """Sum up features of shape (images, features) and labels of shape (images,)."""
         width = features.shape[1]
         mean = features.sum(dim=0) / max(1, len(features))
         products, by_label = features.new_zeros(width, width), features.new_zeros(width, classes)
         # Centred, so that float32 keeps the variation of features that are far from zero.
-        for some, their in zip(*(x.split(_ROWS_AT_ONCE) for x in (features, labels)), strict=True):
-            centred = some - mean
+        for chunk, given in _in_chunks(features, labels):
+            centred = chunk - mean
             products.addmm_(centred.T, centred)
-            by_label.addmm_(centred.T, (their[:, None] == _numbers(classes, their)).to(some.dtype))
+            by_label.addmm_(centred.T, one_hot(given, classes).to(chunk.dtype))
         counts = labels.bincount(minlength=classes).cpu().double()
         mean, products, by_label = (each.cpu().double() for each in (mean, products, by_label))
         left_over = by_label.sum(dim=1)  # What rounding the mean left in the centred features.
@@ -53,7 +60,18 @@ class Sums:
 
 
 class RidgeFit(nn.Module):
-    """The solution for every strength at once, along the principal axes of the features."""
+    """The solution for every strength at once, along the principal axes of the features.
+
+    Features are centred, and measured in units of their root mean square length.
+
+    Attributes:
+        axes: The scatter matrix's eigenvectors as columns, shape (features, features).
+        spectrum: Its eigenvalues, shape (features,).
+        targets: The centred XᵀY along those axes, shape (features, classes).
+        feature_mean: Shape (features,).
+        label_mean: Shape (classes,).
+        images: The summed weight of the images, shape ().
+    """
 
     axes: Tensor
     spectrum: Tensor
@@ -71,7 +89,7 @@ class RidgeFit(nn.Module):
         self.register_buffer("label_mean", torch.zeros(classes))
         self.register_buffer("images", torch.zeros(()))
 
-    def solve(self, sums: Sums) -> None:
+    def solve(self, sums: RidgeSums) -> None:
         """Take in the federation's sums. Without any image, every score is zero."""
         by_label, labels = torch.from_numpy(sums.by_label), torch.from_numpy(sums.labels)
         images = max(float(labels.sum()), 1e-9)
@@ -89,32 +107,43 @@ class RidgeFit(nn.Module):
 
     @torch.no_grad()
     def write_layer(self, layer: nn.Linear, strength: float) -> None:
+        """Put the solution for one regularisation strength into a linear layer."""
         weights = self.axes @ (self.targets / (self.spectrum + strength)[:, None])
         layer.weight.copy_(weights.T)
         layer.bias.copy_(self.label_mean - self.feature_mean @ weights)
 
-    def trial(
+    def cross_validate(
         self, features: Tensor, labels: Tensor, strengths: Tensor, *, weight: float
     ) -> tuple[Tensor, Tensor]:
-        """Leave each image out in turn.
+        """Score each strength by leave-one-out cross-validation, which needs no second fit.
 
-        `weight` is the one that the images had in the sums; 0 if they were not in them.
-        Return each image's leverage at each strength, and each strength's summed agreement.
+        Args:
+            features: One site's, shape (images, features).
+            labels: Shape (images,).
+            strengths: Shape (strengths,).
+            weight: The one that these images had in the sums; 0 if they were not in them.
+
+        Returns:
+            Each image's leverage, shape (images, strengths), and the summed agreement of the
+            held-out scores with the labels, shape (strengths,).
         """
         shrinking = 1 / (self.spectrum[:, None] + strengths)
         solutions = (shrinking[:, :, None] * self.targets[:, None]).flatten(1)
         leverages, agreement = [], torch.zeros_like(strengths)
-        for some, their in zip(*(x.split(_ROWS_AT_ONCE) for x in (features, labels)), strict=True):
-            along = (some - self.feature_mean) @ self.axes
+        for chunk, given in _in_chunks(features, labels):
+            along = (chunk - self.feature_mean) @ self.axes
             leverages.append(weight * ((along * along) @ shrinking + 1 / self.images))
             scores = (along @ solutions).unflatten(1, (len(strengths), -1)) + self.label_mean
-            held_out = left_out(scores, their[:, None], leverages[-1])
-            agreement += _soft_agreement(held_out, their).sum(dim=0)
+            held_out = leave_one_out(scores, given[:, None], leverages[-1])
+            agreement += _soft_agreement(held_out, given).sum(dim=0)
         return torch.cat(leverages), agreement
 
 
-def left_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
-    """Turn fitted scores into exactly those of a fit without that image."""
+def leave_one_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
+    """Turn fitted scores into exactly those of a fit without that image: (s - hy) / (1 - h).
+
+    `scores` has shape (..., classes); `labels` and the leverage h broadcast to (...).
+    """
     leverage = leverage.clamp(0, 0.999)[..., None]
     return (scores - leverage * one_hot(labels, scores.shape[-1])) / (1 - leverage)
 
@@ -123,11 +152,12 @@ def _soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
     """Count agreement smoothly. Squared error would favour timid scores, not right ones."""
     centred = scores - scores.mean(dim=2, keepdim=True)
     centred /= centred.square().mean(dim=2, keepdim=True).sqrt().clamp_min(1e-12)
-    return (_VOTE_SHARPNESS * centred).softmax(dim=2)[_numbers(len(labels), labels), :, labels]
+    rows = torch.arange(len(labels), device=labels.device)
+    return (_AGREEMENT_SCALE * centred).softmax(dim=2)[rows, :, labels]
 
 
-def _numbers(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device)
+def _in_chunks(features: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(features.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True)
 
 
 def _upper(width: int) -> NDArray[np.bool_]:

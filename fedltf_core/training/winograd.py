@@ -5,6 +5,8 @@ map each transform is one matrix product, so it repays where there are many chan
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -32,19 +34,31 @@ class WinogradConv2d(nn.Conv2d):
         return super().forward(input)
 
 
-def use_winograd(module: nn.Module) -> None:
-    for layer in module.modules():
-        if (
-            type(layer) is nn.Conv2d
-            and (layer.kernel_size, layer.padding, layer.padding_mode) == ((3, 3), (1, 1), "zeros")
-            and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
-            and layer.bias is None
-            and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
-        ):
-            layer.__class__ = WinogradConv2d
+@contextmanager
+def winograd_layers(module: nn.Module) -> Iterator[None]:
+    """Have a module's wide 3x3 convolutions train by Winograd's method, inside the block only."""
+    layers = [layer for layer in module.modules() if _suits(layer)]
+    for layer in layers:
+        layer.__class__ = WinogradConv2d
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = nn.Conv2d
+
+
+def _suits(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and (layer.kernel_size, layer.padding, layer.padding_mode) == ((3, 3), (1, 1), "zeros")
+        and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+        and layer.bias is None
+        and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
+    )
 
 
 def _convolved(maps: Tensor, weight: Tensor) -> Tensor:
+    """Convolve maps (batch, channels, side, side) with a weight (outputs, channels, 3, 3)."""
     count, channels, side, _ = maps.shape
     into, of_kernel, back = _transforms(side)
     spread = into @ maps.permute(2, 3, 0, 1).reshape(side**2, -1)

@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import BaseModel, JsonValue, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt
 
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.models import ModelSpec
 from fedltf_core.settings.schema import Settings
+from fedltf_core.wire.options import AnyOptions
 from fedltf_core.wire.weights import Weights
 
 Models = dict[str, Weights]
-Statistics = dict[str, NDArray[Any]]
+Statistics = dict[str, NDArray[Any]]  # Each is float64.
+Shapes = Mapping[str, tuple[int, ...]]  # Of statistics, by name.
 
 HELLO = "query.hello"
+# The codes of a site's error replies. The first is Flower's, for an exception in a ClientApp.
+TASK_FAILED, DATA_CHANGED = 2, 101
 KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a site keeps.
 
 
@@ -68,16 +72,23 @@ class Order(BaseModel):
     inherited_state: tuple[str, int] | None = None
     place_in_schedule: int | None = None
     labelled_only: bool = False
-    options: dict[str, JsonValue] = {}
+    options: AnyOptions | None = None
 
     @property
     def last_state(self) -> tuple[str, int] | None:
+        """The phase and round of the state that the site goes on from."""
         return (self.phase, self.state_rounds[-1]) if self.state_rounds else self.inherited_state
 
 
 @dataclass
 class Report:
-    """A site's answer: only weights, counts and aggregates."""
+    """A site's answer: only weights, counts and aggregates.
+
+    Attributes:
+        images: How many the task used.
+        notes: What the server should warn of. They name no file.
+        data_digest: The hash of the site's data; only in the answer to `prepare`.
+    """
 
     images: int
     models: Models = field(default_factory=dict)
@@ -87,6 +98,7 @@ class Report:
 
 
 def models_record(models: Mapping[str, Weights]) -> ArrayRecord:
+    """Key each flat array as `model/dtype`."""
     return ArrayRecord(
         {
             f"{name}/{dtype}": Array(array)
@@ -137,6 +149,7 @@ def with_frozen(
 
 
 def read_frozen(content: RecordDict) -> tuple[dict[str, str], Models]:
+    """Return the digests of an order's frozen inputs, and the weights of those attached."""
     digests = content.config_records.get("frozen_digests", ConfigRecord())
     attached = content.array_records.get("frozen", ArrayRecord())
     return {name: str(value) for name, value in digests.items()}, read_models(attached)

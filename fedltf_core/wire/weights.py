@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-Weights = dict[str, NDArray[Any]]
+Weights = dict[str, NDArray[Any]]  # By dtype, such as "float32": an array of shape (values,).
 
 
 def pack(module: nn.Module) -> Weights:
@@ -68,6 +68,6 @@ def add_prefix(name: str, weights: Weights) -> Weights:
 
 
 def strip_prefix(state: Weights, name: str) -> Weights:
-    """Undo `named`."""
+    """Take out the weights that `add_prefix` gave this name."""
     prefix = f"{name}/"
     return {key.removeprefix(prefix): a for key, a in state.items() if key.startswith(prefix)}

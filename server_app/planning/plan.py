@@ -13,7 +13,7 @@ from server_app.records.summary import SiteSummary
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start. Only the scorer is given `test` and `watched`.
+    """A run that is ready to start. Only the scorer is given `test` and `loss_samples`.
 
     `settings` differ from those asked for where a default did not suit the data or the machine.
 
@@ -21,8 +21,8 @@ class Plan:
         network: With the weights that the run starts or goes on from.
         inventory: Digests of the data, by which a resumed run sees that it is the same.
         partition: How the images came to their sites, in words.
-        watched: Samples of rightly and wrongly labelled training images, for the loss curves.
-        recipe: All that stage 1's weights depend on, if the run has a stage 1.
+        loss_samples: Samples of rightly and wrongly labelled training images, for the loss curves.
+        fingerprint: All that stage 1's weights depend on, if the run has a stage 1.
         reused: Stage 1 of another run, if `pretrain.from` names one.
     """
 
@@ -34,8 +34,8 @@ class Plan:
     test: Split
     inventory: Inventory
     partition: str
-    watched: dict[str, Split] = field(default_factory=dict)
-    recipe: Stage1Fingerprint | None = None
+    loss_samples: dict[str, Split] = field(default_factory=dict)
+    fingerprint: Stage1Fingerprint | None = None
     reused: ReusedStage1 | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

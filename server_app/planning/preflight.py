@@ -66,18 +66,18 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
             "The run folder's problems.csv lists them all."
         )
     notes = [*dataset.findings.notes, *plan.notes]
-    recipe = Stage1Fingerprint.of(
+    fingerprint = Stage1Fingerprint.of(
         plan.settings, plan.model, plan.network, dataset.train, review.shares
     )
     reused = None
     if source := source_of(settings):
-        reused = reuse(source, recipe, str(plan.hardware))
+        reused = reuse(source, fingerprint, str(plan.hardware))
         notes.append(f"Stage 1 is taken from {source}.")
         warnings += reused.warnings
     return replace(
         plan,
-        watched=loss_samples(dataset.train, review.shares),
-        recipe=recipe,
+        loss_samples=loss_samples(dataset.train, review.shares),
+        fingerprint=fingerprint,
         reused=reused,
         problems=review.problems,
         notes=notes,

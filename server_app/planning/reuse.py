@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from fedltf_core.storage.model_file import read_model
 from fedltf_core.wire.weights import Weights, digest, pack
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import PhaseSummary
-from server_app.strategies.pretrain import COLLAPSED
+from server_app.strategies.pretrain import collapse_warning, has_collapsed
 
 STAGE1 = "pretrain"
 
@@ -60,7 +61,7 @@ class Stage1Fingerprint(Stored):
             "aggregator": settings.aggregator.in_phase(name).model_dump(exclude={"phases"}),
             "federation.fraction": settings.federation.fraction,
         }
-        # Only where they are set, so that a recipe without them still matches.
+        # Only where they are set, so that a fingerprint without them still matches.
         sending = {"min_images", "half_precision"}
         values["federation"] = settings.federation.model_dump(
             include=sending, exclude_defaults=True
@@ -76,8 +77,10 @@ class Stage1Fingerprint(Stored):
         return cls(facts=facts, code=run_fingerprint(), arithmetic=arithmetic)
 
     def differences(self, other: "Stage1Fingerprint") -> list[str]:
-        def shown(recipe: Stage1Fingerprint, key: str) -> str:
-            return recipe.facts.get(key, "the default")
+        """Name each fact that differs, with both values where they can be read."""
+
+        def shown(fingerprint: Stage1Fingerprint, key: str) -> str:
+            return fingerprint.facts.get(key, "the default")
 
         return [
             key if key.startswith("the ") else f"{key} ({there} there, {here} here)"
@@ -97,29 +100,33 @@ class ReusedStage1:
 
 
 def source_of(settings: Settings) -> Path | None:
+    """Return the run that `pretrain.from` names."""
     phase = settings.phases.get(STAGE1)
     return phase.source if isinstance(phase, PretrainSettings) else None
 
 
 def finished_stage1(path: Path) -> Stage1Fingerprint | None:
-    """Return the recipe of a run whose stage 1 is there to be taken."""
+    """Return the fingerprint of a run whose stage 1 is there to be taken."""
     folder = RunFolder(path)
-    return Stage1Fingerprint.read(folder.recipe) if folder.phase_model(STAGE1).is_file() else None
+    return (
+        Stage1Fingerprint.read(folder.fingerprint) if folder.phase_model(STAGE1).is_file() else None
+    )
 
 
-def reuse(source: Path, ours: Stage1Fingerprint | None, hardware: str) -> ReusedStage1:
+def reuse(source: Path, wanted: Stage1Fingerprint | None, hardware: str) -> ReusedStage1:
+    """Read stage 1 from the run in `source`, or refuse it if it is not the one that is wanted."""
     folder, where = RunFolder(source), f"{STAGE1}.from={source}"
-    if ours is None:
+    if wanted is None:
         raise SettingsError(f"{where} needs {STAGE1} to be the method's first phase. Drop it.")
     if not folder.holds_a_run:
         raise SettingsError(f"{where} is not a run. Name a run's folder.")
-    theirs, summary = finished_stage1(source), folder.read_summary()
-    if theirs is None or not (summary and summary.get("phases")):
+    found, summary = finished_stage1(source), folder.read_summary()
+    if found is None or not (summary and summary.get("phases")):
         raise SettingsError(
             f"{where} has no finished stage 1, or no record of the images that it saw. "
             "Resume that run, name another, or drop it."
         )
-    if differences := ours.differences(theirs):
+    if differences := wanted.differences(found):
         raise SettingsError(
             f"{where} differs from this run in {', '.join(differences)}. Make them agree, "
             "or drop it."
@@ -127,7 +134,7 @@ def reuse(source: Path, ours: Stage1Fingerprint | None, hardware: str) -> Reused
     phase = PhaseSummary.model_validate({**summary["phases"][0], "reused_from": str(source)})
     causes = {
         f"was trained on {summary['hardware']}": summary["hardware"] != hardware,
-        "was trained by other code": theirs.code != ours.code,
+        "was trained by other code": found.code != wanted.code,
         "missed some sites": phase.images_counted < phase.images_asked,
     }
     warnings = [
@@ -135,8 +142,13 @@ def reuse(source: Path, ours: Stage1Fingerprint | None, hardware: str) -> Reused
         for cause, holds in causes.items()
         if holds
     ]
-    warnings += [text for text in summary["warnings"] if text.startswith(COLLAPSED)]
     lines = [line for line in folder.read_metrics() if line["phase"] == STAGE1]
+    for collapsed, rounds in groupby(lines, lambda line: has_collapsed(line["spread"])):
+        if collapsed:
+            first = next(rounds)
+            warnings.append(
+                collapse_warning(folder.read_settings(), STAGE1, first["round"], first["spread"])
+            )
     return ReusedStage1(
         pack(read_model(folder.phase_model(STAGE1))[0].backbone), phase, lines, warnings
     )

@@ -14,7 +14,7 @@ from fedltf_core.models import ModelSpec
 from fedltf_core.storage.files import read_tensors, write_tensors
 from fedltf_core.wire.protocol import KEPT_ROUNDS, Models
 from server_app.records.summary import Summary
-from server_app.rounds.round import Handover
+from server_app.rounds.state import Handover
 from server_app.transport.site_registry import Site
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
@@ -43,6 +43,8 @@ class Position(BaseModel):
 
 
 class Record(BaseModel):
+    """The part of a checkpoint that is JSON."""
+
     run_id: str
     model: ModelSpec
     sites: list[Site]
@@ -52,11 +54,15 @@ class Record(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """`arrays` holds the network, and what the phase under way keeps."""
+
     record: Record
     arrays: Models
 
 
 class Checkpoints:
+    """The round-NNNNNN.safetensors files of one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

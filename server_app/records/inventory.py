@@ -1,4 +1,4 @@
-"""A list of the own data that the server reads, so that a resume can name what has changed."""
+"""A list of the user's images that the server reads, so that a resume can name what has changed."""
 
 from pathlib import Path
 from typing import Self
@@ -31,6 +31,7 @@ class Inventory(Stored):
         return cls(images=images)
 
     def require_same_as(self, file: Path) -> None:
+        """Raise ChangedDataError, naming the changes, if the list in that file is another."""
         if (before := self.read(file)) and before.images != self.images:
             raise ChangedDataError(
                 "The data has changed since the run began: "

@@ -1,4 +1,4 @@
-"""The plan and the closing table, as plain text that any runtime's log can carry."""
+"""The lines of each round and the closing table, as plain text that any runtime's log can carry."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from server_app.records.summary import PhaseSummary, SiteSummary, Summary
 
 
 def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
+    """Name the added noise, and the share of wrong labels if the true ones are known."""
     kind = settings.noise.type
     added = "no noise added" if kind == "none" else f"noise {kind}"
     known = [(site.images, site.noise_rate) for site in sites if site.noise_rate is not None]
@@ -21,6 +22,7 @@ def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
 
 
 def told_text(settings: Settings) -> list[str]:
+    """Say of each phase that is told the noise rate that it is, since that is an advantage."""
     return [
         note
         for name, phase in settings.phases.items()
@@ -34,6 +36,7 @@ def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None)
 
 
 def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
+    """Sum a completed run up: its phases, warnings and score, and where its files are."""
     if summary.test_accuracy is None:
         header = ["Phase", "Rounds", "Holdout agreement", "Time"]
         rows = [

@@ -14,10 +14,12 @@ class Progress:
         self._started = time.monotonic()
 
     def advance(self, work: float, doing: str) -> None:
+        """Add finished work, and move the progress bar."""
         self._done += work
         emit(Event("tick", doing, *self._state()))
 
     def announce(self, line: str) -> None:
+        """Show a finished round's line."""
         emit(Event("round", line, *self._state()))
 
     def _state(self) -> tuple[float, float | None]:

@@ -28,11 +28,13 @@ _ENTRIES = (_SUMMARY, _CONFIG, _METRICS, MODEL_FILE, "checkpoints", "sites")
 
 
 class RunFolder:
+    """Reads and writes a run's files. docs/interface.md lists them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.inventory = path / "checkpoints" / "data.json"
-        self.recipe = path / "checkpoints" / "pretrain.json"
+        self.fingerprint = path / "checkpoints" / "pretrain.json"
         self.diagnostics = path / "diagnostics.json"
 
     @contextmanager
@@ -89,6 +91,7 @@ class RunFolder:
         write_text(self.path / "problems.csv", problems_csv(problems))
 
     def add_round(self, metrics: Mapping[str, Any]) -> None:
+        """Append a line to metrics.jsonl."""
         line = json.dumps({"format_version": FORMAT_VERSION, **metrics}, allow_nan=False)
         with (self.path / _METRICS).open("a", encoding="utf-8") as file:
             file.write(line + "\n")
@@ -130,6 +133,7 @@ class RunFolder:
                 write_json(self.path / _SUMMARY, {**summary, "status": status, "error": error})
 
     def phase_model(self, phase: str) -> Path:
+        """Return the file of the model that a phase ends with."""
         return self.path / "checkpoints" / f"{phase}.safetensors"
 
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
@@ -140,6 +144,7 @@ class RunFolder:
 
 
 def refuse_used_folder(path: Path) -> None:
+    """Raise SettingsError if a new run could not have the folder to itself."""
     if os.path.isfile(path):
         raise SettingsError(f"output_dir={path} is a file. Name a new or empty folder.")
     refuse_held_folder(path)

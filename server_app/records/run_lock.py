@@ -15,6 +15,7 @@ _LOCK, _HOLDER = ".lock", ".holder"
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock. Raise SettingsError if another process has it."""
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(timeout=0.5)  # Another process may be merely looking.

@@ -16,7 +16,7 @@ from fedltf_core.models import Network
 from fedltf_core.wire.weights import digest, pack
 
 _NEIGHBOURS = 10
-_WATCHED_IMAGES = 256
+_SAMPLE_IMAGES = 256
 
 
 def loss_samples(train: Split, shares: Mapping[str, Share]) -> dict[str, Split]:
@@ -27,13 +27,13 @@ def loss_samples(train: Split, shares: Mapping[str, Share]) -> dict[str, Split]:
         np.concatenate([getattr(share, column) for share in shares.values()])
         for column in ("rows", "given_labels", "true_labels", "held_out")
     )
-    known, watched = (given != NO_LABEL) & (true != NO_LABEL) & ~held, {}
+    known, samples = (given != NO_LABEL) & (true != NO_LABEL) & ~held, {}
     for name, chosen in {"clean_loss": given == true, "corrupted_loss": given != true}.items():
-        some = np.random.default_rng(0).permutation(np.flatnonzero(known & chosen))[
-            :_WATCHED_IMAGES
+        sample = np.random.default_rng(0).permutation(np.flatnonzero(known & chosen))[
+            :_SAMPLE_IMAGES
         ]
-        watched[name] = Split(train.take(rows[some]).images, given[some])
-    return watched
+        samples[name] = Split(train.take(rows[sample]).images, given[sample])
+    return samples
 
 
 class Scorer:
@@ -44,15 +44,17 @@ class Scorer:
         self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
         self._features_of: tuple[str, Tensor] | None = None
 
-    def agreement(self, network: Network) -> ClassCounts | None:
+    def class_counts(self, network: Network) -> ClassCounts | None:
         if (predicted := self.predicted(network)) is None:
             return None
         return ClassCounts.between(predicted, self._labels, network.head.out_features)
 
     def predicted(self, network: Network) -> Tensor | None:
+        """Return each image's predicted class, shape (images,)."""
         return self._logits(network).argmax(dim=1) if len(self._labels) else None
 
     def loss(self, network: Network) -> float | None:
+        """Return the mean cross-entropy; None if it is not finite."""
         if not len(self._labels):
             return None
         loss = cross_entropy(self._logits(network), self._labels).item()

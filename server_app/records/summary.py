@@ -30,6 +30,8 @@ class SiteSummary(BaseModel):
 
 
 class PhaseSummary(BaseModel):
+    """One phase so far. docs/interface.md explains the fields of all three classes."""
+
     name: str
     rounds: int = 0
     test_accuracy: float | None = None
@@ -45,6 +47,7 @@ class PhaseSummary(BaseModel):
     reused_from: str | None = None
 
     def add_accuracy(self, accuracy: float) -> None:
+        """Note the latest round's test accuracy, and whether it is the best so far."""
         self.test_accuracy = accuracy
         if self.best_test_accuracy is None or accuracy > self.best_test_accuracy:
             self.best_test_accuracy, self.best_round = accuracy, self.rounds
@@ -65,10 +68,12 @@ class Summary(BaseModel):
     resumes: list[str] = []
     warnings: list[str] = []
     error: str | None = None
+    report_error: str | None = None
     hardware: str
     fedltf_version: str = __version__
 
     def count_images(self, phase: PhaseSummary, counted: int, asked: int) -> None:
+        """Add a round's images to the phase, and update the run's `counted_share`."""
         phase.images_counted += counted
         phase.images_asked += asked
         total = sum(each.images_asked for each in self.phases)

@@ -1,11 +1,10 @@
-"""What a report shows beyond summary.json and metrics.jsonl. It holds no image and no path."""
+"""Measure what a report needs from a completed run's models and data."""
 
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Split
@@ -13,43 +12,13 @@ from fedltf_core.data.shares import split_among_sites
 from fedltf_core.hardware import Hardware
 from fedltf_core.models import Network
 from fedltf_core.settings.schema import Settings
-from fedltf_core.storage.files import Stored
 from fedltf_core.storage.model_file import MODEL_FILE, read_model
 from fedltf_core.wire.weights import digest, pack
+from server_app.records.diagnostics import Diagnostics, Embedding
 from server_app.records.run_folder import RunFolder
 
 _PERPLEXITY, _COMPONENTS, _FEWEST_POINTS = 30, 50, 8
 _STEPS = 750  # Of the usual 1,000: t-SNE is most of a report's time.
-
-
-class Embedding(BaseModel):
-    """Test images laid out by t-SNE. `phases` are those that ended with these features."""
-
-    phases: list[str]
-    points: list[tuple[float, float]]
-    labels: list[int]
-
-
-class Diagnostics(Stored):
-    """The content of diagnostics.json.
-
-    Attributes:
-        given_counts, true_counts: Each site's images by class.
-        holdout: `ClassCounts.counts` of the held-out images.
-        measured: The fields after this one are filled in, as far as the data allows.
-        confusion: The test images by true class (rows) and predicted class (columns).
-    """
-
-    given_counts: dict[str, list[int]] = {}
-    holdout: list[list[float]] = []
-    measured: bool = False
-    true_counts: dict[str, list[int]] = {}
-    confusion: list[list[int]] = []
-    embeddings: list[Embedding] = []
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> "Diagnostics":
-        return cls.read(folder.diagnostics) or cls()
 
 
 def measure(

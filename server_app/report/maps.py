@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axis import Axis
 from numpy.typing import NDArray
 
+from server_app.records.diagnostics import Diagnostics, Embedding
 from server_app.report.canvas import (
     Chart,
     drawing,
@@ -15,7 +16,6 @@ from server_app.report.canvas import (
     series_style,
     short_label,
 )
-from server_app.report.diagnostics import Diagnostics, Embedding
 
 _MAX_TICKS, _MAX_IN_LEGEND, _MAX_NUMBERED = 20, 20, 10
 _MAX_VECTOR_CELLS = 1000

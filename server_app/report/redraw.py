@@ -4,16 +4,16 @@ from fedltf_core.data.sources import load_dataset, must_download
 from fedltf_core.errors import DataError, FedLTFError
 from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware
-from server_app.records.recorder import NOT_DRAWN
+from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
-from server_app.report.diagnostics import Diagnostics, measure
+from server_app.report.diagnostics import measure
 from server_app.report.page import REPORT_FILE
 from server_app.report.run_report import write_report
 
 
 def lacks_report(folder: RunFolder) -> bool:
-    """Say whether a completed run was stopped as it drew. A failure would have left a warning."""
-    failed = any(text.startswith(NOT_DRAWN) for text in folder.summary().warnings)
+    """Say whether a completed run was stopped as it drew, and did not fail to."""
+    failed = folder.summary().report_error is not None
     drawn = Diagnostics.of(folder).measured and (folder.path / REPORT_FILE).is_file()
     return folder.read_settings().report.draw and not (drawn or failed)
 

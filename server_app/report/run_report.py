@@ -7,12 +7,12 @@ import numpy as np
 from fedltf_core.events import clock
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.settings.schema import Settings
+from server_app.records.diagnostics import Diagnostics
 from server_app.records.narration import noise_text, told_text
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import Summary
 from server_app.report import curves, maps
 from server_app.report.canvas import Chart
-from server_app.report.diagnostics import Diagnostics
 from server_app.report.page import Section, Table, percent, write_page
 
 _LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")

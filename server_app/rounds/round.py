@@ -1,45 +1,54 @@
-"""What a strategy plans, how it went, and what is left for the next phase."""
+"""What a strategy declares for each exchange with the sites, and how that exchange went."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
-from pydantic import BaseModel, JsonValue
+from flwr.app import ArrayRecord
 from torch import nn
 
-from fedltf_core.wire.protocol import Statistics
+from fedltf_core.wire.options import AnyOptions
+from fedltf_core.wire.protocol import Models, Report, Shapes, Statistics, models_record, read_models
+from fedltf_core.wire.weights import pack, unpack
+from server_app.transport.site_registry import Site
 
 INFERENCE_COST = 0.3  # Of a pass without gradients, in supervised epochs.
 
+Reports = Iterable[tuple[Site, Report]]
+
 
 @dataclass(frozen=True)
-class Round:
-    """One exchange with the sites.
+class Outputs:
+    """What a reply must hold, and how much of it the server needs to see.
+
+    A statistic that is both added up and read by site is named in both.
 
     Attributes:
-        number: Counts from 1.
-        models: The modules that are sent, and that take the aggregate of the replies.
-        statistics: The name and shape of every other array that a reply must hold.
-        work: The cost, in supervised epochs; it only serves the estimate of time left.
-        trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.
-        query: The models are only shown to the sites, and do not come back.
-        changes_state: Sites keep a new state, although the round does not train.
-        place_in_schedule: The round whose learning rate applies, if that is not `number`.
+        summed: The statistics of which only a weighted sum over the sites is used.
+        per_site: The statistics that the strategy reads site by site, in `Outcome.by_site`.
+        models: Whether the models that were sent come back, and if so how they are used.
     """
 
-    number: int
-    task: str
-    models: Mapping[str, nn.Module]
-    statistics: Mapping[str, tuple[int, ...]]
-    work: float
-    trains: bool = True
-    query: bool = False
-    changes_state: bool = False
-    place_in_schedule: int | None = None
+    summed: Shapes = field(default_factory=dict)
+    per_site: Shapes = field(default_factory=dict)
+    models: Literal["none", "summed", "per_site"] = "none"
+
+    @property
+    def statistics(self) -> Shapes:
+        return {**self.summed, **self.per_site}
 
 
 @dataclass
 class Outcome:
-    """How the latest round went. `left_out` gives the reason for each site that it names."""
+    """How a round went.
+
+    Attributes:
+        counted: The sites whose replies were accepted.
+        left_out: Why each of the others was not.
+        statistics: The summed outputs, as the round's reducer left them.
+        by_site: The per-site outputs.
+        judged_noisy: By site, if the method has just decided which sites are noisy.
+    """
 
     counted: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -52,11 +61,54 @@ class Outcome:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The statistics that are single numbers. They go into metrics.jsonl."""
         return {name: float(value) for name, value in self.statistics.items() if value.ndim == 0}
 
 
-class Handover(BaseModel):
-    """A strategy's `state`, and for each site the phase and round of its latest state."""
+class Reducer(Protocol):
+    """Combines a round's accepted reports as they come, into new models and summed statistics."""
 
-    state: dict[str, JsonValue] = {}
-    site_states: dict[str, tuple[str, int]] = {}
+    def __call__(self, step: "Round", reports: Reports) -> tuple[Models, Statistics]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """One exchange with the sites.
+
+    Attributes:
+        number: Counts from 1. A step before the first round has 0.
+        task: Its name in client_app.tasks.TASKS.
+        title: What progress lines and errors call it.
+        models: The modules that are sent. If they come back, they take the reducer's result.
+        work: The cost, in supervised epochs; it only serves the estimate of time left.
+        options: Gives what the order says to one site alone.
+        conclude: Acts on the outcome once the replies are reduced, and may add warnings to it.
+        trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.
+        changes_state: Sites keep a new state, although the round does not train.
+        place_in_schedule: The round whose learning rate applies, if that is not `number`.
+    """
+
+    number: int
+    task: str
+    title: str
+    models: Mapping[str, nn.Module]
+    outputs: Outputs
+    reducer: Reducer
+    work: float
+    options: Callable[[Site], AnyOptions] | None = None
+    conclude: Callable[["Round", Outcome], None] | None = None
+    trains: bool = True
+    changes_state: bool = False
+    place_in_schedule: int | None = None
+
+    @property
+    def is_query(self) -> bool:
+        """The sites only look at the models, and send none back."""
+        return self.outputs.models == "none"
+
+    def pack_models(self) -> ArrayRecord:
+        return models_record({name: pack(module) for name, module in self.models.items()})
+
+    def load_models(self, arrays: ArrayRecord) -> None:
+        for name, weights in read_models(arrays).items():
+            unpack(weights, self.models[name])

@@ -1,202 +1,219 @@
 """Stage 2 of fedltf_plus: solve the probe from sums, and learn the noise from its scores."""
 
-from collections.abc import Iterable
-from typing import cast
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, Field
 from torch import nn
 
-from fedltf_core.label_noise import transition_matrix as confusion
-from fedltf_core.label_noise.transition_matrix import SHARPNESSES, Tally
+from fedltf_core.label_noise.rare_classes import cap_rare_class_noise, rare_classes
+from fedltf_core.label_noise.site_weights import site_weights
+from fedltf_core.label_noise.transition_matrix import (
+    LOGIT_SCALES,
+    backward_correction,
+    shrink_to_prior,
+    uniform_transition_matrix,
+)
+from fedltf_core.label_noise.votes import VoteCounts
 from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.names import format_names
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import RidgeSettings
-from fedltf_core.training.ridge import STRENGTHS, RidgeFit, Sums
-from fedltf_core.wire.protocol import Models, Report, Statistics
-from server_app.rounds.round import Round
+from fedltf_core.training.ridge import STRENGTHS, RidgeFit, RidgeSums
+from fedltf_core.wire.options import CrossValidationOptions, LeaveOneOutOptions
+from server_app.rounds.reducers import Sum
+from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.federation import Federation
 from server_app.transport.site_registry import Site
 
-_SUMS, _TRIAL, _TALLY, _OPINION = "ridge_sums", "ridge_trial", "confusion", "opinion"
-_WORK = {_SUMS: 1.0, _TRIAL: 0.5}
+_LIGHT_WORK = 0.02
 _WITHHELD_WORTH_A_WARNING = 0.1
 
 
-class _Known(BaseModel):
-    """The strategy's state.
+class _RidgeState(BaseModel):
+    """What the strategy keeps. The aliases are the keys in a checkpoint.
 
     Attributes:
-        weights: By site, for a second fit; empty while all count alike.
+        site_weights: For a second fit; empty while all sites count alike.
         fitted: The sites whose sums are in the fit.
-        trial: The round that last tried the strengths, and `strength` the one that it chose.
-        leverage: The mean one, for each unit of weight.
+        validated_in: The round that last cross-validated, and `strength_index` what it chose.
+        mean_leverage: For each unit of weight.
     """
 
-    weights: dict[str, float] = {}
+    site_weights: dict[str, float] = Field({}, alias="weights")
     fitted: list[str] = []
-    trial: int = 0
-    strength: int = 0
-    leverage: float = 0
+    validated_in: int = Field(0, alias="trial")
+    strength_index: int = Field(0, alias="strength")
+    mean_leverage: float = Field(0, alias="leverage")
 
 
 class RidgeStrategy(PhaseStrategy):
     """Every site is asked in every step, and only the last step counts as a round."""
 
     settings: RidgeSettings
-    keeps_statistics_by_site = False
 
     def __init__(self, name: str, federation: Federation) -> None:
         super().__init__(name, federation)
-        self._sizes = federation.network.features, len(federation.model.classes)
+        self._features, self._classes = federation.network.features, len(federation.model.classes)
         self._strengths = STRENGTHS if self.settings.ridge is None else (self.settings.ridge,)
         with seeded_initialisation(federation.settings.seed, "probe"):
-            self._fit, self._probe = RidgeFit(*self._sizes), NoiseAwareProbe(*self._sizes)
-        tallies = [_TALLY, _TALLY] if self.settings.learn_noise else []
-        self._first_fit = [_SUMS, _TRIAL, *tallies]
-        self._second_fit = [_SUMS, _TRIAL] if tallies and self.settings.weigh_sites else []
+            self._fit = RidgeFit(self._features, self._classes)
+            self._probe = NoiseAwareProbe(self._features, self._classes)
+        self._refit_steps = range(0)
 
     def plan_rounds(self) -> list[Round]:
-        statistics: dict[str, dict[str, tuple[int, ...]]] = {
-            _SUMS: Sums.shapes(*self._sizes),
-            _TRIAL: {"agreement": (len(self._strengths),)},
-            _TALLY: Tally.shapes(self._sizes[1]) | {"surprises": (len(SHARPNESSES),)},
-            _OPINION: {"loss": ()},
-        }
-        models: dict[str, dict[str, nn.Module]] = {_SUMS: {}, _TRIAL: {"fit": self._fit}}
-        tasks = [*self._first_fit, *self._second_fit, _TALLY, _OPINION]
+        step = partial(Round, number=0, title="", work=_LIGHT_WORK, trains=False)
+        sums = step(
+            task="ridge_sums",
+            models={},
+            outputs=Outputs(summed=RidgeSums.shapes(self._features, self._classes)),
+            reducer=Sum(lambda site, _: self._weight_of(site)),
+            conclude=self._solve,
+        )
+        validation = step(
+            task="ridge_cross_validation",
+            models={"fit": self._fit},
+            options=self._validation_options,
+            outputs=Outputs(summed={"agreement": (len(self._strengths),)}),
+            reducer=sums.reducer,
+            conclude=self._choose_strength,
+            changes_state=True,
+        )
+        vote_shapes = VoteCounts.shapes(self._classes)
+        votes = step(
+            task="ridge_votes",
+            models={"probe": self._probe},
+            options=self._leave_one_out_options,
+            outputs=Outputs(summed={**vote_shapes, "losses": (len(LOGIT_SCALES),)}),
+            reducer=Sum(self._vote_weight),
+            conclude=self._learn_noise,
+        )
+        estimate = replace(
+            votes,
+            task="ridge_estimate",
+            title=f"{self.name} round 1/1",
+            outputs=Outputs(summed={"loss": ()}),
+            reducer=self.average,
+            conclude=self._finish,
+            trains=True,
+        )
+
+        steps = [replace(sums, work=1.0), replace(validation, work=0.5)]
+        if self.settings.learn_noise and self.settings.weigh_sites:
+            by_site = replace(votes.outputs, per_site=vote_shapes)
+            steps += [votes, replace(votes, outputs=by_site, conclude=self._weigh_sites)]
+            self._refit_steps = range(len(steps) + 1, len(steps) + 3)
+            steps += [sums, validation]
+        elif self.settings.learn_noise:
+            steps += [votes, votes]
         return [
-            Round(
-                number,
-                task,
-                models.get(task, {"probe": self._probe}),
-                statistics[task],
-                work=_WORK.get(task, 0.02) if number <= len(self._first_fit) else 0.02,
-                trains=task == _OPINION,
-                query=True,
-                changes_state=task == _TRIAL,
-            )
-            for number, task in enumerate(tasks, start=1)
+            replace(each, number=number, title=each.title or f"{self.name} ({each.task})")
+            for number, each in enumerate([*steps, votes, estimate], start=1)
         ]
 
     def frozen(self) -> dict[str, nn.Module]:
         return {"encoder": self.federation.network.backbone}
 
-    def title(self, step: Round) -> str:
-        return f"{self.name} round 1/1" if step.trains else super().title(step)
-
     def choose_sites(self, step: Round) -> list[Site]:
-        needless = self._in_second_fit(step) and not self._known.weights
+        needless = step.number in self._refit_steps and not self._kept.site_weights
         return [] if needless else self.eligible_sites()
 
-    def options(self, step: Round, site: Site) -> dict[str, JsonValue]:
-        known = self._known
-        weight = self._weight_of(site) * (site.name in known.fitted)
-        if step.task == _TRIAL:
-            return {"weight": weight, "strengths": list(self._strengths)}
-        leverage = weight * known.leverage
-        return {"trial": known.trial, "strength": known.strength, "leverage": leverage}
+    def _validation_options(self, site: Site) -> CrossValidationOptions:
+        weight = self._weight_of(site) * (site.name in self._kept.fitted)
+        return CrossValidationOptions(strengths=list(self._strengths), weight=weight)
 
-    def combine(
-        self, step: Round, reports: Iterable[tuple[Site, Report]]
-    ) -> tuple[Models, Statistics]:
-        if step.task == _OPINION:
-            return super().combine(step, reports)
-        if step.task == _TALLY:
-            self._learn_noise(step, reports)
-            return {}, {}
-        totals: Statistics = {}
-        for site, report in reports:
-            for name, values in report.statistics.items():
-                totals[name] = totals.get(name, 0) + self._weight_of(site) * values
-        if totals and step.task == _SUMS:
-            self._solve(step, Sums(**totals))
-        elif totals:
-            self._choose_strength(step, totals)
-        return {}, {}
+    def _leave_one_out_options(self, site: Site) -> LeaveOneOutOptions:
+        kept = self._kept
+        return LeaveOneOutOptions(
+            validated_in=kept.validated_in,
+            strength_index=kept.strength_index,
+            mean_leverage=self._weight_of(site) * (site.name in kept.fitted) * kept.mean_leverage,
+        )
 
-    def _solve(self, step: Round, sums: Sums) -> None:
+    def _solve(self, step: Round, outcome: Outcome) -> None:
+        if not outcome.counted:
+            return
+        sums = RidgeSums(**outcome.statistics)
         self._fit.solve(sums)
         self._probe.label_counts.copy_(torch.from_numpy(sums.labels).clamp_min(0))
-        self._note(fitted=self.outcome.counted)
-        if not self._in_second_fit(step):
-            self.outcome.warnings += self._withheld(sums)
+        self._keep(fitted=outcome.counted)
+        if step.number not in self._refit_steps:
+            outcome.warnings += _withheld(
+                sums, outcome.images_counted, self.federation.model.classes
+            )
 
-    def _choose_strength(self, step: Round, totals: Statistics) -> None:
+    def _choose_strength(self, step: Round, outcome: Outcome) -> None:
+        if not outcome.counted:
+            return
         # Of equals, the strongest.
-        best = len(self._strengths) - 1 - int(np.argmax(totals["agreement"][::-1]))
+        best = len(self._strengths) - 1 - int(np.argmax(outcome.statistics["agreement"][::-1]))
         fit, strength = self._fit, self._strengths[best]
         fit.write_layer(self._probe.layer, strength)
-        freedom = 1 + (fit.spectrum / (fit.spectrum + strength)).sum()
-        self._note(trial=step.number, strength=best, leverage=float(freedom / fit.images))
+        degrees_of_freedom = 1 + (fit.spectrum / (fit.spectrum + strength)).sum()
+        leverage = float(degrees_of_freedom / fit.images)
+        self._keep(validated_in=step.number, strength_index=best, mean_leverage=leverage)
 
-    def _learn_noise(self, step: Round, reports: Iterable[tuple[Site, Report]]) -> None:
-        probe, total, surprises = self._probe, None, np.zeros(len(SHARPNESSES))
-        right_and_all = {}
-        for site, report in reports:
-            counts = Tally.from_statistics(report.statistics).counts
-            right_and_all[site.name] = float(counts.trace()), float(counts.sum())
-            tally = Tally.from_statistics(report.statistics, self._weight_of(site))
-            total = total + tally if total else tally
-            surprises += report.statistics["surprises"]
-        assert total is not None
-        probe.predicted.copy_(total.predicted)
-        probe.sharpness.fill_(SHARPNESSES[int(surprises.argmin())])
+    def _learn_noise(self, step: Round, outcome: Outcome) -> None:
+        probe, votes = self._probe, VoteCounts.from_statistics(outcome.statistics)
+        probe.predicted_counts.copy_(votes.predicted)
+        probe.logit_scale.fill_(LOGIT_SCALES[int(outcome.statistics["losses"].argmin())])
         if self.settings.learn_noise:
             labels = probe.label_counts.double()
-            learnt = confusion.cap_rare_class_noise(
-                confusion.shrink_to_prior(
-                    total.counts, confusion.uniform_transition_matrix(labels)
-                ),
-                confusion.rare_classes(total.predicted, labels),
+            learnt = cap_rare_class_noise(
+                shrink_to_prior(votes.effective_counts, uniform_transition_matrix(labels)),
+                rare_classes(votes.predicted, labels),
                 shares=labels / labels.sum().clamp_min(1),
             )
-            probe.confusion.copy_(learnt)
-            probe.correction.copy_(confusion.correction(learnt))
+            probe.transition_matrix.copy_(learnt)
+            probe.correction.copy_(backward_correction(learnt))
         probe.write_head(self.federation.network.head)
-        if self._second_fit and step.number == len(self._first_fit):
-            self._note(weights=confusion.site_weights(right_and_all, self._sizes[1]))
 
-    def review(self, step: Round, statistics: Statistics) -> list[str]:
-        if step.trains:
-            statistics["ridge"] = np.asarray(self._strengths[self._known.strength])
-            self._leave_out_unfitted()
-        return []
+    def _weigh_sites(self, step: Round, outcome: Outcome) -> None:
+        self._learn_noise(step, outcome)
+        right_and_all = {}
+        for site, statistics in outcome.by_site.items():
+            counts = VoteCounts.from_statistics(statistics).effective_counts
+            right_and_all[site] = float(counts.trace()), float(counts.sum())
+        self._keep(site_weights=site_weights(right_and_all, self._classes))
 
-    def _leave_out_unfitted(self) -> None:
-        outcome, fitted = self.outcome, self._known.fitted
+    def _finish(self, step: Round, outcome: Outcome) -> None:
+        """Record the strength, and count only the sites whose sums are in the probe."""
+        kept = self._kept
+        outcome.statistics["ridge"] = np.asarray(self._strengths[kept.strength_index])
         for site in self.asked:
-            if site.name in outcome.counted and site.name not in fitted:
+            if site.name in outcome.counted and site.name not in kept.fitted:
                 outcome.counted.remove(site.name)
                 outcome.left_out[site.name] = "its sums are not in the probe"
                 outcome.images_counted -= site.labelled
 
-    def _withheld(self, sums: Sums) -> list[str]:
-        share = 1 - sums.labels.sum() / self.outcome.images_counted
-        classes = self.federation.model.classes
-        unseen = format_names([classes[number] for number in np.flatnonzero(sums.labels <= 0)])
-        if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
-            return []
-        return [
-            f"The sites withheld {share:.1%} of the images from the probe, since each has too few "
-            f"of their class{f'; it saw none of {unseen}' if unseen else ''}. "
-            "Lower federation.min_images, or use fewer sites."
-        ]
-
-    def _in_second_fit(self, step: Round) -> bool:
-        return 0 < step.number - len(self._first_fit) <= len(self._second_fit)
-
     def _weight_of(self, site: Site) -> float:
         """A site that was not there to be weighed counts as much as the others on average."""
-        weights = self._known.weights
+        weights = self._kept.site_weights
         return weights.get(site.name, float(np.mean(list(weights.values())))) if weights else 1.0
 
-    @property
-    def _known(self) -> _Known:
-        return _Known.model_validate(self.state)
+    def _vote_weight(self, site: Site, statistic: str) -> float:
+        weight = self._weight_of(site)
+        return {"squares": weight**2, "losses": 1.0}.get(statistic, weight)
 
-    def _note(self, **facts: object) -> None:
-        self.state |= cast(dict[str, JsonValue], facts)
+    @property
+    def _kept(self) -> _RidgeState:
+        return _RidgeState.model_validate(self.state.values)
+
+    def _keep(self, **changes: object) -> None:
+        self.state.values = self._kept.model_copy(update=changes).model_dump(by_alias=True)
+
+
+def _withheld(sums: RidgeSums, images: int, classes: tuple[str, ...]) -> list[str]:
+    """Warn if the sites' minimum kept many images, or a whole class, out of the sums."""
+    share = 1 - sums.labels.sum() / images
+    unseen = format_names([classes[number] for number in np.flatnonzero(sums.labels <= 0)])
+    if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
+        return []
+    return [
+        f"The sites withheld {share:.1%} of the images from the probe, since each has too few "
+        f"of their class{f'; it saw none of {unseen}' if unseen else ''}. "
+        "Lower federation.min_images, or use fewer sites."
+    ]

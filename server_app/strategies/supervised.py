@@ -8,6 +8,7 @@ class SupervisedStrategy(PhaseStrategy):
     """The whole network travels, and the task has the name of the phase's type."""
 
     def metrics(self) -> tuple[str, ...]:
+        """Name the numbers that each site reports."""
         return ("loss",)
 
     def plan_rounds(self) -> list[Round]:

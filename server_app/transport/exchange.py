@@ -32,6 +32,7 @@ class FrozenInputs:
         self._records: dict[frozenset[str], ArrayRecord] = {}
 
     def named_in(self, content: RecordDict, attach: Iterable[str] = ()) -> RecordDict:
+        """Add the digests to an order, and the weights of the models in `attach`."""
         names = frozenset(attach) & frozenset(self.weights)
         if names not in self._records:  # One copy serves the messages of all sites.
             self._records[names] = models_record(

@@ -1,4 +1,4 @@
-"""What the phases of a run share, and the rule on how many sites must answer."""
+"""What the phases of a run share: the settings, the global model and the sites."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Federation:
         return self.settings.output_dir
 
     def order(self, task: str, site: Site, **details: Any) -> Order:
+        """Address a task to a site. `details` are further fields of the Order."""
         return Order(
             task=task,
             site=site.name,

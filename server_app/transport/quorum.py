@@ -33,6 +33,7 @@ def refuse_unreachable_quorum(settings: Settings, eligible: dict[str, int]) -> N
 
 
 def require_quorum(counted: int, needed: int, failures: dict[str, str], doing: str) -> None:
+    """Raise RunError, with each failed site's cause, if too few counted. `doing` names the step."""
     if counted >= needed:
         return
     if not counted and len(failures) > 1:
@@ -44,6 +45,7 @@ def require_quorum(counted: int, needed: int, failures: dict[str, str], doing: s
 
 
 def by_cause(failures: dict[str, str]) -> str:
+    """Make a sentence for each cause, from the causes by site."""
     sites: dict[str, list[str]] = {}
     for name, cause in failures.items():
         sites.setdefault(cause, []).append(name)

@@ -12,29 +12,34 @@ from fedltf_core.wire.codecs import Bf16DeltaCodec
 from fedltf_core.wire.protocol import Report, read_report
 
 ValueT = TypeVar("ValueT")
-Form = tuple[tuple[int, ...], str]  # An array's shape and dtype.
+ArraySpec = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
 _NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
 
 
 class RefusedReply(Exception):  # noqa: N818
-    """Says why a reply cannot count."""
+    """Says why a reply cannot count. `code` is that of the site's error, if it sent one."""
+
+    def __init__(self, reason: str, code: int | None = None) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 @dataclass(frozen=True)
 class Expected:
     """What a reply must hold. Models are keyed `name/dtype`, as they travel.
 
-    `halvings` has those that come in half precision.
+    `codecs` has those that come in half precision.
     """
 
     images: int | None
-    models: Mapping[str, Form] = field(default_factory=dict)
+    models: Mapping[str, ArraySpec] = field(default_factory=dict)
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    halvings: Mapping[str, Bf16DeltaCodec] = field(default_factory=dict)
+    codecs: Mapping[str, Bf16DeltaCodec] = field(default_factory=dict)
 
 
 def error_text(reply: Message) -> str:
+    """Say in one line why a reply is an error."""
     reason = reply.error.reason or ""
     if reply.error.code == _NODE_GONE:
         return "its node went offline"
@@ -47,17 +52,18 @@ def error_text(reply: Message) -> str:
 
 
 def checked_report(reply: Message, expected: Expected) -> Report:
+    """Decode a reply and check its counts, shapes, dtypes and values, or raise RefusedReply."""
     if reply.has_error():
-        raise RefusedReply(error_text(reply))
+        raise RefusedReply(error_text(reply), reply.error.code)
     try:
         report = read_report(reply.content)
     except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
     if expected.images not in (None, report.images):
         raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
-    if halvings := expected.halvings:
-        _check(_by_key(report.models), _by_key({name: h.forms() for name, h in halvings.items()}))
-        report.models = {name: h.restored(report.models[name]) for name, h in halvings.items()}
+    if codecs := expected.codecs:
+        _check(_by_key(report.models), _by_key({name: c.layout() for name, c in codecs.items()}))
+        report.models = {name: c.decode(report.models[name]) for name, c in codecs.items()}
     _check(_by_key(report.models), expected.models)
     _check(
         report.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
@@ -69,12 +75,12 @@ def _by_key(models: Mapping[str, Mapping[str, ValueT]]) -> dict[str, ValueT]:
     return {f"{name}/{dtype}": x for name, parts in models.items() for dtype, x in parts.items()}
 
 
-def _check(arrays: Mapping[str, NDArray[Any]], forms: Mapping[str, Form]) -> None:
-    if arrays.keys() != forms.keys():
-        raise RefusedReply(f"the reply holds {sorted(arrays)}, not {sorted(forms)}")
+def _check(arrays: Mapping[str, NDArray[Any]], specs: Mapping[str, ArraySpec]) -> None:
+    if arrays.keys() != specs.keys():
+        raise RefusedReply(f"the reply holds {sorted(arrays)}, not {sorted(specs)}")
     for name, array in arrays.items():
-        if (array.shape, str(array.dtype)) != forms[name]:
-            shape, dtype = forms[name]
+        if (array.shape, str(array.dtype)) != specs[name]:
+            shape, dtype = specs[name]
             raise RefusedReply(
                 f"{name} is {array.dtype} of shape {array.shape}, not {dtype} of shape {shape}"
             )

@@ -17,6 +17,7 @@ class ReplyPoller:
         self._running: dict[str, Future[Message | None]] = {}
 
     def pull(self, message_id: str) -> Message | None:
+        """Return the reply if it has arrived whole. Otherwise the pull goes on in a thread."""
         if message_id not in self._running:
             self._running[message_id] = future = Future[Message | None]()
             # A daemon, which an executor's threads are not: it must not keep the process alive.
@@ -25,6 +26,7 @@ class ReplyPoller:
         return self._running.pop(message_id).result() if self._running[message_id].done() else None
 
     def abandon(self) -> None:
+        """Forget the pulls that are still under way."""
         self._running.clear()
 
     def _fetch(self, message_id: str, future: "Future[Message | None]") -> None:

@@ -29,8 +29,17 @@ class Site:
     data_digest: str | None = None
     min_images: int = 1  # With fewer, it sends nothing that is computed from them.
 
+    def images(self, *, labelled_only: bool) -> int:
+        """Count the images that a task trains on."""
+        return self.labelled if labelled_only else self.trainable
+
+    def can_train(self, *, labelled_only: bool) -> bool:
+        return self.images(labelled_only=labelled_only) >= self.min_images
+
 
 class SiteRegistry(Protocol):
+    """Maps the names of sites to Flower's node ids, which are random and may change."""
+
     def node_of(self, site: str) -> int:
         """Return the node that speaks for a site, or NO_NODE."""
 
@@ -39,7 +48,7 @@ class SiteRegistry(Protocol):
 
 
 class SimulatedSiteRegistry:
-    """Deals the sites over whichever nodes there are, once each has said hello."""
+    """Spreads the sites over whichever nodes there are, once each has said hello."""
 
     def __init__(self, exchange: Exchange, settings: FederationSettings) -> None:
         greeted: set[int] = set()
@@ -200,15 +209,15 @@ def _greet(
 def _require_our_code(answer: Hello | str) -> None:
     if isinstance(answer, str):
         raise RunError(f"The ClientApp could not start: {answer}")
-    if answer.code == (ours := code_fingerprint()):
+    if answer.code == (server_code := code_fingerprint()):
         return
     if answer.site:
         raise RunError(
-            f"{answer.site} runs other code ({answer.code}) than the server ({ours}). Start its "
-            "SuperNode with its start.sh, or in a folder that holds no copy of FedLTF."
+            f"{answer.site} runs other code ({answer.code}) than the server ({server_code}). "
+            "Start its SuperNode with its start.sh, or in a folder that holds no copy of FedLTF."
         )
     raise RunError(
-        f"The sites run other code ({answer.code}) than the server ({ours}). Flower's local "
+        f"The sites run other code ({answer.code}) than the server ({server_code}). Flower's local "
         "daemon gives them the code of the folder it was first started in. Stop that "
         "flower-superlink process and submit again, or use `fedltf run runtime=ray`. "
         "On a Ray cluster, install this version of FedLTF on every machine."

@@ -47,8 +47,10 @@ def test_no_training_step_waits_for_the_device(train, monkeypatch, task, overrid
     def on_meta(job):
         monkeypatch.setattr(jobs, "train_locally", checked)
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # Meta has none.
-        job.hardware = Hardware(torch.device("meta"), bf16=False)
-        return honest(job)
+        monkeypatch.setattr(
+            jobs, "choose_hardware", lambda *_: Hardware(torch.device("meta"), False)
+        )
+        return honest(jobs.Job(job.order, job.models.weights, job.frozen.digests, None, job.folder))
 
     monkeypatch.setitem(TASKS, task, on_meta)
     with pytest.raises(RoundOver):

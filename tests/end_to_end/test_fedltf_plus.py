@@ -131,7 +131,9 @@ def test_a_stop_while_the_sites_close_changes_no_suspect(train, tmp_path, monkey
     assert all_suspects(fedltf.resume(tmp_path / "run-1").folder) == all_suspects(straight.folder)
 
 
-@pytest.mark.parametrize("task", ["ridge_sums", "ridge_trial", "confusion", "opinion"])
+@pytest.mark.parametrize(
+    "task", ["ridge_sums", "ridge_cross_validation", "ridge_votes", "ridge_estimate"]
+)
 def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypatch, task):
     honest = TASKS[task]
 
@@ -145,7 +147,7 @@ def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypa
     summary, folder = train(PLUS, EIGHT_PX, "federation.min_sites=3")
 
     probe, *finetune = metrics_of(folder)
-    assert ("site-01" in probe["left_out"]) == (task in ("ridge_sums", "opinion"))
+    assert ("site-01" in probe["left_out"]) == (task in ("ridge_sums", "ridge_estimate"))
     assert [len(line["sites"]) for line in finetune] == [4, 4]
     assert all(0 < site["estimated_noise_rate"] < 1 for site in summary["sites"])
 

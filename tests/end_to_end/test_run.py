@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 import fedltf
+from client_app.site import sources
 from fedltf_core.data import checks
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.data.sources import load_dataset

@@ -1,11 +1,8 @@
-import copy
-
 import pytest
 import torch
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware
-from fedltf_core.training.winograd import use_winograd
 
 
 @pytest.mark.parametrize(
@@ -46,24 +43,3 @@ def test_layers_run_in_bf16_and_channels_last_but_results_are_fp32():
     assert hardware.forward(layer, torch.rand(2, 3, 8, 8)).dtype == torch.float32
     assert seen[0].dtype == torch.bfloat16
     assert seen[0].is_contiguous(memory_format=torch.channels_last)
-
-
-@pytest.mark.parametrize("side", [4, 6, 7, 8])
-def test_winograd_gives_the_convolution_and_its_gradients(side):
-    torch.manual_seed(side)
-    plain = torch.nn.Conv2d(128, 144, 3, padding=1, bias=False)
-    use_winograd(fast := copy.deepcopy(plain))
-    maps, weights = (
-        torch.randn(32, 128, side, side, requires_grad=True),
-        torch.randn(144, side, side),
-    )
-
-    def results(layer):
-        output = layer(maps)
-        return output, *torch.autograd.grad((output * weights).sum(), [maps, layer.weight])
-
-    for ours, theirs in zip(results(fast), results(plain), strict=True):
-        assert 0 < (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
-    assert "Convolution" not in fast(maps).grad_fn.name()
-    assert "Convolution" in fast.eval()(maps).grad_fn.name()
-    assert fast.state_dict().keys() == plain.state_dict().keys()

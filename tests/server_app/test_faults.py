@@ -14,6 +14,7 @@ from client_app.tasks import TASKS
 from fedltf_core.data import shares
 from fedltf_core.hardware import Hardware
 from fedltf_core.training.loop import shuffled_batches
+from fedltf_core.wire.options import PrepareOptions
 from tests.support.runs import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
 
 
@@ -204,8 +205,8 @@ def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):
     honest = TASKS["prepare"]
 
     def under_a_server_with_a_gpu(job):
-        assert job.order.options == {"server_device": "cpu"}
-        job.order.options["server_device"] = "cuda"
+        assert job.order.options == PrepareOptions(server_device="cpu")
+        job.order.options = PrepareOptions(server_device="cuda")
         return honest(job)
 
     monkeypatch.setitem(TASKS, "prepare", under_a_server_with_a_gpu)

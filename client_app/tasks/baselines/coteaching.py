@@ -10,14 +10,21 @@ from fedltf_core.wire.protocol import Report
 
 
 def coteaching(job: Job) -> Report:
-    settings, network, peer = job.phase(CoteachingSettings), job.received(), job.received("peer")
+    """Train both networks. The loss that is reported is the first's."""
+    settings, network, peer = (
+        job.phase(CoteachingSettings),
+        job.models.network(),
+        job.models.network("peer"),
+    )
     assert settings.forget_rate is not None
     forget = settings.forget_rate * settings.ramped(job.order.round, settings.ramp)
 
     def batch_loss(rows: Tensor) -> Tensor:
-        first, second = job.logits(network, rows), job.logits(peer, rows)
-        ours, theirs = coteaching_losses(first, second, job.labels(rows), forget=forget)
-        return ours + gradient_only(theirs)
+        first, second = job.train_set.forward(network, rows), job.train_set.forward(peer, rows)
+        first_losses, second_losses = coteaching_losses(
+            first, second, job.train_set.labels(rows), forget=forget
+        )
+        return first_losses + gradient_only(second_losses)
 
     loss = job.train(nn.ModuleList([network, peer]), batch_loss)
     return job.report({"network": network, "peer": peer}, loss=loss)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
-from fedltf_core.label_noise.selectors import cores_sieve, neighbour_vote
+from fedltf_core.label_noise.selectors import cores_sieve, knn_vote_mask
 from fedltf_core.losses.cores import cores_loss
 from fedltf_core.losses.selected import gradient_only, mask_losses
 from fedltf_core.models import Network
@@ -14,23 +14,27 @@ from fedltf_core.settings.phases import FedDualSettings
 from fedltf_core.wire.protocol import Report
 from fedltf_core.wire.weights import Weights, add_prefix, pack, strip_prefix
 
-# For the shared network and then the personal one: the position of the network that picks.
-_PICKERS = {"global": (0,), "personal": (1, 1), "mutual": (1, 0)}
+# For the shared network and then the personal one: the position of the network that selects.
+_SELECTING_NETWORK = {"global": (0,), "personal": (1, 1), "mutual": (1, 0)}
 
 
 def feddual(job: Job) -> Report:
-    settings, state = job.phase(FedDualSettings), job.remembered() or {"epochs": np.array([0])}
-    networks = [job.received()]
+    """Train the shared network, and a personal one that stays here if the variant has it."""
+    settings, state = job.phase(FedDualSettings), job.state.load() or {"epochs": np.array([0])}
+    networks = [job.models.network()]
     if settings.who != "global":
         networks.append(
-            job.loaded(job.network, strip_prefix(state, "personal") or job.models["network"])
+            job.models.load(
+                job.models.new_network,
+                strip_prefix(state, "personal") or job.models.weights["network"],
+            )
         )
     learner = _Learner(job, settings, networks, int(state["epochs"][0]))
 
     loss = job.train(nn.ModuleList(networks), learner.loss, learner.after_step, learner.next_epoch)
 
     state = {"epochs": np.array([learner.epochs])}
-    job.remember(state | _personal(networks))
+    job.state.save(state | _personal(networks))
     kept = torch.cat(learner.kept).float().mean().item()
     return job.report({"network": networks[0]}, loss=loss, kept=kept)
 
@@ -40,24 +44,32 @@ def _personal(networks: list[Network]) -> Weights:
 
 
 class _Learner:
+    """One site's round. `networks` holds the shared one, and then any personal one."""
+
     def __init__(
         self, job: Job, settings: FedDualSettings, networks: list[Network], epochs: int
     ) -> None:
         self.epochs, self.kept = epochs, list[Tensor]()
         self._job, self._settings, self._networks = job, settings, networks
         self._warming_up = job.order.round <= settings.warmup_rounds
-        self._shares, self._pickers = job.label_shares(), _PICKERS[settings.who]
+        self._shares, self._selectors = (
+            job.train_set.class_prior(),
+            _SELECTING_NETWORK[settings.who],
+        )
         self._votes = [] if self._warming_up or settings.selector != "knn" else self._vote()
 
     def next_epoch(self, _: int) -> None:
         self.epochs += not self._warming_up
 
     def loss(self, rows: Tensor) -> Tensor:
-        labels, logits = self._job.labels(rows), [self._job.logits(n, rows) for n in self._networks]
+        labels, logits = (
+            self._job.train_set.labels(rows),
+            [self._job.train_set.forward(n, rows) for n in self._networks],
+        )
         if self._votes:
             masks = [votes[rows] for votes in self._votes]
         elif self._settings.selector == "cores" and not self._warming_up:
-            masks = [cores_sieve(logits[picker], labels) for picker in self._pickers]
+            masks = [cores_sieve(logits[selector], labels) for selector in self._selectors]
         else:
             masks = [torch.ones_like(labels, dtype=torch.bool)] * len(logits)
         self.kept.append(masks[0])
@@ -81,30 +93,30 @@ class _Learner:
     def _vote(self) -> list[Tensor]:
         """Return, for each network, the images that it trains on in this round."""
         job, settings = self._job, self._settings
-        pickers: list[int | None] = list(self._pickers)
+        selectors: list[int | None] = list(self._selectors)
         if settings.features == "pretrained":
-            pickers[0] = None
+            selectors[0] = None
 
-        def votes(picker: int | None) -> Tensor:
-            if picker is None:
-                features = job.frozen_outputs("encoder", job.backbone)[: job.images]
+        def votes(selector: int | None) -> Tensor:
+            if selector is None:
+                features = job.frozen.features()[: len(job.train_set)]
             else:
-                features = job.outputs(self._networks[picker].backbone)
-            return neighbour_vote(
+                features = job.train_set.outputs(self._networks[selector].backbone)
+            return knn_vote_mask(
                 features,
-                job.given_labels(),
+                job.train_set.all_labels(),
                 neighbours=settings.neighbours,
                 classes=len(self._shares),
             )
 
-        by_picker = {picker: votes(picker) for picker in dict.fromkeys(pickers)}
-        return [by_picker[picker] for picker in pickers]
+        by_selector = {selector: votes(selector) for selector in dict.fromkeys(selectors)}
+        return [by_selector[selector] for selector in selectors]
 
 
 @torch.no_grad()
 def pull_together(first: nn.Module, second: nn.Module, share: float) -> None:
     """Move each towards the other by a share of their difference. At a half they meet."""
-    for ours, theirs in zip(first.parameters(), second.parameters(), strict=True):
-        step = (theirs - ours).mul_(min(share, 0.5))
-        ours.add_(step)
-        theirs.sub_(step)
+    for left, right in zip(first.parameters(), second.parameters(), strict=True):
+        step = (right - left).mul_(min(share, 0.5))
+        left.add_(step)
+        right.sub_(step)

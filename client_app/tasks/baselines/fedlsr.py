@@ -17,11 +17,15 @@ _GREY_DEGREES = 30
 
 
 def fedlsr(job: Job) -> Report:
-    settings, network, generator = job.phase(FedLsrSettings), job.received(), job.generator("views")
+    settings, network, generator = (
+        job.phase(FedLsrSettings),
+        job.models.network(),
+        job.generator("views"),
+    )
     gamma = settings.gamma * settings.ramped(job.order.round, settings.ramp)
 
     def batch_loss(rows: Tensor) -> Tensor:
-        pixels = job.pixels(rows)
+        pixels = job.train_set.pixels(rows)
         if pixels.shape[1] == 3:
             changed = random_view(pixels, _COLOUR_CHANGES, generator)
         else:
@@ -29,7 +33,7 @@ def fedlsr(job: Job) -> Report:
         return lsr_loss(
             job.hardware.forward(network, pixels),
             job.hardware.forward(network, changed),
-            job.labels(rows),
+            job.train_set.labels(rows),
             blend=torch.rand((), generator=generator).item(),
             gamma=gamma,
             entropy_weight=settings.entropy_weight,

@@ -1,10 +1,12 @@
-"""Undo a confusion that the opinions have learnt from the labels.
+"""Undo the label noise that class scores have learnt.
 
 If many T-shirts are labelled shirt, even the clearest T-shirt gets much of a shirt's score.
 """
 
 import torch
 from torch import Tensor
+
+from fedltf_core.label_noise.transition_matrix import damped_inverse
 
 _CLEAREST_SHARE = 0.5
 _PRIOR_IMAGES = 10
@@ -26,6 +28,4 @@ def unmixed(scores: Tensor, labels: Tensor) -> Tensor:
     if unit <= 1e-6:
         return scores
     mixing = (sums / unit + _PRIOR_IMAGES * pure) / (counts + _PRIOR_IMAGES)[:, None] + 1 / classes
-    damping = _DAMPING * identity
-    transform: Tensor = torch.linalg.solve(mixing.T @ mixing + damping, mixing.T + damping)
-    return scores @ transform
+    return scores @ damped_inverse(mixing, _DAMPING)

@@ -1,19 +1,18 @@
 """FedCorr (Xu et al., 2022): find the noisy sites, train on the others, relabel, train on all.
 
-Its phases share `state`. By site, "dimensions" lists what each turn measured, and "estimates"
-holds the share of wrong labels at those that the last pass took for noisy.
+Its phases share their state. By site, "dimensions" lists the local intrinsic dimension that each
+turn measured, and "estimates" holds the share of wrong labels at those that the last pass took for
+noisy. "missed" counts the turns that this pass has lost.
 """
 
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
-from pydantic import JsonValue
-
-from fedltf_core.label_noise.mixtures import upper_group
+from fedltf_core.label_noise.mixtures import gmm_upper_component
 from fedltf_core.seeds import derive_seed, numpy_generator
 from fedltf_core.settings.phases import FedCorrFinetuneSettings, FedCorrPreprocessSettings
-from fedltf_core.wire.protocol import Statistics
-from server_app.rounds.round import INFERENCE_COST, Round
+from fedltf_core.wire.options import FedCorrOptions
+from server_app.rounds.round import INFERENCE_COST, Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.strategies.supervised import SupervisedStrategy
 from server_app.transport.quorum import quorum
@@ -24,77 +23,85 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
     """In each pass every site has a round to itself, and then the noisy ones relabel."""
 
     settings: FedCorrPreprocessSettings
-    state: dict[str, Any]
 
     def plan_rounds(self) -> list[Round]:
-        network, sites, steps = {"network": self.federation.network}, self._sites, list[Round]()
-        work = (self.settings.local_epochs + INFERENCE_COST) / sites
+        sites, steps = len(self.eligible_sites()), list[Round]()
+        lid = {"dimension": ()}
         for number in range(1, self.settings.rounds + 1):
-            measured = dict.fromkeys(("loss", "dimension"), ())
+            title = f"{self.name} pass {number}/{self.settings.rounds}"
             steps += [
-                Round(n, self.settings.type, network, measured, work, place_in_schedule=number)
-                for n in range(len(steps) + 1, len(steps) + 1 + sites)
+                Round(
+                    number=len(steps) + turn,
+                    task=self.settings.type,
+                    title=f"{title}, turn {turn}/{sites}",
+                    models={"network": self.federation.network},
+                    options=self._options,
+                    outputs=Outputs(summed={"loss": (), **lid}, per_site=lid, models="per_site"),
+                    reducer=self.average,
+                    conclude=self._note_turn,
+                    work=(self.settings.local_epochs + INFERENCE_COST) / sites,
+                    place_in_schedule=number,
+                )
+                for turn in range(1, sites + 1)
             ]
-            steps.append(_query(len(steps) + 1, "relabel_worst", self, {"noise_estimate": ()}))
+            steps.append(
+                replace(
+                    _relabelling(self, len(steps) + 1, "relabel_worst", f"{title}, relabelling"),
+                    outputs=Outputs(per_site={"noise_estimate": ()}),
+                    conclude=self._note_estimates,
+                )
+            )
         return steps
 
     def begin(self) -> None:
-        self.state = {"dimensions": {}, "estimates": {}, "missed": 0}
+        self.state.values = {"dimensions": {}, "estimates": {}, "missed": 0}
 
     def choose_sites(self, step: Round) -> list[Site]:
-        sites, (finished, turn) = self.eligible_sites(), self._place(step)
-        if step.query:
+        sites = self.eligible_sites()
+        if step.is_query:
             noisy = self._noisy(step)
             return [site for site in sites if noisy.get(site.name)]
+        finished, turn = divmod(step.number - 1, len(sites) + 1)
         draws = numpy_generator(self.federation.settings.seed, "turns", self.name, finished)
         return [sites[draws.permutation(len(sites))[turn]]]
 
     def sites_needed(self, step: Round) -> int:
         """The quorum is that of the whole pass, so a turn may be missed while it can be met."""
-        if step.query:
+        if step.is_query:
             return max(0, len(self.asked) - _spare_sites(self))
-        return int(self.state["missed"] >= _spare_sites(self))
+        return int(self.state.values["missed"] >= _spare_sites(self))
 
-    def options(self, step: Round, site: Site) -> dict[str, JsonValue]:
-        return {"noise_estimate": self.state["estimates"].get(site.name, 0.0)}
+    def _options(self, site: Site) -> FedCorrOptions:
+        return FedCorrOptions(noise_estimate=self.state.values["estimates"].get(site.name, 0.0))
 
-    def review(self, step: Round, statistics: Statistics) -> list[str]:
-        replies = self.outcome.by_site
-        if step.query:
-            self.outcome.judged_noisy = self._noisy(step)
-            estimates = {  # A noisy site that gave no estimate must not pass for a clean one.
-                site.name: float(replies.get(site.name, {}).get("noise_estimate", 1))
-                for site in self.asked
-            }
-            clipped = {name: min(max(value, 0.0), 1.0) for name, value in estimates.items()}
-            self.state |= {"estimates": clipped, "missed": 0}
-            return []
-        self.state["missed"] += len(self.outcome.left_out)
-        for name, reply in replies.items():
+    def _note_turn(self, step: Round, outcome: Outcome) -> None:
+        self.state.values["missed"] += len(outcome.left_out)
+        for name, reply in outcome.by_site.items():
             if (dimension := float(reply["dimension"])) >= 0:
-                self.state["dimensions"].setdefault(name, []).append(dimension)
-        return []
+                self.state.values["dimensions"].setdefault(name, []).append(dimension)
 
-    def title(self, step: Round) -> str:
-        finished, turn = self._place(step)
-        doing = "relabelling" if step.query else f"turn {turn + 1}/{self._sites}"
-        return f"{self.name} pass {finished + 1}/{self.settings.rounds}, {doing}"
-
-    @property
-    def _sites(self) -> int:
-        return len(self.eligible_sites())
-
-    def _place(self, step: Round) -> tuple[int, int]:
-        return divmod(step.number - 1, self._sites + 1)
+    def _note_estimates(self, step: Round, outcome: Outcome) -> None:
+        outcome.judged_noisy = self._noisy(step)
+        estimates = {  # A noisy site that gave no estimate must not pass for a clean one.
+            site.name: float(outcome.by_site.get(site.name, {}).get("noise_estimate", 1))
+            for site in self.asked
+        }
+        clipped = {name: min(max(value, 0.0), 1.0) for name, value in estimates.items()}
+        self.state.values |= {"estimates": clipped, "missed": 0}
 
     def _noisy(self, step: Round) -> dict[str, bool]:
         # The mean, where the paper has the sum, so that a missed turn does not look clean.
-        means = {name: fmean(each) for name, each in sorted(self.state["dimensions"].items())}
+        means = {
+            name: fmean(each) for name, each in sorted(self.state.values["dimensions"].items())
+        }
         seed = derive_seed(self.federation.settings.seed, "mixture", self.name, step.number)
-        return dict(zip(means, upper_group(list(means.values()), seed).tolist(), strict=True))
+        noisy = gmm_upper_component(list(means.values()), seed).tolist()
+        return dict(zip(means, noisy, strict=True))
 
 
 class FedCorrTrainStrategy(SupervisedStrategy):
+    """All sites train on the labels that the earlier phases have corrected."""
+
     continues = True
 
     def metrics(self) -> tuple[str, ...]:
@@ -105,11 +112,10 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
     """The clean sites train, and then the others relabel by that model."""
 
     settings: FedCorrFinetuneSettings
-    state: dict[str, Any]
 
     def plan_rounds(self) -> list[Round]:
-        training = super().plan_rounds()
-        return training and [*training, _query(len(training) + 1, "relabel_all", self, {})]
+        training, title = super().plan_rounds(), f"{self.name} (relabel_all)"
+        return training and [*training, _relabelling(self, len(training) + 1, "relabel_all", title)]
 
     def eligible_sites(self) -> list[Site]:
         sites = super().eligible_sites()
@@ -117,7 +123,7 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
         return clean or [min(sites, key=self._estimate)]
 
     def choose_sites(self, step: Round) -> list[Site]:
-        if not step.query:
+        if not step.is_query:
             return super().choose_sites(step)
         limit = self.settings.clean_up_to
         return [site for site in super().eligible_sites() if self._estimate(site) > limit]
@@ -126,9 +132,9 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
         return max(int(step.trains), len(self.asked) - _spare_sites(self))
 
     def _estimate(self, site: Site) -> float:
-        measured = self.state["dimensions"]
+        measured = self.state.values["dimensions"]
         unheard = bool(measured) and site.name not in measured  # It must not pass for clean.
-        return float(self.state["estimates"].get(site.name, unheard))
+        return float(self.state.values["estimates"].get(site.name, unheard))
 
 
 def _spare_sites(strategy: PhaseStrategy) -> int:
@@ -137,17 +143,15 @@ def _spare_sites(strategy: PhaseStrategy) -> int:
     return sites - quorum(strategy.federation.settings, sites)
 
 
-def _query(
-    number: int, task: str, strategy: PhaseStrategy, statistics: dict[str, tuple[int, ...]]
-) -> Round:
-    network = {"network": strategy.federation.network}
+def _relabelling(strategy: PhaseStrategy, number: int, task: str, title: str) -> Round:
     return Round(
-        number,
-        task,
-        network,
-        statistics,
-        INFERENCE_COST / 2,
-        False,
-        query=True,
+        number=number,
+        task=task,
+        title=title,
+        models={"network": strategy.federation.network},
+        outputs=Outputs(),
+        reducer=strategy.average,
+        work=INFERENCE_COST / 2,
+        trains=False,
         changes_state=True,
     )

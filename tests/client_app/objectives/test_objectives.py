@@ -79,8 +79,8 @@ def test_fedema_blends_by_divergence_unless_the_site_missed_a_round(monkeypatch,
     learner_for("fedema", monkeypatch, linear([1, 0]), linear([10, 10])).keep(job)
     learner = learner_for("fedema", monkeypatch, linear([1, 2]), linear([0, 0]))
 
-    learner.recall(job)
-    learner.keep(job)
+    learner.load_state(job)
+    learner.save_state(job)
 
     blended = now == 2
     assert learner.online.encoder.weight[:, 0].tolist() == pytest.approx(expected)

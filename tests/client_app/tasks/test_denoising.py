@@ -6,6 +6,8 @@ import torch
 
 import fedltf
 from client_app.job import Job
+from client_app.job.state import SiteState
+from client_app.job.training_set import TrainingSet
 from client_app.tasks import finetune
 from client_app.tasks.baselines import feddual
 from fedltf_core.data.shares import split_among_sites
@@ -32,13 +34,18 @@ def watched(tmp_path, monkeypatch):
         def truth(self):
             return torch.from_numpy(self.shares[self.order.site].true_labels)[self.rows]
 
-    watch, honest = Watch(), Job.labels
+    watch, honest, new_job = Watch(), TrainingSet.labels, Job.__init__
 
-    def labels(job, rows):
-        watch.order, watch.rows, watch.given = job.order, rows, honest(job, rows)
+    def noting_order(job, order, *rest):
+        watch.order = order
+        new_job(job, order, *rest)
+
+    def labels(train_set, rows):
+        watch.rows, watch.given = rows, honest(train_set, rows)
         return watch.given.clone()
 
-    monkeypatch.setattr(Job, "labels", labels)
+    monkeypatch.setattr(Job, "__init__", noting_order)
+    monkeypatch.setattr(TrainingSet, "labels", labels)
     return watch
 
 
@@ -56,15 +63,15 @@ def test_fednoro_finds_the_noisy_sites(watched):
 def test_fedcorr_finds_the_noisy_sites_and_each_relabelling_lowers_their_noise(
     watched, monkeypatch
 ):
-    wrong, trained, honest = {}, {}, Job.remember
+    wrong, trained, honest = {}, {}, SiteState.save
 
-    def remember(job, state):
-        truth = watched.shares[job.order.site].true_labels
-        wrong.setdefault(job.order.phase, {})[job.order.site] = (state["labels"] != truth).mean()
-        trained.setdefault(job.order.task, set()).add(job.order.site)
-        honest(job, state)
+    def save(site, state):
+        truth = watched.shares[site.order.site].true_labels
+        wrong.setdefault(site.order.phase, {})[site.order.site] = (state["labels"] != truth).mean()
+        trained.setdefault(site.order.task, set()).add(site.order.site)
+        honest(site, state)
 
-    monkeypatch.setattr(Job, "remember", remember)
+    monkeypatch.setattr(SiteState, "save", save)
     rounds = ("finetune.rounds=3", "train.rounds=1")
     summary = watched.run("method=fedcorr", *PER_SITE, *rounds, "data.train_images=3000")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fedltf
-from fedltf_core.label_noise.suspects.evidence import _Neighbours, opinions
-from fedltf_core.label_noise.suspects.ranking import judge
+from fedltf_core.label_noise.suspects.class_scores import _Neighbours, opinions
+from fedltf_core.label_noise.suspects.ranking import score_labels
 from tests.support.user_data import (
     KINDS,
     QUICK,
@@ -173,5 +173,7 @@ def test_the_regression_equals_one_fitted_without_each_image(images):
 @pytest.mark.parametrize("features", [torch.zeros, torch.eye])
 def test_degenerate_sites_get_finite_scores(labels, features):
     count = len(labels)
-    verdicts = judge(features(count, 4), torch.zeros(count, 3), torch.tensor(labels), trained_on=9)
-    assert ((verdicts.scores >= 0) & (verdicts.scores <= 1)).all()
+    label_scores = score_labels(
+        features(count, 4), torch.zeros(count, 3), torch.tensor(labels), trained_on=9
+    )
+    assert ((label_scores.scores >= 0) & (label_scores.scores <= 1)).all()

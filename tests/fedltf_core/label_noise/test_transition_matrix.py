@@ -7,17 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedltf_core.label_noise.rare_classes import floor_rare_class_probs, rare_classes
+from fedltf_core.label_noise.site_weights import site_weights
 from fedltf_core.label_noise.transition_matrix import (
-    Tally,
-    correction,
-    floor_rare_class_probs,
+    backward_correction,
     posterior,
-    rare_classes,
     shrink_to_prior,
     site_transition_matrix,
-    site_weights,
     uniform_transition_matrix,
 )
+from fedltf_core.label_noise.votes import VoteCounts
 from fedltf_core.losses.forward_correction import forward_corrected_loss
 
 EVEN = uniform_transition_matrix(torch.ones(4))
@@ -35,16 +34,18 @@ def test_one_way_noise_is_found_and_undone():
     true, labels, jitter = labelled_by(ONE_WAY, 8000)
     scores = (3 * torch.eye(4)[true] + 0.8 * jitter).softmax(dim=1) @ ONE_WAY
 
-    learnt = shrink_to_prior(Tally.of(scores, labels).counts, EVEN)
+    learnt = shrink_to_prior(VoteCounts.of(scores, labels).effective_counts, EVEN)
 
     torch.testing.assert_close(learnt, ONE_WAY, atol=0.04, rtol=0)
-    before, after = ((s.argmax(dim=1) != true).sum() for s in (scores, scores @ correction(learnt)))
+    before, after = (
+        (s.argmax(dim=1) != true).sum() for s in (scores, scores @ backward_correction(learnt))
+    )
     assert after < before / 2
 
 
 def test_classes_that_are_swapped_half_the_time_do_not_blow_up_the_correction():
     swapped = torch.block_diag(torch.full((2, 2), 0.5), torch.eye(2)).double()
-    assert correction(swapped).abs().max() < 2
+    assert backward_correction(swapped).abs().max() < 2
 
 
 def test_a_site_keeps_its_own_rate_and_leaves_the_federations_pattern_only_on_evidence():
@@ -65,11 +66,11 @@ def test_the_labels_of_a_class_that_the_probe_never_predicts_are_believed():
     logits = 20 * torch.eye(3)[labels % 2]  # The rare class looks just like the first.
     counts, predicted = (x.bincount(minlength=3) for x in (labels, logits.argmax(dim=1)))
 
-    def belief(unfound):
+    def belief(rare):
         learnt = site_transition_matrix(
-            logits, labels, towards=uniform_transition_matrix(counts), unfound=unfound
+            logits, labels, prior=uniform_transition_matrix(counts), rare=rare
         )
-        return posterior(floor_rare_class_probs(unfound, logits, labels), labels, learnt)[-1, 2]
+        return posterior(floor_rare_class_probs(rare, logits, labels), labels, learnt)[-1, 2]
 
     assert belief(rare_classes(predicted, counts)) > 0.9
     assert belief(torch.zeros(3, dtype=torch.bool)) < 0.5
@@ -84,7 +85,9 @@ def test_no_vote_rests_on_too_few_images_and_any_tally_gives_a_confusion(pairs, 
     margins = 1 + torch.arange(len(pairs)) / 100
 
     def votes(margins):
-        return Tally.of(torch.eye(4)[predicted] * margins[:, None], labels, min_images=least).votes
+        return VoteCounts.of(
+            torch.eye(4)[predicted] * margins[:, None], labels, min_images=least
+        ).votes
 
     # A cell rests on the images that move it.
     movers = sum(
@@ -96,12 +99,12 @@ def test_no_vote_rests_on_too_few_images_and_any_tally_gives_a_confusion(pairs, 
     learnt = site_transition_matrix(
         torch.eye(4)[predicted],
         labels,
-        towards=uniform_transition_matrix(counts),
-        unfound=counts < least,
+        prior=uniform_transition_matrix(counts),
+        rare=counts < least,
     )
     assert (learnt > 0).all()
     torch.testing.assert_close(learnt.sum(dim=1), torch.ones(4))
-    assert correction(learnt.double()).isfinite().all()
+    assert backward_correction(learnt.double()).isfinite().all()
 
 
 def test_the_forward_loss_and_the_posterior_follow_bayes():

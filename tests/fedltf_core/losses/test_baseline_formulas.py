@@ -12,16 +12,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from client_app.tasks.baselines.feddual import pull_together
-from client_app.tasks.finetune import taught_loss
+from client_app.tasks.finetune import finetune_loss
 from fedltf_core.images.augment.rotation import random_rotation
-from fedltf_core.label_noise.intrinsic_dimension import dimension_from, mean_dimension
-from fedltf_core.label_noise.mixtures import upper_group
-from fedltf_core.label_noise.selectors import (
-    cores_sieve,
-    neighbour_vote,
-    relabelled,
-    smallest_losses,
-)
+from fedltf_core.label_noise.intrinsic_dimension import lid_from_distances, mean_lid
+from fedltf_core.label_noise.mixtures import gmm_upper_component
+from fedltf_core.label_noise.selectors import cores_sieve, knn_vote_mask, relabelled
+from fedltf_core.losses.coteaching import small_loss_mask
 from fedltf_core.losses.cores import cores_loss, surprises
 from fedltf_core.losses.coteaching import coteaching_losses
 from fedltf_core.losses.guided import guided_loss
@@ -71,7 +67,7 @@ def test_each_coteaching_network_learns_from_the_others_pick():
 @given(st.lists(st.floats(0, 9), min_size=1, max_size=99), st.integers(0, 100))
 def test_coteaching_keeps_the_floor_of_smallest_losses(values, percent):
     losses = torch.tensor(values)
-    kept = smallest_losses(losses, percent / 100)
+    kept = small_loss_mask(losses, percent / 100)
     assert kept.sum() == max(1, len(values) * (100 - percent) // 100)
     assert kept.all() or losses[kept].max() <= losses[~kept].min()
 
@@ -100,7 +96,7 @@ def test_fedcorr():
     assert blended == close(1.988726)
     assert (blended + strength.proximal * 0.2 * drifted().norm()).item() == close(2.488726)
     assert (blended + strength.proximal * 0.2 * drifted().squared()).item() == close(2.238726)
-    assert dimension_from(torch.tensor([[1.0, 2, 4]])).item() == close(1.442695)
+    assert lid_from_distances(torch.tensor([[1.0, 2, 4]])).item() == close(1.442695)
 
 
 def test_the_norm_has_a_gradient_before_any_drift():
@@ -111,9 +107,9 @@ def test_the_norm_has_a_gradient_before_any_drift():
 
 def test_intrinsic_dimension_is_that_of_the_space_that_points_fill():
     points = torch.rand(600, 3, generator=torch.Generator().manual_seed(0))
-    assert mean_dimension(points[:, :1].expand(600, 3)) == pytest.approx(1, abs=0.2)
-    assert mean_dimension(points) == pytest.approx(3, abs=0.4)
-    assert mean_dimension(torch.ones(5, 3)) == 0
+    assert mean_lid(points[:, :1].expand(600, 3)) == pytest.approx(1, abs=0.2)
+    assert mean_lid(points) == pytest.approx(3, abs=0.4)
+    assert mean_lid(torch.ones(5, 3)) == 0
 
 
 def test_fednoro():
@@ -137,8 +133,8 @@ def test_fednoro_measures_tensor_by_tensor_and_scales_class_by_class():
 
 
 def test_a_mixture_marks_the_upper_group_and_nothing_among_equals():
-    assert upper_group([5, 1, 1.1, 5.2, 0.9], seed=2**62).tolist() == [1, 0, 0, 1, 0]
-    assert [upper_group(values, 0).any() for values in ([], [1], [2, 2, 2])] == [False] * 3
+    assert gmm_upper_component([5, 1, 1.1, 5.2, 0.9], seed=2**62).tolist() == [1, 0, 0, 1, 0]
+    assert [gmm_upper_component(values, 0).any() for values in ([], [1], [2, 2, 2])] == [False] * 3
 
 
 def test_cores():
@@ -153,7 +149,7 @@ def test_cores():
 
 def test_neighbours_vote_by_similarity_and_a_tie_keeps():
     angles = torch.tensor([0.0, 10, 20, 90, 100, 110]).deg2rad()
-    vote = partial(neighbour_vote, classes=2)
+    vote = partial(knn_vote_mask, classes=2)
     features, labels = (
         torch.stack([angles.cos(), angles.sin()], dim=1),
         torch.tensor([0, 0, 1, 1, 1, 1]),
@@ -184,7 +180,7 @@ def test_warm_ups_are_the_papers_and_scale_with_the_rounds():
     [("fedltf_no_kd", 1.338930), ("fedltf_no_vr", 1.288726 + 0.361474), ("finetune_ce", 1.288726)],
 )
 def test_each_ablation_drops_its_term(method, expected):
-    assert taught_loss(S, U, Y, paper(method, "finetune")).mean() == close(expected)
+    assert finetune_loss(S, U, Y, paper(method, "finetune")).mean() == close(expected)
 
 
 def test_only_a_confident_prediction_replaces_a_label():

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from client_app.tasks.finetune import taught_loss
+from client_app.tasks.finetune import finetune_loss
 from fedltf_core.losses.distillation import distillation_loss
 from fedltf_core.losses.rectified import rectified_cross_entropy
 from fedltf_core.losses.self_supervised.byol import byol_loss
@@ -73,11 +73,11 @@ def test_distillation_at_temperature_two():
 )
 def test_stage_three_loss(overrides, expected):
     settings = settings_for("preset=paper", *overrides).phases["finetune"]
-    assert taught_loss(STUDENT, TEACHER, LABELS, settings).mean().item() == near(expected)
+    assert finetune_loss(STUDENT, TEACHER, LABELS, settings).mean().item() == near(expected)
 
 
 def test_a_student_equal_to_its_teacher_pays_plain_cross_entropy():
-    losses = taught_loss(STUDENT, STUDENT, LABELS, settings_for().phases["finetune"])
+    losses = finetune_loss(STUDENT, STUDENT, LABELS, settings_for().phases["finetune"])
 
     assert losses.tolist() == near(cross_entropy(STUDENT, LABELS, reduction="none").tolist())
     assert losses.mean().item() == near(1.288726)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from torch import nn
 
-from fedltf_core.training.ridge import STRENGTHS, RidgeFit, Sums, left_out
+from fedltf_core.training.ridge import STRENGTHS, RidgeFit, RidgeSums, leave_one_out
 
 CLASSES = 3
 
@@ -20,10 +20,10 @@ def problem(seed, images=40, width=6, offset=0.0):
 
 
 def fitted(features, labels, parts, weights=None):
-    sums = [Sums.of(features[rows], labels[rows], CLASSES).as_statistics() for rows in parts]
+    sums = [RidgeSums.of(features[rows], labels[rows], CLASSES).as_statistics() for rows in parts]
     weighted = list(zip(weights or [1] * len(parts), sums, strict=True))
     fit = RidgeFit(features.shape[1], CLASSES)
-    fit.solve(Sums(**{name: sum(w * each[name] for w, each in weighted) for name in sums[0]}))
+    fit.solve(RidgeSums(**{name: sum(w * each[name] for w, each in weighted) for name in sums[0]}))
     return fit
 
 
@@ -62,8 +62,10 @@ def test_held_out_scores_are_those_of_a_fit_without_the_image(seed, weight, row)
     (features, labels), ours = problem(seed), slice(20)
     fit = fitted(features, labels, [ours, slice(20, 40)], [weight, 1])
 
-    leverage, _ = fit.trial(features[ours], labels[ours], torch.tensor([0.3]), weight=weight)
-    scores = left_out(scores_of(fit, features[ours], 0.3), labels[ours], leverage[:, 0])
+    leverage, _ = fit.cross_validate(
+        features[ours], labels[ours], torch.tensor([0.3]), weight=weight
+    )
+    scores = leave_one_out(scores_of(fit, features[ours], 0.3), labels[ours], leverage[:, 0])
 
     expected = reference(features, labels, 0.3, np.repeat([weight, 1], 20), without=row)
     np.testing.assert_allclose(scores[row], expected[row], atol=1e-4)
@@ -76,7 +78,7 @@ def test_the_trial_favours_a_stronger_ridge_when_labels_are_wrong():
 
     def chosen(given):
         fit = fitted(features, given, [slice(300)])
-        return fit.trial(features, given, torch.tensor(STRENGTHS), weight=1)[1].argmax()
+        return fit.cross_validate(features, given, torch.tensor(STRENGTHS), weight=1)[1].argmax()
 
     assert chosen(wrong) > chosen(labels)
 

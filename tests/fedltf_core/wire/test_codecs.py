@@ -11,12 +11,12 @@ from tests.support.runs import EIGHT_PX, metrics_of
 
 def test_a_tiny_step_survives_and_buffers_are_exact():
     module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    halving, before = Bf16DeltaCodec.of(module), module[0].weight.detach().clone()
+    codec, before = Bf16DeltaCodec.of(module), module[0].weight.detach().clone()
     with torch.no_grad():
         module[0].weight += 1e-5
         module[1].running_var.fill_(1e-4)
 
-    unpack(halving.restored(halving.halved(pack(module))), module)
+    unpack(codec.decode(codec.encode(pack(module))), module)
 
     np.testing.assert_allclose((module[0].weight - before).detach(), 1e-5, rtol=0.02)
     assert (module[1].running_var == 1e-4).all()

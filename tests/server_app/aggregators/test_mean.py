@@ -59,7 +59,7 @@ def test_a_run_weights_each_site_by_its_images(train, monkeypatch):
         value = {1: 1.0, 3: 5.0}[len(job.data)]
         report = job.report({}, loss=value)
         report.models = {
-            "network": {k: np.full_like(v, value) for k, v in job.models["network"].items()}
+            "network": {k: np.full_like(v, value) for k, v in job.models.weights["network"].items()}
         }
         return report
 

@@ -6,13 +6,21 @@ import shlex
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import fedltf
 from client_app.tasks import TASKS
-from tests.support.runs import BIN, TINY, metrics_of, same_weights, stopped, summary_of, weights_of
+from tests.support.runs import (
+    BIN,
+    ROOT,
+    TINY,
+    metrics_of,
+    same_weights,
+    stopped,
+    summary_of,
+    weights_of,
+)
 from tests.support.user_data import QUICK, cli, make_sites, pictures, refusal, save
 
 # Everything that has a memory: BYOL's targets, the aggregator, the probe's scale, the teacher.
@@ -150,7 +158,7 @@ def test_a_signal_leaves_a_run_that_the_printed_command_finishes(straight, tmp_p
 
 @pytest.mark.parametrize("name", ["stopped-without-checkpoints", "stopped"])
 def test_a_stored_run_folder_goes_on(tmp_path, name):
-    folder = shutil.copytree(Path(__file__).parent / "stored/v1" / name, tmp_path / "run")
+    folder = shutil.copytree(ROOT / "tests/stored/v1" / name, tmp_path / "run")
 
     summary = fedltf.resume(folder).summary
 

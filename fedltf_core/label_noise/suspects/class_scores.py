@@ -1,4 +1,4 @@
-"""Opinions on each image's class that its own label had little part in.
+"""Scores for each image's class that its own label had little part in.
 
 A network can learn a wrong label by heart, and then agrees with it. So its word is taken only
 for shifted copies of an image, and is checked against what the site's other images suggest.
@@ -35,31 +35,34 @@ class ShiftedFeatures(nn.Module):
         return torch.stack(features).float().mean(dim=0)
 
 
-def opinions(
+def class_scores(
     features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int, seen: int | None = None
 ) -> Tensor:
-    """Return scores of shape (opinions, images, classes).
+    """Score each image's classes in one or two ways, shape (ways, images, classes).
+
+    The first is a leave-one-out ridge regression on the site's labels. The second is the model's
+    logits, and is left out if the model has memorised the labels.
 
     Args:
-        features: Shifted ones, if the backbone has seen labels.
-        logits: The model's, for those features.
-        labels: The given labels; negative where there is none.
+        features: Shape (images, features); shifted ones, if the backbone has seen labels.
+        logits: The model's for those features, shape (images, classes).
+        labels: The given labels, shape (images,); negative where there is none.
         trained_on: How many labelled images the whole federation trained on.
         seen: How many of the first images here are among those; all, by default.
     """
     labelled = labels >= 0
-    neighbours = _Neighbours(features, labelled)
-    votes = neighbours.predict(one_hot(labels.clamp_min(0), logits.shape[1]).float(), _LABEL_RIDGE)
+    others = _LeaveOneOutRidge(features, labelled)
+    votes = others.predict(one_hot(labels.clamp_min(0), logits.shape[1]).float(), _LABEL_RIDGE)
     if (logits.argmax(dim=1) == labels)[:seen][labelled[:seen]].float().mean() >= _MEMORISED_ABOVE:
         return votes[None]
     # The part of an image's logits that no other image explains may be its own label, learnt
     # by the last layer. That is likelier the fewer images there are for each feature.
     trust = trained_on / (trained_on + _IMAGES_PER_FEATURE * features.shape[1])
     logits = logits - logits.mean(dim=1, keepdim=True)
-    return torch.stack([votes, torch.lerp(neighbours.predict(logits, _LOGIT_RIDGE), logits, trust)])
+    return torch.stack([votes, torch.lerp(others.predict(logits, _LOGIT_RIDGE), logits, trust)])
 
 
-class _Neighbours:
+class _LeaveOneOutRidge:
     """Ridge regression that predicts each image's values from the other labelled images'."""
 
     def __init__(self, features: Tensor, labelled: Tensor) -> None:
@@ -78,6 +81,7 @@ class _Neighbours:
         self._coordinates = centred @ axes.float()
 
     def predict(self, values: Tensor, ridge: float) -> Tensor:
+        """Take and return shape (images, outputs). `ridge` is in mean square feature lengths."""
         rows, coordinates = self._rows, self._coordinates
         mean = values[rows].mean(dim=0)
         targets, shrunk = values[rows] - mean, coordinates[rows] / (self._spectrum + ridge)

@@ -1,0 +1,82 @@
+"""Build the modules that an order sends or names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from client_app.site.data import SiteData
+from client_app.site.folder import SiteFolder, Tensors
+from fedltf_core.hardware import Hardware, ModuleT
+from fedltf_core.models import ModelSpec, Network, blank
+from fedltf_core.wire.protocol import Models
+from fedltf_core.wire.weights import Weights, unpack
+
+
+@dataclass(frozen=True)
+class ReceivedModels:
+    """The `weights` that came with the order, by name. Each module is built on the device."""
+
+    spec: ModelSpec
+    weights: Models
+    hardware: Hardware
+
+    def network(self, name: str = "network") -> Network:
+        return self.load(self.new_network, self.weights[name])
+
+    def head(self, features: int) -> nn.Linear:
+        return self.load(lambda: nn.Linear(features, len(self.spec.classes)), self.weights["head"])
+
+    def load(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
+        """Build any module, and put the given weights into it."""
+        module = self.hardware.place(blank(build))
+        unpack(weights, module)
+        return module
+
+    def new_network(self) -> Network:
+        return Network(self.spec)
+
+    def new_backbone(self) -> nn.Module:
+        return self.new_network().backbone
+
+
+@dataclass(frozen=True)
+class FrozenModels:
+    """The models that stay fixed for a phase. The site's folder holds each under its digest."""
+
+    digests: Mapping[str, str]
+    received: ReceivedModels
+    folder: SiteFolder
+    data: SiteData
+
+    def encoder(self) -> nn.Module:
+        return self._module("encoder", self.received.new_backbone)
+
+    def features(self, rows: Tensor | None = None) -> Tensor:
+        """Return the encoder's features of all the site's images, shape (images, features).
+
+        They are computed once, and kept. With `rows`, return only those; unless all are known by
+        then, no others are computed.
+        """
+        return self._outputs("encoder", self.received.new_backbone, rows)
+
+    def teacher_logits(self) -> Tensor:
+        """Return the teacher's logits for all the site's images, shape (images, classes)."""
+        return self._outputs("teacher", self.received.new_network, None)
+
+    def _module(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
+        weights = self.folder.frozen(self.digests[name])
+        assert weights is not None
+        return self.received.load(build, weights)
+
+    def _outputs(self, name: str, build: Callable[[], nn.Module], only: Tensor | None) -> Tensor:
+        key, hardware = f"{self.digests[name]}-outputs", self.received.hardware
+
+        def compute(rows: Tensor) -> Tensors:
+            return {"outputs": hardware.outputs(self._module(name, build), self.data.subset(rows))}
+
+        if only is not None and not self.folder.has_cached(key):
+            return compute(only)["outputs"].to(hardware.device)
+        outputs = self.folder.cached(key, lambda: compute(torch.arange(len(self.data))))["outputs"]
+        return (outputs if only is None else outputs[only]).to(hardware.device)

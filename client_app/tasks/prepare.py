@@ -1,0 +1,29 @@
+"""The task that opens every run."""
+
+from dataclasses import replace
+
+from client_app.job import Job
+from client_app.site.data import write_manifest
+from fedltf_core.storage.files import write_json
+from fedltf_core.wire.options import PrepareOptions
+from fedltf_core.wire.protocol import Report
+
+
+def prepare(job: Job) -> Report:
+    """Fix the site's list of images for the run, decode them, and report how many there are.
+
+    `sizes` counts all images, the unlabelled ones that are trained on, and those held out.
+    """
+    manifest = write_manifest(job.order, job.node, job.folder, job.notes)
+    data, classes = job.data, job.order.model.classes
+    counts = data.labels[data.labels >= 0].bincount(minlength=len(classes)).tolist()
+    held = {"images": len(data), "per_class": dict(zip(classes, counts, strict=True))}
+    write_json(job.folder.root / "site.json", {"name": job.order.site, **held})
+    if not job.node and job.hardware.device.type != job.options(PrepareOptions).server_device:
+        job.notes.append(
+            f"training runs on {job.hardware.device.type}, not on the server's device. Under "
+            "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
+        )
+    sizes = [len(data), data.trainable - data.labelled, len(data) - data.trainable]
+    report = job.report({}, sizes=sizes, per_class=counts, min_images=job.min_images)
+    return replace(report, data_digest=manifest.digest(job.order.run_id))

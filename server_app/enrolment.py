@@ -1,0 +1,76 @@
+"""Open a run at the sites: have them prepare their data, and fix who takes part."""
+
+from collections.abc import Mapping
+
+from fedltf_core.data.checks import class_warnings, per_class
+from fedltf_core.errors import ChangedDataError, RunError
+from fedltf_core.names import format_names
+from fedltf_core.wire.options import PrepareOptions
+from fedltf_core.wire.protocol import Report
+from server_app.planning.plan import Plan
+from server_app.planning.preflight import refuse_too_few_sites
+from server_app.records.diagnostics import Diagnostics
+from server_app.records.recorder import RunRecorder
+from server_app.transport.queries import Queries, Query
+from server_app.transport.quorum import by_cause
+from server_app.transport.site_registry import Site
+
+
+def prepare_sites(plan: Plan, queries: Queries) -> dict[str, Report]:
+    """Have every site decode its images, before any round's deadline runs."""
+    query = Query(
+        "prepare",
+        "preparing its data",
+        plan.settings.federation.prepare_timeout,
+        {"sizes": (3,), "per_class": (len(plan.model.classes),), "min_images": ()},
+        options=PrepareOptions(server_device=plan.hardware.device.type),
+    )
+    answers = queries.ask(query, queries.federation.sites)
+    if changed := {name: answers.failures[name] for name in answers.changed_data}:
+        raise ChangedDataError(f"{by_cause(changed)} Put it back as it was, or start a new run.")
+    queries.require_quorum(answers)
+    return answers.reports
+
+
+def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> list[Site]:
+    """Return the sites that prepared their data, with the counts that hold for the whole run."""
+    summary = recorder.summary
+    summary.sites = [site for site in summary.sites if site.name in reports]
+    counts = {name: r.statistics["per_class"].astype(int).tolist() for name, r in reports.items()}
+    if plan.settings.sites_bring_data:
+        _take_reported_sizes(reports, recorder)
+        classes = plan.model.classes
+        by_site = {name: dict(zip(classes, each, strict=True)) for name, each in counts.items()}
+        for warning in class_warnings(
+            by_site, per_class(plan.test.labels, classes), real_sites=True
+        ):
+            recorder.warn(warning)
+    Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
+    sites = [
+        Site(
+            site.name,
+            site.trainable,
+            site.labelled,
+            reports[site.name].data_digest,
+            max(1, int(reports[site.name].statistics["min_images"])),
+        )
+        for site in summary.sites
+    ]
+    refuse_too_few_sites(plan.settings, sites)
+    if small := [site.name for site in sites if 0 < site.labelled < site.min_images]:
+        recorder.warn(
+            f"No label of {format_names(small)} is trained on: there are fewer than "
+            "federation.min_images, or than the site's own min-images."
+        )
+    return sites
+
+
+def _take_reported_sizes(reports: Mapping[str, Report], recorder: RunRecorder) -> None:
+    for site in recorder.summary.sites:
+        sizes = reports[site.name].statistics["sizes"].astype(int).tolist()
+        if min(sizes) < 0 or sum(sizes[1:]) > sizes[0]:
+            raise RunError(
+                f"{site.name} reports {sizes[0]} images, {sizes[1]} unlabelled and "
+                f"{sizes[2]} held out, which cannot be. Check its installation."
+            )
+        site.images, site.unlabelled, site.held_out = sizes

@@ -1,0 +1,85 @@
+"""The usual ways to combine a round's reports. Each holds one report in memory at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from fedltf_core.settings.schema import AggregatorSettings
+from fedltf_core.settings.phases.base import UNWEIGHTED_AGGREGATORS
+from fedltf_core.wire.protocol import Models, Report, Statistics
+from fedltf_core.wire.weights import pack, parameter_masks
+from server_app.aggregators import AGGREGATORS
+from server_app.aggregators.base import AggregationContext, Aggregator, WeightedMean
+from server_app.rounds.round import Reports, Round
+from server_app.rounds.state import PhaseState
+from server_app.transport.exchange import SPOOL_PREFIX
+from server_app.transport.site_registry import Site
+
+
+@dataclass(frozen=True)
+class Average:
+    """Gives the models to the phase's aggregator, and averages the statistics by images.
+
+    Attributes:
+        state: Keeps a server optimiser's moments from round to round.
+        folder: Where an aggregator may put replies that it needs all at once.
+        weight: How much a site's models count.
+    """
+
+    aggregator: AggregatorSettings
+    state: PhaseState
+    folder: Path
+    weight: Callable[[Site, Report], float] = lambda _, report: report.images
+
+    def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
+        with self.scratch() as scratch:
+            returned = () if step.is_query else step.models
+            models = {name: self._aggregator(step, name, Path(scratch)) for name in returned}
+            statistics = WeightedMean()
+            for site, report in reports:
+                for name, weights in report.models.items():
+                    models[name].add(weights, self.weight(site, report))
+                statistics.add(_summed(step, report), report.images)
+            return {name: model.result() for name, model in models.items()}, statistics.result()
+
+    @property
+    def use_of_models(self) -> Literal["summed", "per_site"]:
+        """A robust aggregator compares the sites' models; the others need only their sum."""
+        return "per_site" if self.aggregator.type in UNWEIGHTED_AGGREGATORS else "summed"
+
+    def scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.folder)
+
+    def _aggregator(self, step: Round, model: str, scratch: Path) -> Aggregator:
+        if self.aggregator.type == "mean":  # It needs no copy of the model.
+            return WeightedMean()
+        module, memory = step.models[model], self.state.aggregator_memory.setdefault(model, {})
+        (scratch / model).mkdir()
+        previous, masks = pack(module), parameter_masks(module)
+        return AGGREGATORS[self.aggregator.type](
+            AggregationContext(
+                self.aggregator, previous, masks, step.trains, memory, scratch / model
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Adds the statistics up. `weight` takes a site and the name of a statistic."""
+
+    weight: Callable[[Site, str], float] = lambda _site, _name: 1.0
+
+    def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
+        totals: Statistics = {}
+        for site, report in reports:
+            for name, values in _summed(step, report).items():
+                totals[name] = totals.get(name, 0) + self.weight(site, name) * values
+        return {}, totals
+
+
+def _summed(step: Round, report: Report) -> Statistics:
+    return {
+        name: values for name, values in report.statistics.items() if name in step.outputs.summed
+    }
