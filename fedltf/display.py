@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from fedltf_core.events import Event, clock, print_plain
+from fedltf_core.events import Event, format_duration, print_plain
 
 
 class Display:
@@ -57,7 +57,7 @@ class Display:
     def _move_bar(self, event: Event) -> None:
         self._bar.start()
         activity, *metrics = event.text.split("  ")
-        left = "" if event.seconds_left is None else f"{clock(event.seconds_left)} left"
+        left = "" if event.seconds_left is None else f"{format_duration(event.seconds_left)} left"
         self._bar.update(self._task, description=activity, completed=event.done, left=left)
         if metrics:
             self._bar.update(self._task, latest=metrics[-1])

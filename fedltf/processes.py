@@ -72,7 +72,7 @@ def is_listening(port: int) -> bool:
     return False
 
 
-def comes_up(port: int, process: "subprocess.Popen[str]", seconds: float = 90) -> bool:
+def wait_until_listening(port: int, process: "subprocess.Popen[str]", seconds: float = 90) -> bool:
     """Wait until a loopback port listens. Return False if the process or the time ends first."""
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:

@@ -35,7 +35,7 @@ class Event:
         return (
             prefix
             + printable(self.text)
-            + (f"  {clock(self.seconds_left or 0)} left" if known else "")
+            + (f"  {format_duration(self.seconds_left or 0)} left" if known else "")
         )
 
     def encoded(self) -> str:
@@ -82,14 +82,14 @@ def emit(event: Event) -> None:
     _listener.get()(event)
 
 
-def clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a duration as m:ss or h:mm:ss."""
     minutes, second = divmod(round(seconds), 60)
     hour, minute = divmod(minutes, 60)
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Align a table: the first column to the left, the others to the right."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]

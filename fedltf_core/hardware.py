@@ -30,7 +30,7 @@ class Hardware:
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
     def move(self, values: Tensor) -> Tensor:
-        return moved(values, self.device)
+        return to_device(values, self.device)
 
     def pixels(self, images: Tensor) -> Tensor:
         """Move uint8 images of shape (batch, channels, side, side) here, scaled to [0, 1]."""
@@ -70,7 +70,7 @@ class Hardware:
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{threads}"
 
 
-def moved(values: Tensor, device: torch.device) -> Tensor:
+def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Copy to a device. From pinned memory, the CPU need not wait for what a GPU has queued."""
     if device.type == "cuda" and values.device.type == "cpu":
         return values.pin_memory().to(device, non_blocking=True)

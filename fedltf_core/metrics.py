@@ -20,7 +20,7 @@ class ClassCounts:
     counts: NDArray[np.float64]
 
     @classmethod
-    def between(cls, predicted: Tensor, labels: Tensor, classes: int) -> Self:
+    def from_predictions(cls, predicted: Tensor, labels: Tensor, classes: int) -> Self:
         """Count from class numbers, both of shape (images,)."""
         rows = [
             each.bincount(minlength=classes)
@@ -29,13 +29,13 @@ class ClassCounts:
         return cls(torch.stack(rows).double().numpy())
 
     @property
-    def percent(self) -> float | None:
+    def accuracy(self) -> float | None:
         """The accuracy in percent, or None if there is no image."""
         labelled, _, correct = self.counts.sum(axis=1).tolist()
         return round(100 * correct / labelled, 2) if labelled else None
 
     @property
-    def balanced_percent(self) -> float | None:
+    def balanced_accuracy(self) -> float | None:
         """The mean recall, in percent, over the classes that occur."""
         labelled, _, correct = self.counts
         present = labelled > 0

@@ -10,7 +10,7 @@ from fedltf_core.errors import DataError
 
 
 @lru_cache(maxsize=1 << 16)
-def tidy(name: str) -> str:
+def clean_name(name: str) -> str:
     """Drop outer spaces and compose accents. Bytes that are not text become escapes."""
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
@@ -18,7 +18,7 @@ def tidy(name: str) -> str:
 @lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """Return what names have in common that differ only in case, outer spaces or Unicode form."""
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", tidy(name)).casefold())
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", clean_name(name)).casefold())
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ClassList:
         return {name_key(name): number for number, name in enumerate(self.names)}
 
 
-def agree_on_classes(
+def merge_class_names(
     trained: Mapping[str, int], tested: Iterable[str] = (), fixed: Sequence[str] | None = None
 ) -> ClassList:
     """Make one list from the spellings in training, with their counts, and those in the test set.
@@ -45,12 +45,14 @@ def agree_on_classes(
         spellings[name_key(name)][name] += count
     if fixed is None:
         names = {
-            key: tidy(min(counts, key=lambda name: (-counts[name], tidy(name))))
+            key: clean_name(min(counts, key=lambda name: (-counts[name], clean_name(name))))
             for key, counts in sorted(spellings.items())
         }
     else:
         names = {name_key(name): name for name in fixed}
-        if others := sorted(tidy(min(spellings[key])) for key in spellings.keys() - names.keys()):
+        if others := sorted(
+            clean_name(min(spellings[key])) for key in spellings.keys() - names.keys()
+        ):
             raise UnknownClassesError(
                 f"The data has classes that data.classes lacks: {format_names(others)}. "
                 f"Add them to it, rename each to one of {format_names(fixed, 20)}, or move those "

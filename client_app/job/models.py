@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from client_app.site.data import SiteData
 from client_app.site.folder import SiteFolder, Tensors
 from fedltf_core.hardware import Hardware, ModuleT
-from fedltf_core.models import ModelSpec, Network, blank
+from fedltf_core.models import ModelSpec, Network, build_uninitialised
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import Weights, unpack
 
@@ -30,7 +30,7 @@ class ReceivedModels:
 
     def load(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
         """Build any module, and put the given weights into it."""
-        module = self.hardware.place(blank(build))
+        module = self.hardware.place(build_uninitialised(build))
         unpack(weights, module)
         return module
 

@@ -18,11 +18,11 @@ from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
-from fedltf_core.storage.files import Stored, write_text
+from fedltf_core.storage.files import JsonFile, write_text
 from fedltf_core.wire.protocol import Order
 
 
-class Manifest(Stored):
+class Manifest(JsonFile):
     """What a site holds, fixed when a run starts.
 
     The rows are in three runs: `labelled` ones to train on, unlabelled ones up to `trainable`,
@@ -96,7 +96,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     manifest = Manifest.read(folder.manifest) or write_manifest(order, node, folder, [])
     if manifest.files:
         cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
-        stored = cache.restored(dict(zip(manifest.digests, manifest.files, strict=True)), form)
+        stored = cache.restore(dict(zip(manifest.digests, manifest.files, strict=True)), form)
         pixels: Pixels = cache.pixels([stored[digest].slot for digest in manifest.digests], form)
     else:
         pixels = folder.cached("data", public_images)["images"].numpy()

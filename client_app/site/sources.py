@@ -7,11 +7,11 @@ from client_app.site.node import Node
 from fedltf_core.data.checks import too_many_unreadable
 from fedltf_core.data.dataset import Dataset, Findings, Split, texts
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
-from fedltf_core.data.public.locate import is_in
+from fedltf_core.data.public.locate import is_in_folder
 from fedltf_core.data.shares import Share, split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.assemble import read_user_data
-from fedltf_core.data.user_data.preprocessing import usual_white
+from fedltf_core.data.user_data.preprocessing import median_white_level
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
 from fedltf_core.settings.schema import DataSettings
@@ -25,8 +25,10 @@ def survey_of(node: Node) -> DataSurvey:
     return DataSurvey(
         images=len(survey.train),
         labels=Counter(entry.label for entry in survey.train if entry.label),
-        traits=survey.traits(),
-        usual_white=usual_white([survey.inspected[entry.file].traits for entry in survey.train]),
+        traits=survey.stats(),
+        usual_white=median_white_level(
+            [survey.inspected[entry.file].stats for entry in survey.train]
+        ),
     )
 
 
@@ -54,7 +56,7 @@ def _public_data(data: DataSettings, node: Node) -> Dataset:
     """The node's paths usually name its own images, so they count only if they hold this data."""
     public, path, labels = PUBLIC_DATA.get(data.images_of), node.data_path, node.labels
     paths = {
-        "path": path if public and path and is_in(public, path) else None,
+        "path": path if public and path and is_in_folder(public, path) else None,
         "labels": labels if labels and labels.suffix == ".pt" else None,
     }
     return load_dataset(data.model_copy(update=paths))

@@ -10,7 +10,7 @@ from fedltf_core.label_noise.suspects.ranking import (
     scores_from_probs,
     scoring_features,
 )
-from fedltf_core.models import blank
+from fedltf_core.models import build_uninitialised
 from fedltf_core.storage.model_file import MODEL_FILE, save_model
 from fedltf_core.storage.suspects import suspects_of, write_suspects
 from fedltf_core.wire.options import CloseOptions
@@ -21,7 +21,7 @@ def close(job: Job) -> Report:
     """Leave the site its suspects and the model. Only a noise rate goes back; -1 if unknown."""
     data, spec = job.data, job.order.model
     if job.node:
-        network = blank(job.models.new_network)
+        network = build_uninitialised(job.models.new_network)
         network.backbone = job.frozen.encoder()
         network.head = job.models.head(network.features)
         save_model(job.folder.root / MODEL_FILE, network, spec)

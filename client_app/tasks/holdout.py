@@ -27,5 +27,5 @@ def score_holdout(job: Job) -> Report:
     features = job.frozen.features(rows)
     predicted = job.models.head(features.shape[1])(features).argmax(dim=1).cpu()
     return job.report(
-        {}, agreement=ClassCounts.between(predicted, data.labels[rows], classes).counts
+        {}, agreement=ClassCounts.from_predictions(predicted, data.labels[rows], classes).counts
     )

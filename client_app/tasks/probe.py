@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
-from fedltf_core.models.standard_scale import read_raw_features, read_standard_features
+from fedltf_core.models.standard_scale import adapt_to_raw, adapt_to_standardised
 from fedltf_core.wire.options import ProbeOptions
 from fedltf_core.wire.protocol import Report
 
@@ -25,12 +25,12 @@ def probe(job: Job) -> Report:
     if standardised := options.centre is not None:
         centre, scale = features.new_tensor(options.centre), features.new_tensor(options.scale)
         features = (features - centre) / scale
-        read_standard_features(head, centre, scale)
+        adapt_to_standardised(head, centre, scale)
 
     def batch_loss(rows: Tensor) -> Tensor:
         return cross_entropy(head(features[rows]), job.train_set.labels(rows), reduction="none")
 
     loss = job.train(head, batch_loss)
     if standardised:
-        read_raw_features(head, centre, scale)
+        adapt_to_raw(head, centre, scale)
     return job.report({"head": head}, loss=loss)

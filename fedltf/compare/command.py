@@ -15,7 +15,7 @@ from fedltf.compare.scheduler import threads_for, train_all
 from fedltf.display import Display
 from fedltf_core.data.sources import load_dataset, must_fetch
 from fedltf_core.errors import RunError
-from fedltf_core.events import Event, clock, emit, listening, table
+from fedltf_core.events import Event, emit, format_duration, format_table, listening
 from fedltf_core.models.pretrained.fetch import is_cached
 from fedltf_core.storage.files import write_json, write_text
 from server_app.planning.reuse import finished_stage1
@@ -74,12 +74,14 @@ def describe_sweep(sweep: Sweep, jobs: int) -> None:
             seconds = estimator.seconds(plan, cell.protocol, shares_stage1=shares_stage1)
             times.append(seconds)
             state = "resumes" if run.status == "unfinished" else "new"
-            rows.append([run.label, state + ", shares stage 1" * shares_stage1, clock(seconds)])
+            rows.append(
+                [run.label, state + ", shares stage 1" * shares_stage1, format_duration(seconds)]
+            )
         load_dataset.cache_clear()
         rest = f", without the {unknown} that need a download" if unknown else ""
-        total = clock(max(*times, sum(times) / jobs))
+        total = format_duration(max(*times, sum(times) / jobs))
         ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {total}{rest}."
-        _note(table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
+        _note(format_table(["Run", "State", "Time"], rows), ending, "Dry run: nothing was trained.")
 
 
 def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
@@ -101,7 +103,8 @@ def _train(sweep: Sweep, runs: Sequence[Run], jobs: int) -> None:
         _, metric = headline_metric([result := Result.of(run)])
         warnings = len(run.summary["warnings"])
         warned = f"  (warnings in its summary.json: {warnings})" * bool(warnings)
-        _note(f"{run.label}  {percent(metric(result))}  {clock(result.seconds or 0)}{warned}")
+        took = format_duration(result.seconds or 0)
+        _note(f"{run.label}  {percent(metric(result))}  {took}{warned}")
 
     write_results()
     for run in runs:
@@ -127,7 +130,7 @@ def _write_tables_and_report(sweep: Sweep, results: Sequence[Result]) -> None:
         where.append(f"Report   {sweep.folder / REPORT_FILE}")
     except Exception as error:
         emit(Event("warning", f"The report could not be drawn ({error!r:.200})."))
-    first = table(shown[0].header, shown[0].rows)
+    first = format_table(shown[0].header, shown[0].rows)
     _note("", *filter(None, [shown[0].title]), first, *notes, "", verdict(sweep, results), *where)
 
 

@@ -11,7 +11,7 @@ from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
 from fedltf.deploy.templates import nginx_conf
 from fedltf.flower_cli import FlowerCli
-from fedltf.processes import comes_up, is_listening, program, start, stop_processes_of
+from fedltf.processes import is_listening, program, start, stop_processes_of, wait_until_listening
 from fedltf_core.errors import RunError, SettingsError
 
 _RENEW_WITHIN_DAYS, _RETRY_SECONDS = 30, 30
@@ -52,7 +52,7 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
     ]
     with ExitStack() as stack:
         stack.callback(stop_gently, superlink := start(superlink_command, environment, empty))
-        if not comes_up(settings.control_port, superlink):
+        if not wait_until_listening(settings.control_port, superlink):
             raise RunError("Flower's SuperLink did not start. Its messages are above.")
         control = FlowerCli.create(
             path / "run" / "control", settings.control_port, server.authority

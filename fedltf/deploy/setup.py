@@ -11,7 +11,7 @@ from fedltf.deploy import certificates, templates
 from fedltf.deploy.layout import ServerFile, ServerFolder, require_site_name, split_address
 from fedltf.processes import program
 from fedltf_core.errors import SettingsError
-from fedltf_core.names import name_key, tidy
+from fedltf_core.names import clean_name, name_key
 
 
 def init_deployment(folder: Path, address: str, sites: Sequence[str], control_port: int) -> str:
@@ -82,7 +82,7 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     new: dict[str, bytes | None] = {}
     for site in sites:
         name, equals, file = site.partition("=")
-        require_site_name(name := tidy(name))
+        require_site_name(name := clean_name(name))
         if name_key(name) not in names and (left := _site_folder(server, name)).exists():
             raise SettingsError(f"{left} is left from an earlier site. Move it away first.")
         if name_key(name) in names:

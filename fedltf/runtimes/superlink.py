@@ -5,7 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedltf.flower_cli import FlowerCli
-from fedltf.processes import comes_up, flower_environment, free_port, start, stop_processes_of
+from fedltf.processes import (
+    flower_environment,
+    free_port,
+    start,
+    stop_processes_of,
+    wait_until_listening,
+)
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.errors import RunError
 
@@ -38,7 +44,7 @@ def private_superlink(scratch: Path, ray_address: str | None) -> Iterator[Flower
     with log.open("wb") as output:
         process = start(command, environment, empty, stdout=output, stderr=output)
     try:
-        if not comes_up(port, process):
+        if not wait_until_listening(port, process):
             raise RunError(
                 f"Flower's SuperLink did not start:\n{log.read_text(errors='replace')[-2000:]}"
             )

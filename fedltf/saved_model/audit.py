@@ -8,7 +8,7 @@ import torch
 
 from fedltf.display import Display
 from fedltf.saved_model.data import dataset_for_model, settings_for_model
-from fedltf.saved_model.output import refuse_precious, write_out
+from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.errors import DataError
@@ -25,7 +25,7 @@ _RELEVANT = ("preset", "data", "partition", "noise", "seed", "device", "precisio
 
 def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
     """Write the suspects as each site would, into the table `out` and a page beside it."""
-    refuse_precious(out, ".csv")
+    refuse_image_or_model(out, ".csv")
     page = out.with_suffix(".html") if out.name else out
     network, spec = read_model(model)
     settings = settings_for_model(model, overrides, spec, verb="audit", relevant=_RELEVANT)

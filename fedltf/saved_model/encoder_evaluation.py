@@ -12,7 +12,7 @@ from fedltf_core.data.dataset import Dataset, Labels, Rows
 from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
 from fedltf_core.models import Network
-from fedltf_core.models.standard_scale import read_raw_features, standard_scale
+from fedltf_core.models.standard_scale import adapt_to_raw, standard_scale
 from fedltf_core.seeds import derive_seed, numpy_generator, seeded_initialisation
 from fedltf_core.settings.phases import PhaseSettings, ProbeSettings
 from fedltf_core.settings.schema import Settings
@@ -65,7 +65,7 @@ def train_centrally(network: Network, dataset: Dataset, protocol: str, settings:
         features = (features - centre) / scale
     fit(network.head, lambda rows: network.head(features[rows]))
     if phase.standardise:
-        read_raw_features(network.head, centre, scale)
+        adapt_to_raw(network.head, centre, scale)
     return len(train)
 
 

@@ -17,7 +17,7 @@ from fedltf.saved_model.encoder_evaluation import train_centrally
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Split
 from fedltf_core.errors import DataError, SettingsError, suggestion
-from fedltf_core.events import Event, emit, listening, printable, table
+from fedltf_core.events import Event, emit, format_table, listening, printable
 from fedltf_core.hardware import Hardware, choose_hardware
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import ModelSpec, Network
@@ -129,12 +129,12 @@ def _scores(
     )
     if not logits.isfinite().all():
         raise SettingsError("The model's outputs are not finite. If it was just trained, lower lr.")
-    counts = ClassCounts.between(logits.argmax(dim=1), labels, len(classes))
+    counts = ClassCounts.from_predictions(logits.argmax(dim=1), labels, len(classes))
     return {
         "format_version": FORMAT_VERSION,
         "images": len(test),
-        "test_accuracy": counts.percent,
-        "balanced_accuracy": counts.balanced_percent,
+        "test_accuracy": counts.accuracy,
+        "balanced_accuracy": counts.balanced_accuracy,
         "loss": round(cross_entropy(logits, labels).item(), 4),
         "per_class": dict(zip(classes, counts.per_class(), strict=True)),
     }
@@ -152,7 +152,7 @@ def _text(scores: dict[str, Any]) -> str:
     if scores["protocol"]:
         how = f" Protocol {scores['protocol']}, trained on {scores['training_images']:,} images."
     return (
-        f"{table(['Class', 'Images', 'Accuracy', 'Precision'], rows)}\n\n"
+        f"{format_table(['Class', 'Images', 'Accuracy', 'Precision'], rows)}\n\n"
         f"Test accuracy {percent(scores['test_accuracy'])} "
         f"(balanced {percent(scores['balanced_accuracy'])}) "
         f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}"

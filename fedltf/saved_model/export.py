@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedltf.saved_model.output import refuse_precious, write_out
+from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.errors import RunError, SettingsError, suggestion
 from fedltf_core.extras import import_extra
 from fedltf_core.models import ModelSpec, Network
@@ -23,7 +23,7 @@ def export_model(model: Path, file_format: str, out: Path) -> None:
         raise SettingsError(
             f"There is no --format {file_format}. {suggestion(file_format, ['onnx'])}"
         )
-    refuse_precious(out, ".onnx")
+    refuse_image_or_model(out, ".onnx")
     network, spec = read_model(model)
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")

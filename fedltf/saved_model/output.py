@@ -4,10 +4,10 @@ from pathlib import Path
 
 from fedltf_core.errors import DataError
 from fedltf_core.images.formats import SUPPORTED_SUFFIXES
-from fedltf_core.storage.files import replacing
+from fedltf_core.storage.files import atomic_write
 
 
-def refuse_precious(out: Path, suffix: str) -> None:
+def refuse_image_or_model(out: Path, suffix: str) -> None:
     """Refuse a path that names an image or a model. `suffix` is the one to suggest."""
     if out.suffix.lower() in {*SUPPORTED_SUFFIXES, ".safetensors"}:
         raise DataError(f"--out {out} names an image or a model. Name a {suffix} file.")
@@ -19,7 +19,7 @@ def write_out(out: Path, content: str | bytes) -> None:
         if out.exists() and not out.is_file():  # A pipe or a device must not be renamed over.
             out.write_bytes(data)
         else:
-            with replacing(out.resolve()) as temporary:
+            with atomic_write(out.resolve()) as temporary:
                 temporary.write_bytes(data)
     except OSError as error:
         raise DataError(

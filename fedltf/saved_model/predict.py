@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedltf.classifier import load_model
-from fedltf.saved_model.output import refuse_precious, write_out
+from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.images.files import image_files
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
@@ -13,7 +13,7 @@ from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 def predict_files(model: Path, paths: Sequence[Path], out: Path | None) -> None:
     """Write a CSV with a row for each image, to `out` or else to standard output."""
     if out:
-        refuse_precious(out, ".csv")
+        refuse_image_or_model(out, ".csv")
     classifier = load_model(model, device="auto")
     files = image_files(paths)
     rows = [

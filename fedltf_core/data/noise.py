@@ -24,7 +24,7 @@ class LabelSpace:
     class_map: Mapping[int, int]
 
 
-def share_of(count: int, rate: float) -> int:
+def count_at_rate(count: int, rate: float) -> int:
     """Return floor(rate * count)."""
     # As written in decimal: in floating point 0.29 * 100 is just under 29.
     return math.floor(Fraction(str(rate)) * count)
@@ -34,7 +34,7 @@ def corrupt(
     labels: Labels, rule: str, rate: float, space: LabelSpace, generator: np.random.Generator
 ) -> Labels:
     """Apply a rule to exactly floor(rate * count) labels, whatever their class."""
-    picked = generator.permutation(len(labels))[: share_of(len(labels), rate)]
+    picked = generator.permutation(len(labels))[: count_at_rate(len(labels), rate)]
     given = labels.copy()
     given[picked] = NOISE_RULES[rule](labels[picked], space, generator)
     return given
@@ -60,7 +60,7 @@ def site_noise_rates(
     This is the noise model of FedCorr (Xu et al., 2022).
     """
     if settings.exact:
-        noisy = generator.permutation(sites) < share_of(sites, settings.rate)
+        noisy = generator.permutation(sites) < count_at_rate(sites, settings.rate)
     else:
         noisy = generator.random(sites) < settings.rate
     return list(noisy * generator.uniform(settings.least, settings.most, sites))

@@ -4,23 +4,19 @@ Logits have shape (images, classes) and features (images, features). Losses, lab
 have shape (images,).
 """
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from fedltf_core.losses.cores import surprises
+from fedltf_core.losses.cores import losses_by_class
 
 _ROWS_AT_ONCE = 1024
-
-
 
 
 @torch.no_grad()
 def cores_sieve(logits: Tensor, labels: Tensor) -> Tensor:
     """Keep an image whose loss is at most its mean loss over all classes (Cheng et al., 2021)."""
-    return cross_entropy(logits, labels, reduction="none") <= surprises(logits).mean(dim=1)
+    return cross_entropy(logits, labels, reduction="none") <= losses_by_class(logits).mean(dim=1)
 
 
 def knn_vote_mask(features: Tensor, labels: Tensor, *, neighbours: int, classes: int) -> Tensor:

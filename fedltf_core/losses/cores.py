@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 _FLOOR = 1e-8  # All that keeps the loss from falling for ever.
 
 
-def surprises(logits: Tensor) -> Tensor:
+def losses_by_class(logits: Tensor) -> Tensor:
     """Return the cross-entropy that each class would give as the label, shape (batch, classes)."""
     return -(logits.softmax(dim=1) + _FLOOR).log()
 
@@ -24,5 +24,5 @@ def cores_loss(logits: Tensor, labels: Tensor, label_prior: Tensor, *, beta: flo
         One loss per image, shape (batch,). It may be negative.
     """
     return cross_entropy(logits, labels, reduction="none") - beta * (
-        surprises(logits) @ label_prior
+        losses_by_class(logits) @ label_prior
     )

@@ -1,10 +1,7 @@
 """Co-teaching (Han et al., 2018): each of two networks learns from the other's small losses."""
 
 import math
-import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
-from fedltf_core.losses.cores import surprises
+
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -14,15 +11,26 @@ from fedltf_core.losses.selected import mask_losses
 def coteaching_losses(
     first: Tensor, second: Tensor, labels: Tensor, *, forget: float
 ) -> tuple[Tensor, Tensor]:
-    """Return both networks' losses, each of shape (batch,), from their logits."""
-    ours, theirs = (cross_entropy(logits, labels, reduction="none") for logits in (first, second))
+    """Give each network the cross-entropy of the images that the other finds easiest.
+
+    Args:
+        first, second: The two networks' logits, shape (batch, classes).
+        labels: The given labels, shape (batch,).
+        forget: The fraction of the batch that is dropped.
+
+    Returns:
+        Each network's losses, shape (batch,).
+    """
+    first_losses, second_losses = (
+        cross_entropy(logits, labels, reduction="none") for logits in (first, second)
+    )
     return (
-        mask_losses(ours, small_loss_mask(theirs, forget)),
-        mask_losses(theirs, small_loss_mask(ours, forget)),
+        mask_losses(first_losses, small_loss_mask(second_losses, forget)),
+        mask_losses(second_losses, small_loss_mask(first_losses, forget)),
     )
 
 
 def small_loss_mask(losses: Tensor, forget: float) -> Tensor:
-    """Keep all but the share `forget` with the largest losses, and at least one."""
+    """Keep all but the fraction `forget` with the largest losses, and at least one."""
     count = max(1, math.floor(round((1 - forget) * len(losses), 9)))
     return losses.detach().argsort(stable=True).argsort() < count

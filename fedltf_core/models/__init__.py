@@ -80,7 +80,7 @@ class Network(nn.Module):
         return logits
 
 
-def blank(build: Callable[[], ModuleT]) -> ModuleT:
+def build_uninitialised(build: Callable[[], ModuleT]) -> ModuleT:
     """Build a module whose weights are about to be loaded, without drawing random ones."""
     with torch.device("meta"):
         module = build()
@@ -94,5 +94,5 @@ def blank(build: Callable[[], ModuleT]) -> ModuleT:
     return module
 
 
-def blank_network(spec: ModelSpec) -> Network:
-    return blank(lambda: Network(spec))
+def uninitialised_network(spec: ModelSpec) -> Network:
+    return build_uninitialised(lambda: Network(spec))

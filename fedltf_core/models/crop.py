@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.hardware import moved
+from fedltf_core.hardware import to_device
 
 
 class TrainingCrop(nn.Module):
@@ -18,7 +18,7 @@ class TrainingCrop(nn.Module):
         if not self.training:
             return pixels[..., spare // 2 : spare // 2 + side, spare // 2 : spare // 2 + side]
         corners = torch.randint(spare + 1, (len(pixels), 2)).tolist()
-        mirrored = moved(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.device)
+        mirrored = to_device(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.device)
         crops = torch.stack(
             [
                 image[:, y : y + side, x : x + side]

@@ -14,7 +14,7 @@ def standard_scale(mean_square: float) -> float:
 
 
 @torch.no_grad()
-def read_standard_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+def adapt_to_standardised(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
     """Make the layer give for (x - centre) / scale what it gave for x.
 
     `centre` has shape (features,), and `scale` is one number.
@@ -23,6 +23,6 @@ def read_standard_features(head: nn.Linear, centre: Tensor, scale: Tensor | floa
     head.weight.mul_(scale)
 
 
-def read_raw_features(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+def adapt_to_raw(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
     """Make the layer give for x what it gave for (x - centre) / scale."""
-    read_standard_features(head, -centre / scale, 1 / scale)
+    adapt_to_standardised(head, -centre / scale, 1 / scale)

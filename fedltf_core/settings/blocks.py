@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fedltf_core.names import name_key, tidy
+from fedltf_core.names import clean_name, name_key
 
 _NAME = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*))\s*(?:,|$)""")
 
@@ -17,7 +17,7 @@ def split_names(value: object) -> object:
     text = value.strip()
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
-    names = [name for groups in _NAME.findall(text) if (name := tidy("".join(groups)))]
+    names = [name for groups in _NAME.findall(text) if (name := clean_name("".join(groups)))]
     if not names or len(set(map(name_key, names))) < len(names):
         raise ValueError("Give different names, with commas between them")
     return names

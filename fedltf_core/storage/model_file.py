@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedltf_core.errors import DataError, readable_paths
-from fedltf_core.models import ModelSpec, Network, blank_network
+from fedltf_core.models import ModelSpec, Network, uninitialised_network
 from fedltf_core.storage.files import read_tensors, write_tensors
 
 MODEL_FILE = "model.safetensors"
@@ -49,7 +49,7 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
                 **json.loads(metadata["preprocessing"]),
             }
         )
-        network = blank_network(spec)
+        network = uninitialised_network(spec)
         network.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise DataError(

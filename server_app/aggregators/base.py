@@ -22,7 +22,7 @@ class AggregationContext:
         is_parameter: For each floating-point array, which entries are not BatchNorm statistics
             or other buffers.
         trains: False in a round that only measures buffers.
-        memory: Lasts through the phase, and through a resume.
+        state: The aggregator's, such as a momentum. It lasts through the phase and a resume.
         scratch: A folder for this round alone.
     """
 
@@ -30,7 +30,7 @@ class AggregationContext:
     previous: Arrays
     is_parameter: Mapping[str, NDArray[np.bool_]]
     trains: bool
-    memory: Arrays
+    state: Arrays
     scratch: Path
 
 

@@ -31,9 +31,9 @@ class _ServerOptimiser(WeightedMean, ABC):
     def _step(self, name: str, delta: NDArray[Any]) -> NDArray[Any]: ...
 
     def _accumulate(self, key: str, decay: float, addition: NDArray[Any]) -> NDArray[Any]:
-        memory = self._context.memory
-        memory[key] = decay * memory[key] + addition if key in memory else addition
-        return memory[key]
+        state = self._context.state
+        state[key] = decay * state[key] + addition if key in state else addition
+        return state[key]
 
 
 class ServerMomentum(_ServerOptimiser):

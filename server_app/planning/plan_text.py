@@ -1,6 +1,6 @@
 """The plan as plain text, which any runtime's log can carry."""
 
-from fedltf_core.events import table
+from fedltf_core.events import format_table
 from fedltf_core.settings.schema import Settings
 from server_app.planning.plan import Plan
 from server_app.records.narration import noise_text, told_text
@@ -43,7 +43,7 @@ def phases_text(settings: Settings) -> str:
     if any(phase.is_cut_short for phase in phases.values()):
         total += "; max_batches cuts them short"
     header = ["Phase", "Rounds", "Local epochs", "In all", "Batch", "Optimiser"]
-    return "\n".join([table(header, rows), f"{total}.", *told_text(settings)])
+    return "\n".join([format_table(header, rows), f"{total}.", *told_text(settings)])
 
 
 def _sites_text(plan: Plan) -> str:
@@ -58,4 +58,4 @@ def _sites_text(plan: Plan) -> str:
     ]
     more = len(plan.sites) - len(listed)
     rest = f"\n... and {more} more, listed in summary.json" if more else ""
-    return table(["Site", "Images", "Wrong labels"], rows) + rest
+    return format_table(["Site", "Images", "Wrong labels"], rows) + rest

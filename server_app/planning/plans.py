@@ -9,11 +9,15 @@ from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.cache import ImageCache
-from fedltf_core.data.user_data.preprocessing import choose_preprocessing, depth_warnings, typical
+from fedltf_core.data.user_data.preprocessing import (
+    choose_preprocessing,
+    combined_stats,
+    depth_warnings,
+)
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
-from fedltf_core.models import blank_network
-from fedltf_core.names import agree_on_classes, format_names
+from fedltf_core.models import uninitialised_network
+from fedltf_core.names import format_names, merge_class_names
 from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
@@ -37,7 +41,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
     surveys = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
     spellings = sum((Counter(each.labels) for each in surveys.values()), Counter[str]())
     test = survey_data(settings.data, ImageCache(cache_folder())).test
-    classes = agree_on_classes(spellings, {entry.label for entry in test}, settings.data.classes)
+    classes = merge_class_names(spellings, {entry.label for entry in test}, settings.data.classes)
     if len(classes.names) < 2:
         raise DataError(
             f"The sites have no class but {format_names(classes.names) or 'none'}, and a "
@@ -45,7 +49,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
             "class folders."
         )
     preprocessing = choose_preprocessing(
-        settings.data, typical([each.traits for each in surveys.values()])
+        settings.data, combined_stats([each.traits for each in surveys.values()])
     )
     shared |= {
         "data.classes": classes.names,
@@ -83,7 +87,7 @@ def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
     record, dataset = checkpoint.record, load_dataset(settings.data)
     inventory = Inventory.of(dataset)
     inventory.require_same_as(RunFolder(settings.output_dir).inventory)
-    network = blank_network(record.model)
+    network = uninitialised_network(record.model)
     unpack(checkpoint.arrays["network"], network)
     return Plan(
         settings,

@@ -17,7 +17,7 @@ from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import leaves
-from fedltf_core.storage.files import Stored
+from fedltf_core.storage.files import JsonFile
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.wire.weights import Weights, digest, pack
 from server_app.records.run_folder import RunFolder
@@ -27,7 +27,7 @@ from server_app.strategies.pretrain import collapse_warning, has_collapsed
 STAGE1 = "pretrain"
 
 
-class Stage1Fingerprint(Stored):
+class Stage1Fingerprint(JsonFile):
     """All that stage 1's weights depend on, keyed by what to call it in a refusal.
 
     Another `code` or `arithmetic` gives a warning, and keeps a sweep from sharing the stage.

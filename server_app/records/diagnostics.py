@@ -5,7 +5,7 @@ It holds no image and no path.
 
 from pydantic import BaseModel
 
-from fedltf_core.storage.files import Stored
+from fedltf_core.storage.files import JsonFile
 from server_app.records.run_folder import RunFolder
 
 
@@ -17,7 +17,7 @@ class Embedding(BaseModel):
     labels: list[int]
 
 
-class Diagnostics(Stored):
+class Diagnostics(JsonFile):
     """The content of diagnostics.json.
 
     Attributes:

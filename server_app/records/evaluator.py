@@ -37,10 +37,10 @@ class Evaluator:
 
     def score(self, network: Network, phase: PhaseSummary) -> None:
         """Record the test accuracy, if there is a test set."""
-        if (counts := self.test.class_counts(network)) and counts.percent is not None:
-            phase.add_accuracy(counts.percent)
-            self._summary.test_accuracy = counts.percent
-            self._summary.balanced_accuracy = counts.balanced_percent
+        if (counts := self.test.class_counts(network)) and counts.accuracy is not None:
+            phase.add_accuracy(counts.accuracy)
+            self._summary.test_accuracy = counts.accuracy
+            self._summary.balanced_accuracy = counts.balanced_accuracy
             self._latest = counts
 
     def score_features(self, network: Network, phase: PhaseSummary) -> None:
@@ -55,12 +55,12 @@ class Evaluator:
         counts = {name: report.statistics["agreement"] for name, report in reports.items()}
         for site in self._summary.sites:
             site.holdout_agreement = (
-                ClassCounts(counts[site.name]).percent if site.name in counts else None
+                ClassCounts(counts[site.name]).accuracy if site.name in counts else None
             )
         if counts:
             self._latest = total = ClassCounts(np.sum(list(counts.values()), axis=0))
-            self._summary.holdout_agreement = phase.holdout_agreement = total.percent
-            self._summary.balanced_holdout_agreement = total.balanced_percent
+            self._summary.holdout_agreement = phase.holdout_agreement = total.accuracy
+            self._summary.balanced_holdout_agreement = total.balanced_accuracy
             diagnostics = Diagnostics.of(self._recorder.folder)
             diagnostics.holdout = total.counts.tolist()
             diagnostics.write(self._recorder.folder.diagnostics)

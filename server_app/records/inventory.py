@@ -6,10 +6,10 @@ from typing import Self
 from fedltf_core.data.dataset import Dataset
 from fedltf_core.errors import ChangedDataError
 from fedltf_core.names import changes_between
-from fedltf_core.storage.files import Stored
+from fedltf_core.storage.files import JsonFile
 
 
-class Inventory(Stored):
+class Inventory(JsonFile):
     """By path, all about an image that could change a result."""
 
     images: dict[str, str]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedltf_core.events import clock, table
+from fedltf_core.events import format_duration, format_table
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
@@ -40,15 +40,16 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     if summary.test_accuracy is None:
         header = ["Phase", "Rounds", "Holdout agreement", "Time"]
         rows = [
-            [p.name, p.rounds, _percent(p.holdout_agreement), clock(p.seconds)]
+            [p.name, p.rounds, _percent(p.holdout_agreement), format_duration(p.seconds)]
             for p in summary.phases
         ]
     else:
         header = ["Phase", "Rounds", "Test accuracy", "Best round", "Time"]
         rows = [
-            [p.name, p.rounds, _accuracy(p), _best(p), clock(p.seconds)] for p in summary.phases
+            [p.name, p.rounds, _accuracy(p), _best(p), format_duration(p.seconds)]
+            for p in summary.phases
         ]
-    lines = ["", table(header, rows)]
+    lines = ["", format_table(header, rows)]
     if any(phase.neighbour_accuracy is not None for phase in summary.phases):
         lines.append("* No classifier yet: a vote of each test image's nearest test images.")
     lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
@@ -81,7 +82,7 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
 
 
 def _result(summary: Summary) -> str:
-    after = f"after {clock(summary.seconds)}"
+    after = f"after {format_duration(summary.seconds)}"
     if summary.test_accuracy is not None:
         balanced = _percent(summary.balanced_accuracy)
         return f"Test accuracy {summary.test_accuracy:.2f}% (balanced {balanced}) {after}."

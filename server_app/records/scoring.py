@@ -47,7 +47,7 @@ class Scorer:
     def class_counts(self, network: Network) -> ClassCounts | None:
         if (predicted := self.predicted(network)) is None:
             return None
-        return ClassCounts.between(predicted, self._labels, network.head.out_features)
+        return ClassCounts.from_predictions(predicted, self._labels, network.head.out_features)
 
     def predicted(self, network: Network) -> Tensor | None:
         """Return each image's predicted class, shape (images,)."""
@@ -72,9 +72,9 @@ class Scorer:
             similarity[torch.arange(len(rows)), rows] = -torch.inf
             nearest = self._labels[similarity.topk(neighbours).indices]
             votes.append(one_hot(nearest).sum(dim=1).argmax(dim=1))
-        return ClassCounts.between(
+        return ClassCounts.from_predictions(
             torch.cat(votes), self._labels, network.head.out_features
-        ).percent
+        ).accuracy
 
     @torch.no_grad()
     def _logits(self, network: Network) -> Tensor:

@@ -4,7 +4,7 @@ import shlex
 
 import numpy as np
 
-from fedltf_core.events import clock
+from fedltf_core.events import format_duration
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.settings.schema import Settings
 from server_app.records.diagnostics import Diagnostics
@@ -58,7 +58,7 @@ def _setting(settings: Settings, summary: Summary) -> list[str]:
         f"It trained {settings.model.type} on {images:,} images of {len(summary.classes)} classes "
         f"(data={settings.data.type}) at {len(summary.sites)} sites; "
         f"{noise_text(settings, summary.sites)}.",
-        f"Preset {settings.preset}, seed {settings.seed}, {clock(summary.seconds)} on "
+        f"Preset {settings.preset}, seed {settings.seed}, {format_duration(summary.seconds)} on "
         f"{summary.hardware}.",
         *told_text(settings),
     ]
@@ -135,7 +135,12 @@ def _cost(summary: Summary) -> Section:
     if not summary.phases:
         return Section("Cost")
     rows = [
-        [p.name, clock(p.seconds), f"{p.bytes_down / 1e6:,.1f} MB", f"{p.bytes_up / 1e6:,.1f} MB"]
+        [
+            p.name,
+            format_duration(p.seconds),
+            f"{p.bytes_down / 1e6:,.1f} MB",
+            f"{p.bytes_up / 1e6:,.1f} MB",
+        ]
         for p in summary.phases
     ]
     texts = [

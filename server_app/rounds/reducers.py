@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from fedltf_core.settings.schema import AggregatorSettings
 from fedltf_core.settings.phases.base import UNWEIGHTED_AGGREGATORS
+from fedltf_core.settings.schema import AggregatorSettings
 from fedltf_core.wire.protocol import Models, Report, Statistics
 from fedltf_core.wire.weights import pack, parameter_masks
 from server_app.aggregators import AGGREGATORS

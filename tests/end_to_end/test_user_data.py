@@ -201,8 +201,10 @@ def test_a_cache_lost_in_mid_run_is_rebuilt_unless_a_file_has_changed(run, tmp_p
 
 
 def test_balanced_accuracy_and_a_class_that_is_never_predicted(run, tmp_path):
-    agreement = ClassCounts.between(torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 0, 1]), 3)
-    assert (agreement.percent, agreement.balanced_percent, agreement.never_predicted) == (
+    agreement = ClassCounts.from_predictions(
+        torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 0, 1]), 3
+    )
+    assert (agreement.accuracy, agreement.balanced_accuracy, agreement.never_predicted) == (
         75,
         50,
         [1],

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
-from fedltf_core.hardware import moved
+from fedltf_core.hardware import to_device
 from fedltf_core.label_noise.intrinsic_dimension import FEWEST_POINTS, mean_lid
 from fedltf_core.label_noise.mixtures import gmm_upper_component
 from fedltf_core.label_noise.selectors import relabelled
@@ -79,9 +79,9 @@ def _train(job: Job, network: nn.Module, labels: Tensor, proximal: float = 0.0) 
     def batch_loss(rows: Tensor) -> Tensor:
         share = float(draws.beta(concentration, concentration)) if concentration else 1.0
         pixels = job.train_set.pixels(rows)
-        partners = moved(torch.from_numpy(draws.permutation(len(rows))), rows.device)
-        logits = job.hardware.forward(network, torch.lerp(pixels[partners], pixels, share))
-        losses = mixup_loss(logits, labels[rows], labels[rows[partners]], share=share)
+        permutation = to_device(torch.from_numpy(draws.permutation(len(rows))), rows.device)
+        logits = job.hardware.forward(network, torch.lerp(pixels[permutation], pixels, share))
+        losses = mixup_loss(logits, labels[rows], labels[rows[permutation]], lam=share)
         return losses + proximal * distance.norm() if distance else losses
 
     return job.train(network, batch_loss)

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from client_app.job import Job
 from client_app.tasks.supervised import fit_labels
-from fedltf_core.losses.guided import guided_loss
+from fedltf_core.losses.fednoro import fednoro_loss
 from fedltf_core.settings.phases import FedNoRoSettings
 from fedltf_core.wire.options import FedNoRoOptions
 from fedltf_core.wire.protocol import Report
@@ -47,7 +47,7 @@ def train_with_distillation(job: Job) -> Report:
             job.train_set.forward(network, rows) + offsets,
             job.train_set.labels(rows),
         )
-        return guided_loss(
+        return fednoro_loss(
             adjusted, teacher[rows], labels, weight=weight, temperature=settings.temperature
         )
 

@@ -10,7 +10,7 @@ import typer
 from fedltf.cli.arguments import Overrides
 from fedltf.cli.exits import exit_codes
 from fedltf_core.errors import DataError
-from fedltf_core.events import listening, printable, table
+from fedltf_core.events import format_table, listening, printable
 
 _MAX_COLUMNS = 12
 
@@ -78,7 +78,7 @@ def _as_text(findings: dict[str, Any]) -> str:
         if any(each.get("unlabelled") for each in block):
             rows.append(["(no label)", *(each.get("unlabelled", 0) for each in block)])
         rows.append(["(all)", *(each["images"] for each in block)])
-        blocks.append(table(["Class", *(each["name"] for each in block)], rows))
+        blocks.append(format_table(["Class", *(each["name"] for each in block)], rows))
     preprocessing = findings["preprocessing"]
     white, colour = preprocessing["white_level"], preprocessing["channels"] != 1
     depth = f"; {white} is white in images of over 8 bits" if white else ""

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from fedltf_core.data.public.catalogue import PublicData
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
-from fedltf_core.storage.files import replacing
+from fedltf_core.storage.files import atomic_write
 
 _NETWORK_TIMEOUT_SECONDS = 30
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
@@ -24,7 +24,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FEDLTF_CACHE") or user_cache_path("fedltf")).expanduser().absolute()
 
 
-def is_in(data: PublicData, folder: Path) -> bool:
+def is_in_folder(data: PublicData, folder: Path) -> bool:
     """Say whether a folder holds all of a data set's files."""
     return _find_files(data, folder) is not None
 
@@ -109,7 +109,7 @@ def _download(data: PublicData) -> dict[str, Path] | None:
     try:
         for name in missing:
             emit(Event("note", f"Downloading {data.url}{name}"))
-            with replacing(folder / name) as temporary:
+            with atomic_write(folder / name) as temporary:
                 download_url(data.url + name, folder, temporary.name)
                 _refuse_cut_download(temporary)
     except (*_UNREADABLE, RuntimeError, http.client.HTTPException) as error:

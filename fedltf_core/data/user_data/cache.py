@@ -44,17 +44,19 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
-class Inspected:
+class FileInfo:
+    """What is known of a file without decoding it. `digest` is a hash of its bytes."""
+
     digest: str
-    traits: ImageStats
+    stats: ImageStats
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
-    """`look` is a hash of the pixels, so that it is equal for duplicates."""
+class CachedImage:
+    """`slot` is its row in the pixel file. Images with equal pixels have one `pixel_hash`."""
 
     slot: int
-    look: str
+    pixel_hash: str
 
 
 class ImageCache:
@@ -63,9 +65,9 @@ class ImageCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "images" / _VERSION
 
-    def inspect(self, files: Sequence[str]) -> dict[str, Inspected | str]:
+    def inspect(self, files: Sequence[str]) -> dict[str, FileInfo | str]:
         """Hash each file and read its header, unless it is as it was last time."""
-        found: dict[str, Inspected | str] = {}
+        found: dict[str, FileInfo | str] = {}
         stamps = {}
         with self._index() as index:
             for file in files:
@@ -76,7 +78,7 @@ class ImageCache:
                     continue
                 query = "SELECT * FROM files WHERE file = ? AND stamp = ?"
                 if row := index.execute(query, (os.fsencode(file), stamp)).fetchone():
-                    found[file] = Inspected(row[2], ImageStats(row[3], bool(row[4]), row[5]))
+                    found[file] = FileInfo(row[2], ImageStats(row[3], bool(row[4]), row[5]))
                 else:
                     stamps[file] = stamp
         for chunk in _in_parallel(_inspect, list(stamps), "Reading"):
@@ -85,18 +87,18 @@ class ImageCache:
                 index.executemany(
                     "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)",
                     [
-                        (os.fsencode(file), stamps[file], info.digest, *astuple(info.traits))
+                        (os.fsencode(file), stamps[file], info.digest, *astuple(info.stats))
                         for file, info in chunk.items()
-                        if isinstance(info, Inspected)
+                        if isinstance(info, FileInfo)
                     ],
                 )
         return found
 
     def store(
         self, files: Mapping[str, str], preprocessing: Preprocessing
-    ) -> dict[str, Stored | str]:
+    ) -> dict[str, CachedImage | str]:
         """Decode what is not here yet. `files` and the result are keyed by digest."""
-        found: dict[str, Stored | str] = {**self.stored(list(files), preprocessing)}
+        found: dict[str, CachedImage | str] = {**self.lookup(list(files), preprocessing)}
         missing = [digest for digest in files if digest not in found]
         self._require_room(len(missing), preprocessing)
 
@@ -113,27 +115,33 @@ class ImageCache:
             )
         return found
 
-    def stored(self, digests: Sequence[str], preprocessing: Preprocessing) -> dict[str, Stored]:
+    def lookup(
+        self, digests: Sequence[str], preprocessing: Preprocessing
+    ) -> dict[str, CachedImage]:
+        """Return those of the digests whose pixels are here."""
         query = "SELECT slot, look FROM pixels WHERE form = ? AND digest = ?"
         name = _name(preprocessing)
         with self._index() as index:
             self._next_slot(index, preprocessing)
             rows = ((each, index.execute(query, (name, each)).fetchone()) for each in digests)
-            return {digest: Stored(*row) for digest, row in rows if row}
+            return {digest: CachedImage(*row) for digest, row in rows if row}
 
-    def restored(self, files: Mapping[str, str], preprocessing: Preprocessing) -> dict[str, Stored]:
+    def restore(
+        self, files: Mapping[str, str], preprocessing: Preprocessing
+    ) -> dict[str, CachedImage]:
         """Find images that a run has begun with, decoding again any that the cache has lost."""
-        found = self.stored(list(files), preprocessing)
+        found = self.lookup(list(files), preprocessing)
         if lost := {digest: file for digest, file in files.items() if digest not in found}:
             now = self.inspect(list(lost.values()))
             for digest, file in lost.items():
                 if isinstance(info := now[file], str) or info.digest != digest:
                     raise ChangedDataError(f"{file} has changed since the run began. Put it back.")
             self.store(lost, preprocessing)
-            found |= self.stored(list(lost), preprocessing)
+            found |= self.lookup(list(lost), preprocessing)
         return found
 
     def pixels(self, slots: Sequence[int], preprocessing: Preprocessing) -> Selection:
+        """Return the images in those slots, which are read from disk as they are asked for."""
         rows = np.array(slots, np.int64)
         if not len(rows):
             return Selection(np.zeros((0, *preprocessing.shape), np.uint8), rows)
@@ -142,7 +150,7 @@ class ImageCache:
 
     def _append(
         self, images: Mapping[str, Images], preprocessing: Preprocessing
-    ) -> dict[str, Stored]:
+    ) -> dict[str, CachedImage]:
         added = {}
         with self._index() as index, self._file(preprocessing).open("ab") as file:
             first = self._next_slot(index, preprocessing)
@@ -152,7 +160,7 @@ class ImageCache:
             for slot, (digest, image) in enumerate(images.items(), start=first):
                 content = image.tobytes()
                 file.write(content)
-                added[digest] = Stored(slot, hashlib.sha256(content).hexdigest()[:24])
+                added[digest] = CachedImage(slot, hashlib.sha256(content).hexdigest()[:24])
             file.flush()
             os.fsync(file.fileno())
             index.executemany(
@@ -225,14 +233,14 @@ def _stamp(file: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _inspect(file: str) -> Inspected | str:
+def _inspect(file: str) -> FileInfo | str:
     try:
-        traits = image_stats(file)
+        stats = image_stats(file)
         with open(file, "rb") as stream:
             digest = hashlib.sha256()
             while block := stream.read(1 << 20):
                 digest.update(block)
-        return Inspected(digest.hexdigest()[:24], traits)
+        return FileInfo(digest.hexdigest()[:24], stats)
     except UnreadableImageError as error:
         return error.problem
     except OSError as error:

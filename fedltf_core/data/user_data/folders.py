@@ -18,7 +18,7 @@ from fedltf_core.data.user_data.listing import (
 from fedltf_core.errors import DataError
 from fedltf_core.images.files import images_under, is_clutter
 from fedltf_core.images.formats import SUPPORTED_NAMES
-from fedltf_core.names import format_names, name_key, tidy
+from fedltf_core.names import clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
 
 _SITE_LIKE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|institution)([ _-].*|\d+|[a-z])")
@@ -134,7 +134,7 @@ def list_sites(settings: DataSettings) -> Listing:
                 f"{site.root} has folders that look like sites, not classes: "
                 f"{format_names(site.folders)}. Name it as data.path. {_OVERRULE_HINT}"
             )
-        site.add_classes(listing, site=tidy(name))
+        site.add_classes(listing, site=clean_name(name))
     tree.add_the_rest(listing, "site")
     listing.problems += [
         Problem(entry.path, "skipped: it is in no site folder")

@@ -10,12 +10,12 @@ LARGEST_DEFAULT_IMAGE = 224
 _USUAL_BITS = (8, 10, 12, 14, 16, 32)
 
 
-def typical(stats: Sequence[ImageStats]) -> ImageStats:
+def combined_stats(stats: Sequence[ImageStats]) -> ImageStats:
     """Sum up many images: the median size, colour if any has it, and the deepest range."""
     return ImageStats(
         median_low([each.longer_side for each in stats] or [0]),
         any(each.colour for each in stats),
-        _white_for(max((each.peak for each in stats), default=0)),
+        _white_level_for(max((each.peak for each in stats), default=0)),
     )
 
 
@@ -30,22 +30,22 @@ def choose_preprocessing(settings: DataSettings, stats: ImageStats) -> Preproces
     )
 
 
-def usual_white(stats: Sequence[ImageStats]) -> int:
+def median_white_level(stats: Sequence[ImageStats]) -> int:
     """Return the white level that would suit the median deep image; 0 if there is none."""
-    return _white_for(median_low([each.peak for each in stats if each.peak] or [0]))
+    return _white_level_for(median_low([each.peak for each in stats if each.peak] or [0]))
 
 
-def depth_warnings(usual_whites: Mapping[str, int], preprocessing: Preprocessing) -> list[str]:
+def depth_warnings(white_levels: Mapping[str, int], preprocessing: Preprocessing) -> list[str]:
     """Warn of sites where most deep images will be dark, or clipped."""
     white = preprocessing.white_level or 0
     return [
         f"Most deep images of {site or 'the data'} use {usual.bit_length()} bits, but {white} is "
         f"white for all, so they come out {'dark' if usual < white else 'clipped'}. "
         "Save all images with one depth, or set data.white_level."
-        for site, usual in usual_whites.items()
+        for site, usual in white_levels.items()
         if usual and white and not 1 / 8 <= usual / white <= 4
     ]
 
 
-def _white_for(peak: int) -> int:
+def _white_level_for(peak: int) -> int:
     return next(2**bits - 1 for bits in _USUAL_BITS if peak < 2**bits) if peak else 0

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.subset import subset_rows
-from fedltf_core.data.user_data.cache import ImageCache, Inspected
+from fedltf_core.data.user_data.cache import FileInfo, ImageCache
 from fedltf_core.data.user_data.folders import list_test_folder
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry, Listing
-from fedltf_core.data.user_data.preprocessing import typical, usual_white
+from fedltf_core.data.user_data.preprocessing import combined_stats, median_white_level
 from fedltf_core.errors import readable_paths
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.names import name_key
@@ -22,21 +22,21 @@ class Survey:
 
     train: list[Entry]
     test: list[Entry]
-    inspected: dict[str, Inspected]
+    inspected: dict[str, FileInfo]
     tried: int
     problems: list[Problem]
     notes: list[str]
 
-    def traits(self) -> ImageStats:
+    def stats(self) -> ImageStats:
         """Sum up the training images' size, colour and bit depth."""
-        return typical([self.inspected[entry.file].traits for entry in self.train])
+        return combined_stats([self.inspected[entry.file].stats for entry in self.train])
 
-    def usual_white_by_site(self) -> dict[str, int]:
+    def white_levels_by_site(self) -> dict[str, int]:
         """Return the white level that suits each site's deep images; 0 if it has none."""
         by_site = defaultdict(list)
         for entry in self.train:
-            by_site[entry.site].append(self.inspected[entry.file].traits)
-        return {site: usual_white(traits) for site, traits in by_site.items()}
+            by_site[entry.site].append(self.inspected[entry.file].stats)
+        return {site: median_white_level(stats) for site, stats in by_site.items()}
 
 
 @readable_paths()
@@ -63,7 +63,7 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]
     tried = len(train) + len(test) + sum(problem.unreadable for problem in listing.problems)
     found = cache.inspect([entry.file for entry in (*train, *test)])
-    inspected = {file: seen for file, seen in found.items() if isinstance(seen, Inspected)}
+    inspected = {file: info for file, info in found.items() if isinstance(info, FileInfo)}
     listing.problems += [
         Problem(entry.path, f"unreadable: {found[entry.file]}", unreadable=True)
         for entry in (*train, *test)

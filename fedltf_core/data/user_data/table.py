@@ -12,7 +12,7 @@ from fedltf_core.data.user_data.listing import SPLIT_NAMES, Entry, Listing, requ
 from fedltf_core.data.user_data.table_file import read_records
 from fedltf_core.errors import DataError, suggestion
 from fedltf_core.images.files import is_clutter
-from fedltf_core.names import name_key, tidy
+from fedltf_core.names import clean_name, name_key
 from fedltf_core.settings.schema import DataSettings
 
 
@@ -36,7 +36,7 @@ def list_table(settings: DataSettings) -> Listing:
                 f"{table}, line {line}, has the split {record['split']!r}. "
                 + suggestion(split, ("train", "val", "test"))
             )
-        site = tidy(record.get("site", ""))
+        site = clean_name(record.get("site", ""))
         if has_sites and not site and SPLIT_NAMES[split] == "train":
             raise DataError(f"{table}, line {line}, names no site. Fill the site in on every row.")
         written = record["path"].strip()

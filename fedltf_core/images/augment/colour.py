@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedltf_core.hardware import moved
+from fedltf_core.hardware import to_device
 
 
 def random_jitter(
@@ -27,11 +27,15 @@ def random_jitter(
         transforms += [(saturation, 1.0, strength), (shift_hue, 0.0, hue)]
     chosen = torch.rand(count, generator=generator) < probability
     order = torch.rand(count, len(transforms), generator=generator).argsort(dim=1)
-    draws = moved(2 * torch.rand(count, len(transforms), generator=generator) - 1, pixels.device)
+    draws = to_device(
+        2 * torch.rand(count, len(transforms), generator=generator) - 1, pixels.device
+    )
     pixels = pixels.clone()
     for position in range(len(transforms)):
         for column, (transform, neutral, magnitude) in enumerate(transforms):
-            rows = moved((chosen & (order[:, column] == position)).nonzero()[:, 0], pixels.device)
+            rows = to_device(
+                (chosen & (order[:, column] == position)).nonzero()[:, 0], pixels.device
+            )
             if len(rows):
                 amount = neutral + magnitude * draws[rows, column].view(-1, 1, 1, 1)
                 pixels[rows] = transform(pixels[rows], amount)
@@ -42,7 +46,7 @@ def random_greyscale(pixels: Tensor, *, probability: float, generator: torch.Gen
     if pixels.shape[1] != 3:
         return pixels
     chosen = torch.rand(len(pixels), 1, 1, 1, generator=generator) < probability
-    return torch.where(moved(chosen, pixels.device), _luminance(pixels), pixels)
+    return torch.where(to_device(chosen, pixels.device), _luminance(pixels), pixels)
 
 
 def brightness(pixels: Tensor, factor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from fedltf_core.hardware import moved
+from fedltf_core.hardware import to_device
 
 _LOG_WIDEST_ASPECT = math.log(4 / 3)
 _ATTEMPTS = 10
@@ -23,7 +23,7 @@ def random_crop_and_flip(
     transform[:, 0, 0] = torch.where(mirrored, -extent[:, 0], extent[:, 0])
     transform[:, 1, 1] = extent[:, 1]
     transform[:, :, 2] = (1 - extent) * (2 * torch.rand(count, 2, generator=generator) - 1)
-    grid = affine_grid(moved(transform, pixels.device), list(pixels.shape), align_corners=False)
+    grid = affine_grid(to_device(transform, pixels.device), list(pixels.shape), align_corners=False)
     # Clamping does the work of padding_mode="border", which MPS lacks.
     edge = 1 - 1 / pixels.shape[-1]
     return grid_sample(pixels, grid.clamp_(-edge, edge), align_corners=False)

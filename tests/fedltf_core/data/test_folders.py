@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.names import agree_on_classes, name_key
+from fedltf_core.names import merge_class_names, name_key
 from fedltf_core.settings.blocks import split_names
 from tests.support.runs import BIN, command, settings_for
 from tests.support.user_data import (
@@ -93,8 +93,8 @@ def test_the_class_list_ignores_order_padding_and_unicode_form(names, random):
     others = [f" {unicodedata.normalize('NFD', name)}\t" for name in names]
     random.shuffle(others)
 
-    plain = agree_on_classes(dict.fromkeys(names, 1))
-    mixed = agree_on_classes(dict.fromkeys(names, 1), others)
+    plain = merge_class_names(dict.fromkeys(names, 1))
+    mixed = merge_class_names(dict.fromkeys(names, 1), others)
 
     assert mixed.names == plain.names
     assert {name_key(name) for name in others} == mixed.numbers().keys()

@@ -17,10 +17,9 @@ from fedltf_core.images.augment.rotation import random_rotation
 from fedltf_core.label_noise.intrinsic_dimension import lid_from_distances, mean_lid
 from fedltf_core.label_noise.mixtures import gmm_upper_component
 from fedltf_core.label_noise.selectors import cores_sieve, knn_vote_mask, relabelled
-from fedltf_core.losses.coteaching import small_loss_mask
-from fedltf_core.losses.cores import cores_loss, surprises
-from fedltf_core.losses.coteaching import coteaching_losses
-from fedltf_core.losses.guided import guided_loss
+from fedltf_core.losses.cores import cores_loss, losses_by_class
+from fedltf_core.losses.coteaching import coteaching_losses, small_loss_mask
+from fedltf_core.losses.fednoro import fednoro_loss
 from fedltf_core.losses.lsr import lsr_loss
 from fedltf_core.losses.mixup import mixup_loss
 from fedltf_core.losses.proximal import ParameterDistance
@@ -90,7 +89,7 @@ def test_a_rotation_stays_within_its_limit():
 
 def test_fedcorr():
     blended, strength = (
-        mixup_loss(S, Y, Y.flip(0), share=0.3).mean(),
+        mixup_loss(S, Y, Y.flip(0), lam=0.3).mean(),
         paper("fedcorr", "preprocess"),
     )
     assert blended == close(1.988726)
@@ -114,7 +113,7 @@ def test_intrinsic_dimension_is_that_of_the_space_that_points_fill():
 
 def test_fednoro():
     settings = paper("fednoro")
-    loss = partial(guided_loss, S + SHARES.log(), U, Y, temperature=settings.temperature)
+    loss = partial(fednoro_loss, S + SHARES.log(), U, Y, temperature=settings.temperature)
     assert [loss(weight=w).mean() for w in (0, 1, 0.8)] == close([1.060324, 0.420581, 0.548530])
     # Rounds 10, 30 and 49 of the whole run, counting from 0.
     weights = [settings.distillation_in_round(number) for number in (1, 21, 40)]
@@ -138,9 +137,9 @@ def test_a_mixture_marks_the_upper_group_and_nothing_among_equals():
 
 
 def test_cores():
-    assert (cross_entropy(S, Y, reduction="none") - surprises(S).mean(dim=1)).tolist() == close(
-        [-1, 0.333333]
-    )
+    assert (
+        cross_entropy(S, Y, reduction="none") - losses_by_class(S).mean(dim=1)
+    ).tolist() == close([-1, 0.333333])
     kept, losses = cores_sieve(S, Y), cores_loss(S, Y, SHARES, beta=1)
     assert (kept.tolist(), losses.tolist()) == ([True, False], close([-0.7, -0.1]))
     assert mask_losses(losses, kept).mean() == close(-0.7)

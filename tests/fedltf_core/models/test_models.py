@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedltf_core.models import BACKBONES, ModelSpec, Network, blank_network
+from fedltf_core.models import BACKBONES, ModelSpec, Network, uninitialised_network
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.wire.weights import digest, pack, unpack
 from tests.support.runs import same_weights, settings_for
@@ -39,7 +39,7 @@ def test_the_stem_follows_the_image_size():
 def test_packing_is_lossless_whatever_the_memory_layout():
     source = Network(spec("small_cnn", 3)).to(memory_format=torch.channels_last)
     source(torch.rand(4, 3, 28, 28))
-    copy = blank_network(spec("small_cnn", 3))
+    copy = uninitialised_network(spec("small_cnn", 3))
 
     unpack(pack(source), copy)
 

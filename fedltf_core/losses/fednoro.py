@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
 
-def guided_loss(
+def fednoro_loss(
     student: Tensor, teacher: Tensor, labels: Tensor, *, weight: float, temperature: float
 ) -> Tensor:
     """Return weight * KL(teacher || student) + (1 - weight) * CE.
