@@ -47,12 +47,12 @@ def count_votes(job: Job) -> Report:
     probe, scores = _held_out_scores(job)
     scores, labels = scores[rows], job.data.labels[rows]
     transition_matrix = _transition_matrix(job, probe, scores, labels)
-    losses = [
+    loss_sums = [
         forward_corrected_loss(scale * scores, labels, transition_matrix).sum().item()
         for scale in LOGIT_SCALES
     ]
     votes = VoteCounts.of(scores, labels, min_images=job.min_images)
-    return job.report({}, **votes.as_statistics(), losses=losses)
+    return job.report({}, **votes.as_statistics(), loss_sums=loss_sums)
 
 
 def keep_estimate(job: Job) -> Report:

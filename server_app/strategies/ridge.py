@@ -87,7 +87,7 @@ class RidgeStrategy(PhaseStrategy):
             task="ridge_votes",
             models={"probe": self._probe},
             options=self._leave_one_out_options,
-            outputs=Outputs(summed={**vote_shapes, "losses": (len(LOGIT_SCALES),)}),
+            outputs=Outputs(summed={**vote_shapes, "loss_sums": (len(LOGIT_SCALES),)}),
             reducer=Sum(self._vote_weight),
             conclude=self._learn_noise,
         )
@@ -159,7 +159,7 @@ class RidgeStrategy(PhaseStrategy):
     def _learn_noise(self, step: Round, outcome: Outcome) -> None:
         probe, votes = self._probe, VoteCounts.from_statistics(outcome.statistics)
         probe.predicted_counts.copy_(votes.predicted)
-        probe.logit_scale.fill_(LOGIT_SCALES[int(outcome.statistics["losses"].argmin())])
+        probe.logit_scale.fill_(LOGIT_SCALES[int(outcome.statistics["loss_sums"].argmin())])
         if self.settings.learn_noise:
             labels = probe.label_counts.double()
             learnt = cap_rare_class_noise(
@@ -196,7 +196,7 @@ class RidgeStrategy(PhaseStrategy):
 
     def _vote_weight(self, site: Site, statistic: str) -> float:
         weight = self._weight_of(site)
-        return {"squares": weight**2, "losses": 1.0}.get(statistic, weight)
+        return {"squares": weight**2, "loss_sums": 1.0}.get(statistic, weight)
 
     @property
     def _kept(self) -> _RidgeState:
