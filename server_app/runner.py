@@ -14,10 +14,10 @@ from fedltf_core.wire.options import CloseOptions
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import digest, pack, unpack
 from server_app.enrolment import enrol, prepare_sites
+from server_app.evaluation.evaluator import Evaluator
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import ReusedStage1
 from server_app.records.checkpoints import Checkpoint, Position, Record
-from server_app.records.evaluator import Evaluator
 from server_app.records.narration import round_line
 from server_app.records.progress import Progress
 from server_app.records.recorder import RunRecorder

@@ -43,7 +43,7 @@ def train_corrected(job: Job) -> Report:
 
 def _estimate_from(network: Network, job: Job) -> ProbeEstimate:
     """Stand in for the probe's estimate, at a site that missed the probe or lost its folder."""
-    job.notes.append("it lacks the probe's opinion of its labels, and takes the network's")
+    job.notes.append("it lacks the probe's estimate of its labels, and takes the network's")
     logits, labels = job.train_set.outputs(network).cpu(), job.train_set.all_labels().cpu()
     counts, predicted = (x.bincount(minlength=logits.shape[1]) for x in (labels, logits.argmax(1)))
     rare, prior = rare_classes(predicted, counts), uniform_transition_matrix(counts)

@@ -1,5 +1,5 @@
 # @package _global_
-# Your images as <class>/<image>, or train/ and test/ of that form; dealt to sites
+# Your images as <class>/<image>, or train/ and test/ of that form; split among sites
 defaults:
   - override /noise: none
 

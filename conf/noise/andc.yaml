@@ -1,4 +1,4 @@
-# Add noise, then deal the images by their noisy labels
+# Add noise, then partition the images by their noisy labels
 type: andc
 rate: 0.4
 kind: symmetric

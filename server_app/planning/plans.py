@@ -22,12 +22,12 @@ from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
 from fedltf_core.wire.weights import unpack
+from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
 from server_app.planning.preflight import check_machine, finished_plan, preflight, require_disk
 from server_app.records.checkpoints import Checkpoint
 from server_app.records.inventory import Inventory
 from server_app.records.run_folder import RunFolder
-from server_app.records.scoring import loss_samples
 from server_app.records.summary import SiteSummary
 
 

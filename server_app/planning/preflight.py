@@ -22,11 +22,11 @@ from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training.memory import total_memory, weight_bytes, with_batches_that_fit
 from fedltf_core.wire.protocol import KEPT_ROUNDS
+from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
 from server_app.records.inventory import Inventory
 from server_app.records.run_folder import refuse_used_folder
-from server_app.records.scoring import loss_samples
 from server_app.records.summary import SiteSummary
 from server_app.records.tensorboard_log import require_tensorboard
 from server_app.strategies import STRATEGIES

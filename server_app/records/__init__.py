@@ -1,1 +1,1 @@
-"""What a run writes down: its folder, checkpoints, scores, summary and messages."""
+"""What a run writes down: its folder, checkpoints, summary and messages."""

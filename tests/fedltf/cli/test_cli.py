@@ -120,6 +120,7 @@ def test_a_run_that_diverges_everywhere_exits_1_with_the_cause(cli):
     assert "non-finite" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}

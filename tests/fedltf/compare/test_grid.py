@@ -133,6 +133,7 @@ def test_a_published_figure_is_comparable_only_with_the_papers_settings(change, 
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_cell_of_each_named_sweep_runs_and_is_reported(name, tmp_path):
     last = Experiment.named(name).cells[-1]
     narrowed = [

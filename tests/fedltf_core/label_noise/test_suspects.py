@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fedltf
-from fedltf_core.label_noise.suspects.class_scores import _Neighbours, opinions
+from fedltf_core.label_noise.suspects.class_scores import _LeaveOneOutRidge, class_scores
 from fedltf_core.label_noise.suspects.ranking import score_labels
 from tests.support.user_data import (
     KINDS,
@@ -66,8 +66,8 @@ def test_held_out_images_do_not_make_a_memoriser_look_honest():
     labels, features = torch.arange(100) % 2, torch.eye(100)
     logits = torch.eye(2)[labels]
     logits[90:] = logits[90:].flip(1)
-    assert len(opinions(features, logits, labels, trained_on=90, seen=90)) == 1
-    assert len(opinions(features, logits, labels, trained_on=100)) == 2
+    assert len(class_scores(features, logits, labels, trained_on=90, seen=90)) == 1
+    assert len(class_scores(features, logits, labels, trained_on=100)) == 2
 
 
 def test_nor_does_a_last_layer_that_memorised_it(mislabelled, tmp_path):
@@ -159,7 +159,9 @@ def test_the_regression_equals_one_fitted_without_each_image(images):
     generator = torch.Generator().manual_seed(0)
     features, values = (torch.randn(images, width, generator=generator) for width in (10, 3))
 
-    predicted = _Neighbours(features, torch.ones(images, dtype=torch.bool)).predict(values, 2.0)
+    predicted = _LeaveOneOutRidge(features, torch.ones(images, dtype=torch.bool)).predict(
+        values, 2.0
+    )
 
     scaled = features / features.var(dim=0, correction=0).sum().sqrt()
     mean = scaled[1:].mean(dim=0)

@@ -81,6 +81,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_its_model_stands_alone(
     assert str(tmp_path).encode() not in (folder / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_backbone_trains_at_another_size_and_repeats(backbone, tmp_path):
     first, second = (
         fedltf.run(*backbone[0], "data.image_size=32", f"output_dir={tmp_path / name}").folder
@@ -90,6 +91,7 @@ def test_a_backbone_trains_at_another_size_and_repeats(backbone, tmp_path):
     assert not same_weights(weights_of(first), weights_of(first, "checkpoints/probe.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_backbone_that_cannot_be_had_is_refused(tmp_path):
     run = ("run", *QUICK, "model=pretrained", f"output_dir={tmp_path / 'run'}")
     assert "config.json" in refusal(*run, f"model.name={tmp_path}")
@@ -106,6 +108,7 @@ def test_a_backbone_that_cannot_be_had_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["small_cnn", "wavelet_cnn", "pretrained"])
+@pytest.mark.slow
 def test_onnx_agrees_with_predict(tmp_path, model):
     data = ["data=folder", f"data.path={make_classes(tmp_path / 'images', 8)}"]
     data += [f"model={model}", "method=fedltf_plus"] if model != "small_cnn" else []

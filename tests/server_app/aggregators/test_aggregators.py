@@ -88,6 +88,7 @@ def test_slices_from_disk_give_the_plain_median_and_trimmed_mean(replies):
         assert combined("krum", replies) in replies.tolist()
 
 
+@pytest.mark.slow
 def test_every_aggregator_trains_every_phase_its_own_way(train):
     job = (*SMALL, "model=small_cnn", "data.image_size=8")
     results = [weights_of(train(*job, f"aggregator={name}").folder) for name in AGGREGATORS]

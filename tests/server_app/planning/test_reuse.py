@@ -1,5 +1,7 @@
 """pretrain.from"""
 
+import json
+
 import pytest
 
 import fedltf
@@ -17,6 +19,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     "change", ["noise=instance probe.lr=0.1", "method=finetune_ce", "method=fedknn_pretrain"]
 )
+@pytest.mark.slow
 def test_reuse_gives_the_weights_of_training_afresh_even_across_a_resume(
     source, tmp_path, monkeypatch, change
 ):
@@ -67,3 +70,18 @@ def test_a_run_with_no_stage_1_or_with_other_pixels_is_refused(tmp_path, train):
 
     assert "the images" in refusal("run", "--dry-run", *job, f"pretrain.from={first}")
     assert "no finished stage 1" in refusal("run", "--dry-run", *job, f"pretrain.from={baseline}")
+
+
+def test_a_run_that_takes_a_collapsed_stage_1_is_warned_too(train):
+    job = ("data.image_size=8", "pretrain.rounds=3")
+    source = train(*job).folder
+    lines = metrics_of(source)
+    for line, spread in zip(lines, (0.5, 0.02, 0.01), strict=False):
+        line["spread"] = spread
+    (source / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    warnings = train(*job, f"pretrain.from={source}").summary["warnings"]
+
+    (collapse,) = (text for text in warnings if "collapsed" in text)
+    assert "in round 2" in collapse
+    assert "spread 0.020" in collapse

@@ -53,6 +53,7 @@ def assert_same_run(folder, straight):
 
 
 @pytest.mark.parametrize("before", range(CHECKPOINTS + 1))
+@pytest.mark.slow
 def test_a_run_goes_on_from_any_round(straight, tmp_path, monkeypatch, before):
     folder = stopped(tmp_path / "run", monkeypatch, *JOB, before=before)
     assert summary_of(folder)["status"] == "interrupted"
@@ -132,6 +133,7 @@ def test_only_some_settings_may_change_and_a_complete_run_is_left_alone(straight
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_leaves_a_run_that_the_printed_command_finishes(straight, tmp_path, how):
     folder = tmp_path / "my 'run'"
     arguments = [BIN / "fedltf", "run", *JOB, f"output_dir={folder}"]

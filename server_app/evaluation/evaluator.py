@@ -10,9 +10,9 @@ from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import Network
 from fedltf_core.names import format_names
 from fedltf_core.wire.protocol import Report
+from server_app.evaluation.scorer import Scorer
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
-from server_app.records.scoring import Scorer
 from server_app.records.summary import PhaseSummary
 
 
