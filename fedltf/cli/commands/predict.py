@@ -18,9 +18,16 @@ def predict(
         Path | None,
         typer.Option(metavar="CSV", help="Write the table here instead of printing it."),
     ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column probability_CLASS for each class.")
+    ] = False,
+    min_confidence: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Leave the label blank below this confidence, 0 to 1."),
+    ] = None,
 ) -> None:
     """Label images with a trained model. Columns: path, label, confidence."""
     with exit_codes():
         from fedltf.saved_model.predict import predict_files
 
-        predict_files(model, paths, out)
+        predict_files(model, paths, out, probabilities=probabilities, min_confidence=min_confidence)

@@ -20,6 +20,7 @@ from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.spreadsheet import as_text, csv_text
 from tests.support.runs import TINY, settings_for, weights_of
+from tests.support.user_data import refusal, save
 
 TEST = load_dataset(settings_for(*TINY).data).test
 SHIRT = TEST.images[0, 0]
@@ -154,3 +155,39 @@ def test_bad_models_and_images_exit_2_with_the_remedy(finished, tmp_path):
         result = predict(*arguments)
         assert (result.exit_code, result.stdout) == (2, "")
         assert message in result.stderr
+
+
+@pytest.fixture
+def photographs(tmp_path):
+    return [save(tmp_path / f"{n}.png", image[0]) for n, image in enumerate(TEST.images[:6])]
+
+
+def test_each_class_gets_a_column_of_probabilities_whatever_its_name(
+    finished, tmp_path, photographs
+):
+    names = ["path", "label", "confidence", "=1+1", "a, b", *"vwxyz"]
+    model = altered_model(finished, tmp_path / "m.safetensors", classes=json.dumps(names))
+
+    header, *rows = csv.reader(io.StringIO(predict(model, *photographs, "--probabilities").stdout))
+
+    assert header == ["path", "label", "confidence", *(f"probability_{name}" for name in names)]
+    expected = fedltf.load_model(model).predict_proba(photographs)
+    assert np.array([row[3:] for row in rows], float) == pytest.approx(expected, abs=6e-5)
+
+
+def test_a_label_is_blank_below_the_minimum_confidence_and_kept_at_it(finished, photographs):
+    plain = list(csv.DictReader(io.StringIO(predict(finished.folder, *photographs).stdout)))
+    minimum = sorted(row["confidence"] for row in plain)[2]
+
+    result = predict(finished.folder, *photographs, "--min-confidence", minimum)
+
+    assert list(csv.DictReader(io.StringIO(result.stdout))) == [
+        row | {"label": ""} if row["confidence"] < minimum else row for row in plain
+    ]
+    assert "Left 2 of 6 labels blank" in result.stderr
+
+
+@pytest.mark.parametrize("minimum", ["-0.1", "80", "nan"])
+def test_a_minimum_confidence_that_is_no_probability_is_refused(finished, photographs, minimum):
+    message = refusal("predict", finished.folder, *photographs, "--min-confidence", minimum)
+    assert "from 0 to 1" in message
