@@ -8,6 +8,7 @@ import fedltf
 from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
 from fedltf_core.data.public.sample import read_sample
 from tests.support.runs import ROOT, metrics_of
+from tests.support.user_data import make_copied_classes
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -50,3 +51,19 @@ def test_a_version_1_deployment_keeps_its_addresses_and_settings():
     assert (server.address, server.control_port) == ("fl.example.org:9443", 9093)
     assert (site.server, site.site) == ("fl.example.org:9443", "north")
     assert (site.data_path, site.labels, site.work_dir, site.min_images) == ("", "", "work", 1)
+
+
+def test_a_stopped_run_on_data_with_copies_keeps_the_holdout_that_it_began_with(tmp_path):
+    images = make_copied_classes(tmp_path / "images")
+    folder = shutil.copytree(V1 / "stopped-with-copies", tmp_path / "run")
+    for file in (folder / "config.yaml", *folder.glob("sites/*/state/manifest.json")):
+        file.write_text(file.read_text().replace("/data/images", str(images)))
+    config = shutil.copytree(folder, tmp_path / "altered") / "config.yaml"
+    config.write_text(config.read_text().replace("\ndata:", "\ndata:\n  near_duplicates: true"))
+
+    summary, _ = fedltf.resume(folder, quiet=True)
+
+    assert (summary["status"], summary["sites"][0]["held_out"]) == ("completed", 18)
+    # The checkpoint has a hash of the holdout, which keeping the copies together would change.
+    with pytest.raises(fedltf.DataError, match="data has changed"):
+        fedltf.resume(config.parent, quiet=True)

@@ -14,5 +14,6 @@ data:
   white_level: null
   classes: null
   holdout: 0.1
+  near_duplicates: true
   train_images: null
   test_images: null

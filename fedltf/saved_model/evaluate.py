@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedltf.display import Display
@@ -49,6 +50,8 @@ def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dic
         given |= {"data": "folder", "data.path": given.pop("data.test")}
     overrides = [f"{key}={value}" for key, value in given.items()]
     settings = settings_for_model(model, overrides, spec, verb="evaluate", relevant=_RELEVANT)
+    if settings.data.is_user_data and "data" not in given:  # Even if its run did not look.
+        settings = settings.with_values({"data.near_duplicates": True})
     dataset = dataset_for_model(settings, spec.classes)
     scored = dataset.test
     if not len(scored) and "data" in given:
@@ -137,6 +140,20 @@ def _scores(
         "balanced_accuracy": counts.balanced_accuracy,
         "loss": round(cross_entropy(logits, labels).item(), 4),
         "per_class": dict(zip(classes, counts.per_class(), strict=True)),
+        "without_leaks": _without_leaks(logits.argmax(dim=1), test, len(classes)),
+    }
+
+
+def _without_leaks(predicted: Tensor, test: Split, classes: int) -> dict[str, Any] | None:
+    """Score the test images that have no near-duplicate in training, if any others do."""
+    if test.leaked is None:
+        return None
+    kept = torch.from_numpy(~test.leaked)
+    counts = ClassCounts.from_predictions(predicted[kept], torch.tensor(test.labels)[kept], classes)
+    return {
+        "images": int(kept.sum()),
+        "test_accuracy": counts.accuracy,
+        "balanced_accuracy": counts.balanced_accuracy,
     }
 
 
@@ -151,9 +168,18 @@ def _text(scores: dict[str, Any]) -> str:
     how = ""
     if scores["protocol"]:
         how = f" Protocol {scores['protocol']}, trained on {scores['training_images']:,} images."
+    leaks = ""
+    if (rest := scores["without_leaks"]) and rest["images"]:
+        leaks = (
+            f"\nWithout the {scores['images'] - rest['images']:,} that are near-duplicates of "
+            f"training images, it is {percent(rest['test_accuracy'])} "
+            f"(balanced {percent(rest['balanced_accuracy'])}) on {rest['images']:,} images."
+        )
+    elif rest:
+        leaks = "\nAll are near-duplicates of training images, so this says nothing of new ones."
     return (
         f"{format_table(['Class', 'Images', 'Accuracy', 'Precision'], rows)}\n\n"
         f"Test accuracy {percent(scores['test_accuracy'])} "
         f"(balanced {percent(scores['balanced_accuracy'])}) "
-        f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}"
+        f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}{leaks}"
     )

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from fedltf_core.data.dataset import NO_LABEL, Rows, Split
+from fedltf_core.data.dataset import NO_LABEL, Rows, Split, Texts
+from fedltf_core.images.near_duplicates import components
 from fedltf_core.seeds import derive_seed
 
 
@@ -15,15 +16,11 @@ def held_out(
 ) -> NDArray[np.bool_]:
     """Mark about `fraction` of each site's labelled images.
 
-    A group, or else the copies of one file, goes whole, even across sites, and never takes a
-    site past half of its labelled images. The classes play no part.
+    A group, or else the copies of one file, goes whole, even across sites, and takes its
+    near-duplicates with it. It never takes a site past half of its labelled images. The classes
+    play no part.
     """
-    assert split.digests is not None
-    units = (
-        split.digests
-        if split.groups is None
-        else np.where(split.groups != "", split.groups, split.digests)
-    )
+    units = _units(split)
     labelled = split.labels != NO_LABEL
     members, weights = defaultdict(list), defaultdict[str, Counter[str]](Counter)
     for site, rows in parts.items():
@@ -40,3 +37,19 @@ def held_out(
             taken += touched
             held[members[unit]] = True
     return held
+
+
+def _units(split: Split) -> Texts:
+    """Name what each image must stay with, in a way that does not depend on other sites."""
+    assert split.digests is not None
+    units = split.digests
+    if split.groups is not None:
+        units = np.where(split.groups != "", split.groups, units)
+    if split.clusters is None:
+        return units
+    # Near-duplicates join their units into one, which takes the first of their names.
+    names, numbers = np.unique(units, return_inverse=True)
+    clusters = len(names) + split.clusters
+    joined = components(int(clusters.max()) + 1, numbers, clusters)
+    _, firsts = np.unique(joined, return_index=True)
+    return np.asarray(names[firsts[joined[numbers]]])

@@ -45,6 +45,8 @@ class DataSettings(Choice):
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     white_level: Count | None = None
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    # Off unless the settings say so: a run that began without it must keep its holdout.
+    near_duplicates: bool = False
     train_images: Count | None = None
     test_images: Count | None = None
 

@@ -42,10 +42,10 @@ def make_sites(root, names=("north", "south"), count=14):
     return root
 
 
-def rows_for(root):
+def rows_for(root, pattern="*.png"):
     return [
         {"path": file.relative_to(root).as_posix(), "label": file.parent.name}
-        for file in sorted(root.rglob("*.png"))
+        for file in sorted(root.rglob(pattern))
     ]
 
 
@@ -97,3 +97,13 @@ def snapshot(root):
 
 def noise(shape, seed=0, dtype=np.uint8, most=255):
     return np.random.default_rng(seed).integers(0, most + 1, shape).astype(dtype)
+
+
+def make_copied_classes(root, count=8, start=0):
+    """Write each picture three times, a little apart. BMP has the same bytes everywhere."""
+    for kind in KINDS:
+        for number in range(start, start + count):
+            for copy in range(3):
+                pixels = np.maximum(pictures(kind)[number], copy)
+                save(root / kind / f"scan{number}-{copy}.bmp", pixels)
+    return root

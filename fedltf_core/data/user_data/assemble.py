@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem, Split, texts
+from fedltf_core.data.leaks import mark_near_duplicates
 from fedltf_core.data.user_data.cache import CachedImage, ImageCache
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
@@ -62,7 +63,12 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     test = [
         replace(e, label=e.true_label) if name_key(e.true_label) in numbers else e for e in test
     ]
-    return Dataset(classes.names, split(train), split(test), preprocessing, findings)
+    dataset = Dataset(classes.names, split(train), split(test), preprocessing, findings)
+    if not settings.near_duplicates:
+        return dataset
+    every = [cached[entry.file] for entry in (*train, *test)]
+    images = cache.pixels([each.slot for each in every], preprocessing)
+    return mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
 
 
 def _class_list(

@@ -19,6 +19,7 @@ from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weigh
 from tests.support.user_data import (
     QUICK,
     make_classes,
+    make_copied_classes,
     make_sites,
     pictures,
     read_csv,
@@ -112,6 +113,19 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
         *("finetune", "finetune", "holdout", "close"),
     ]
     assert "scan" not in log
+
+
+def test_a_site_keeps_its_copies_together_and_holds_out_what_a_simulation_does(nodes, tmp_path):
+    for position, name in enumerate(NAMES):
+        make_copied_classes(tmp_path / "images" / name, 4, start=30 + 4 * position)
+    job = "method=fedavg", "data.holdout=0.3"
+
+    folder, expected = nodes.train(*job), simulated(nodes, *job)
+
+    assert same_weights(weights_of(folder), weights_of(expected.folder))
+    (results,) = (tmp_path / "west/runs").iterdir()
+    problems = [row["problem"] for row in read_csv(results / "problems.csv")]
+    assert [text.startswith("near-duplicate of") for text in problems] == [True] * 24
 
 
 def test_each_site_takes_its_share_of_a_public_data_set(nodes, tmp_path):

@@ -186,6 +186,7 @@ def test_each_problem_is_named_by_its_path(tmp_path):
         "north/bag/scan1.png": "duplicate of south/boot/again.bmp",
         "south/boot/again.bmp": "duplicate of north/bag/scan1.png",
         "south/bag/leak.png": "duplicate of the test image gold/bag/scan60.png",
+        "gold/bag/scan60.png": "near-duplicate of the training image south/bag/leak.png",
         "south/loose.png": "in no class folder",
         "tiny": "tiny site",
     }
