@@ -8,11 +8,12 @@ from benchmarks.measure import TIME_ALLOWANCE, machine, timed_run, verdict
 
 
 def fedavg_for(seconds: float, out: Path, *overrides: str) -> None:
-    """Its learning rate is constant, so stopping it is the same as asking for fewer rounds."""
+    """Run FedAvg for this long. Its learning rate is constant, so a stop costs it nothing."""
     timed_run(out / "fedavg", "method=fedavg", "train.rounds=9999", *overrides, stop_after=seconds)
 
 
 def quick(out: Path, seed: str) -> dict[str, bool]:
+    """Run preset=quick and its two controls, and return whether each target is met."""
     whole = timed_run(out / "fedltf", seed)
     control = timed_run(out / "no-pretraining", seed, "pretrain.rounds=0")
     fedavg_for(whole.seconds, out, seed)
@@ -27,6 +28,7 @@ def quick(out: Path, seed: str) -> dict[str, bool]:
 
 
 def cpu(out: Path, seed: str, data: Path) -> dict[str, bool]:
+    """Run preset=cpu with 70% noise, and return whether each target is met."""
     setting = ("preset=cpu", "data=fashion_mnist", f"data.path={data}", "noise.rate=0.7", seed)
     whole = timed_run(out / "fedltf", *setting)
     fedavg_for(whole.seconds, out, *setting)

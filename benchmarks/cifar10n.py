@@ -14,36 +14,37 @@ import psutil
 import torch
 
 import fedltf
-from benchmarks.measure import TIME_ALLOWANCE, machine, suspects_in, verdict
-from client_app.tasks import lifecycle
-from fedltf_core.label_noise.suspects.ranking import judge, verdicts_from
+from benchmarks.measure import TIME_ALLOWANCE, intercept, machine, suspects_in, verdict
 
 BACKBONE = ("model=pretrained", "model.name=timm/resnet50.a1_in1k", "data.image_size=96")
 FROZEN = ("pretrain.rounds=0", "finetune.rounds=0")
 
 
-def keep_probabilities() -> dict[str, tuple[Any, int]]:
-    """Note each image's probabilities and label as its site is judged, to spare a second pass."""
-    kept: dict[str, tuple[Any, int]] = {}
+def record_probs() -> dict[str, tuple[Any, int]]:
+    """Return a dict that gets, by path, the probabilities and the label that an image is scored by.
+
+    cleanlab then ranks the same probabilities, and no second pass over the images is needed.
+    """
+    recorded: dict[str, tuple[Any, int]] = {}
     latest: list[torch.Tensor] = []
-    honest = lifecycle.suspects_of  # type: ignore[attr-defined]
 
-    def noting_judge(features: Any, logits: torch.Tensor, labels: Any, **options: Any) -> Any:
+    def record_logits(
+        score: Any, first: Any, logits: torch.Tensor, *rest: Any, **named: Any
+    ) -> Any:
         latest[:] = [logits.softmax(dim=1)]
-        return judge(features, logits, labels, **options)
+        return score(first, logits, *rest, **named)
 
-    def noting_verdicts(chances: Any, logits: torch.Tensor, labels: Any) -> Any:
-        latest[:] = [logits.softmax(dim=1)]
-        return verdicts_from(chances, logits, labels)
+    def record_paths(suspects_of: Any, scores: Any, paths: Any, labels: Any, *rest: Any) -> Any:
+        recorded.update(zip(paths, zip(latest[0].numpy(), labels, strict=True), strict=True))
+        return suspects_of(scores, paths, labels, *rest)
 
-    def noting_paths(verdicts: Any, paths: Any, labels: Any, *rest: Any) -> Any:
-        kept.update(zip(paths, zip(latest[0].numpy(), labels, strict=True), strict=True))
-        return honest(verdicts, paths, labels, *rest)
-
-    vars(lifecycle).update(
-        judge=noting_judge, verdicts_from=noting_verdicts, suspects_of=noting_paths
-    )
-    return kept
+    for name, wrapper in (
+        ("score_labels", record_logits),
+        ("scores_from_probs", record_logits),
+        ("suspects_of", record_paths),
+    ):
+        intercept("client_app.tasks.close", name, wrapper)
+    return recorded
 
 
 def main() -> int:
@@ -54,7 +55,7 @@ def main() -> int:
     parser.add_argument("--method", default="fedltf_plus")
     arguments = parser.parse_args()
     os.environ["FEDLTF_CACHE"] = str(arguments.out / "cache")  # So that decoding is timed too.
-    kept = keep_probabilities()
+    recorded = record_probs()
     summary, folder = fedltf.run(
         *("data=table", f"data.path={arguments.images}", f"data.labels={arguments.labels}"),
         *(f"data.test={arguments.images / 'test'}", "partition.sites=20", *BACKBONE, *FROZEN),
@@ -69,7 +70,7 @@ def main() -> int:
         is_wrong = {row["path"]: row["label"] != row["true_label"] for row in csv.DictReader(file)}
     rows = suspects_in(folder)
     wrong = np.array([is_wrong[row["path"]] for row in rows])
-    probabilities, labels = (np.array([kept[row["path"]][n] for row in rows]) for n in (0, 1))
+    probs, labels = (np.array([recorded[row["path"]][n] for row in rows]) for n in (0, 1))
 
     def precision(scores: Any) -> float:
         return float(100 * wrong[np.argsort(scores)[-wrong.sum() :]].mean())
@@ -78,11 +79,11 @@ def main() -> int:
     print(f"\n{machine()}\n{summary['test_accuracy']}% in {seconds:.0f} s")
     print(f"Wrong among the {wrong.sum()} highest scores: {ours:.1f}%")
     for method in ("self_confidence", "normalized_margin"):
-        theirs = precision(-get_label_quality_scores(labels, probabilities, method=method))
+        theirs = precision(-get_label_quality_scores(labels, probs, method=method))
         print(f"  cleanlab, {method}: {theirs:.1f}%")
     for name, flagged in {
         arguments.method: np.array([row["flagged"] == "true" for row in rows]),
-        "cleanlab": find_label_issues(labels, probabilities, n_jobs=1),
+        "cleanlab": find_label_issues(labels, probs, n_jobs=1),
     }.items():
         print(f"{name} flags {flagged.mean():.1%}, of which {wrong[flagged].mean():.1%} are wrong")
     estimates = [site["estimated_noise_rate"] for site in summary["sites"]]

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+if not __package__:  # Run as a script, perhaps on a machine where nothing can be installed.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import fedltf
-from benchmarks.measure import verdict
+from benchmarks.measure import intercept, verdict
 from benchmarks.speed.byol_step import step_seconds
-from client_app import job
-from fedltf_core.training.loop import train_locally
 
 _PAPERS_SIZES = "preset=paper data=sample data.image_size=32 partition.sites=2"
 _PHASES = {
@@ -28,10 +29,10 @@ _WAIT = "synchronizing CUDA operation"
 
 
 def count_waits(device: str) -> list[int]:
-    """Note how often the CPU waits for the GPU in each step, apart from a round's first."""
+    """Return a list that gets the CPU's waits for the GPU in each step but a round's first."""
     waits: list[int] = []
 
-    def watched(module: Any, batch_loss: Any, **details: Any) -> float:
+    def watched(train_locally: Any, module: Any, batch_loss: Any, **details: Any) -> Any:
         marks = []
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -44,7 +45,7 @@ def count_waits(device: str) -> list[int]:
         waits.extend(after - before for before, after in pairwise(marks[1:]))
         return loss
 
-    vars(job)["train_locally"] = watched
+    intercept("client_app.job", "train_locally", watched)
     if device != "cpu":
         torch.cuda.set_sync_debug_mode("warn")
     return waits

@@ -7,7 +7,10 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +20,18 @@ from safetensors.torch import load_file
 from fedltf_core.hardware import has_bf16
 
 HAS_BF16 = has_bf16(torch.device("cpu"))
-TIME_ALLOWANCE = 1 if HAS_BF16 else 2
+TIME_ALLOWANCE = 1 if HAS_BF16 else 2  # Without bf16, a run may take twice as long.
 
 
 @dataclass(frozen=True)
 class Measured:
+    """A run's summary.json, and what its process took.
+
+    Attributes:
+        peak_gb: The most resident memory, mapped files included.
+        heap_gb: The most resident memory that no file backs.
+    """
+
     summary: dict[str, Any]
     seconds: float
     peak_gb: float
@@ -86,16 +96,28 @@ def heap_bytes(pid: int) -> int:
 
 
 def suspects_in(folder: Path) -> list[dict[str, str]]:
+    """Return the rows of every site's suspects.csv in a run folder."""
     files = sorted(folder.glob("sites/*/suspects.csv"))
     return [row for file in files for row in csv.DictReader(file.read_text("utf-8").splitlines())]
 
 
 def same_model(first: Path, second: Path) -> bool:
+    """Say whether two run folders have equal final weights."""
     ours, theirs = (load_file(folder / "model.safetensors") for folder in (first, second))
     return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
 
 
+def intercept(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Have a module call `wrapper(function, *arguments)` in place of its function `name`.
+
+    It raises if the module has no such name, so a renamed function cannot go unmeasured.
+    """
+    owner = import_module(module)
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+
+
 def machine() -> str:
+    """Describe what the figures were measured on."""
     processor = torch.cpu.get_capabilities().get("cpu_name", "unknown processor")
     precision = "with" if HAS_BF16 else "without"
     threads = torch.get_num_threads()

@@ -15,7 +15,10 @@ _NO_DEFENCE = ("fedavg", "fedprox", "finetune_ce")
 
 
 def compare(out: Path, jobs: int, *overrides: str) -> list[dict[str, Any]]:
-    """All sweeps share the folder, so that they share BYOL's stage 1 and skip what is done."""
+    """Run a sweep, and return the rows of its results.csv.
+
+    All sweeps share the folder, so that they share BYOL's stage 1 and skip what is done.
+    """
     command = [sys.executable, "-m", "fedltf", "compare", "device=cpu", "report.draw=false"]
     subprocess.run([*command, *overrides, f"output_dir={out}", f"--jobs={jobs}"], check=True)
     return list(csv.DictReader((out / "results.csv").read_text("utf-8").splitlines()))

@@ -19,17 +19,20 @@ PLUS = "fedltf_plus"
 _SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.07"
 _BASELINES = {name: f"method={name} {_SAME_NETWORK}" for name in ("fedavg", "symmetric_ce")}
 
-Means = Mapping[tuple[str, str], float]
+Means = Mapping[tuple[str, str], float]  # By condition and contender, over the seeds.
 
 
 @dataclass(frozen=True)
 class Suite:
+    """Every contender runs in every condition. Both map a name to its overrides."""
+
     conditions: dict[str, str]
     contenders: dict[str, str]
     seeds: tuple[int, ...] = (0,)
 
 
 def contenders(rounds: int) -> dict[str, str]:
+    """`rounds` gives the baselines about the time that fedltf_plus takes."""
     baselines = {name: text.format(rounds=rounds) for name, text in _BASELINES.items()}
     return {PLUS: f"method={PLUS}", "fedltf": "method=fedltf", **baselines}
 
@@ -66,7 +69,7 @@ SUITES = {
 
 
 def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
-    """A target whose runs are missing counts as missed."""
+    """Return whether each target is met. One whose runs are missing counts as missed."""
 
     def ours(condition: str, figures: Means = accuracy) -> float:
         return figures.get((condition, PLUS), float("nan"))
@@ -92,25 +95,27 @@ def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
 
 
 def run_missing(suite: Suite, out: Path, data: list[str], only: list[str]) -> None:
+    """Make the runs that are not there yet. FedLTF's stage 1 is shared where the sites agree."""
     for name, overrides in suite.contenders.items():
         for seed in suite.seeds:
             stage1: list[str] = []
             for condition, setting in suite.conditions.items():
                 folder = out / f"{condition}-{name}-{seed}"
-                shares = name == "fedltf" and "partition" not in setting
+                reuses = name == "fedltf" and "partition" not in setting
                 wanted = not only or any(folder.match(pattern) for pattern in only)
                 if wanted and not folder.exists():
                     timed_run(
                         folder,
                         *(*overrides.split(), *setting.split(), *data, f"seed={seed}"),
-                        *("report.draw=false", *(stage1 if shares else ())),
+                        *("report.draw=false", *(stage1 if reuses else ())),
                         stop_when_trained=name in _BASELINES,  # All their time goes to training.
                     )
-                if shares and (folder / "checkpoints/pretrain.json").exists():
+                if reuses and (folder / "checkpoints/pretrain.json").exists():
                     stage1 = [f"pretrain.from={folder}"]
 
 
 def tabulate(suite: Suite, out: Path) -> tuple[Means, Means]:
+    """Print the runs, and return the mean accuracy and seconds of those with every seed."""
     accuracy, seconds = {}, {}
     print("Last round ± deviation (best round), seconds, runs")
     for condition in suite.conditions:

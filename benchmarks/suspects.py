@@ -15,11 +15,12 @@ IMBALANCE = 50
 
 
 def flagged_share(folder: Path, label: str | None = None) -> float:
+    """Return the fraction of a run's labels that is flagged, or of those that say `label`."""
     rows = [row for row in suspects_in(folder) if label in (None, row["given_label"])]
     return sum(row["flagged"] == "true" for row in rows) / len(rows)
 
 
-def found_in(folder: Path) -> tuple[float, float]:
+def recall_and_precision(folder: Path) -> tuple[float, float]:
     """Return the recall and the precision of the flags, in a run on the sample."""
     sample, rows = read_sample(), suspects_in(folder)
     true = [sample.classes[sample.train.labels[int(Path(row["path"]).name)]] for row in rows]
@@ -29,6 +30,7 @@ def found_in(folder: Path) -> tuple[float, float]:
 
 
 def write_imbalanced(root: Path) -> None:
+    """Write the sample as class folders, with one class made rare."""
     sample = read_sample()
     for label, name in enumerate(sample.classes):
         rows = np.flatnonzero(sample.train.labels == label)
@@ -54,7 +56,7 @@ def main() -> int:
     timed_run(out / "one-way", *run, "noise=asymmetric")
     print(
         "One way: {:.1%} of the wrong labels flagged; {:.1%} of the flags right".format(
-            *found_in(out / "one-way")
+            *recall_and_precision(out / "one-way")
         )
     )
     write_imbalanced(out / "images")

@@ -33,6 +33,7 @@ _SETTING = ("data=folder", "noise=symmetric", "seed=7", "device=cpu", "report.dr
 
 
 def write_images(data: Path, folder: Path, size: str) -> None:
+    """Write a size's rows of Fashion-MNIST as train/ and test/ folders."""
     train = load_dataset(DataSettings(type="fashion_mnist", path=data)).train
     for split, rows in zip(("train", "test"), _SIZES[size][1:], strict=True):
         for row, image, label in zip(rows, train.images[rows], train.labels[rows], strict=True):
@@ -41,6 +42,7 @@ def write_images(data: Path, folder: Path, size: str) -> None:
 
 
 def score(out: Path, size: str, trial: str) -> None:
+    """Run one trial, which is a string of overrides, and print how its accuracy went."""
     torch.set_num_threads(1)
     overrides = [*_SETTING, _SIZES[size][0], f"data.path={out / size}", *trial.split()]
     folder = out / hashlib.sha256(f"{size} {trial}".encode()).hexdigest()[:12]

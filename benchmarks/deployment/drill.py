@@ -18,6 +18,7 @@ JOB = (
 
 
 def ended(running: Running, since: float) -> int:
+    """Wait for a process, print how long it took since a monotonic time, and return its code."""
     code = running.process.wait()
     print(f"  exit {code} after {time.monotonic() - since:.0f} s", flush=True)
     return code

@@ -20,6 +20,7 @@ JOB = (
 
 
 def rounds_in(folder: Path) -> list[tuple[str, int]]:
+    """Return the phase and the number of each whole line of metrics.jsonl."""
     file = folder / "metrics.jsonl"
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return [(line["phase"], line["round"]) for line in map(json.loads, lines)]
@@ -32,14 +33,14 @@ def main() -> int:
     arguments = parser.parse_args()
     straight, folder = arguments.out / "straight", arguments.out / "killed"
     timed_run(straight, *JOB)
-    expected, chance = rounds_in(straight), random.Random(arguments.seed)
+    expected, rng = rounds_in(straight), random.Random(arguments.seed)
     seconds = [
         json.loads(line)["seconds"]
         for line in (straight / "metrics.jsonl").read_text().splitlines()
     ]
 
     command, landed = ["run", *JOB, f"output_dir={folder}"], Counter[str]()
-    for after in sorted(chance.sample(range(len(expected)), KILLS)):
+    for after in sorted(rng.sample(range(len(expected)), KILLS)):
         with subprocess.Popen(
             [sys.executable, "-m", "fedltf", *command], stdout=subprocess.PIPE, text=True
         ) as process:
@@ -47,7 +48,7 @@ def main() -> int:
             next((line for line in process.stdout if line.startswith("Method")), None)
             while len(rounds_in(folder)) < after and process.poll() is None:
                 time.sleep(0.002)
-            time.sleep(chance.uniform(0, seconds[after]))
+            time.sleep(rng.uniform(0, seconds[after]))
             process.kill()
         if process.returncode == -9:
             landed[expected[min(len(rounds_in(folder)), len(expected) - 1)][0]] += 1

@@ -21,6 +21,8 @@ SITES = ("north", "south", "west")
 
 @dataclass(frozen=True)
 class Machine:
+    """A network namespace, with one address on the bridge."""
+
     namespace: str
     address: str
 
@@ -35,6 +37,7 @@ class Machine:
         return Running(process, log)
 
     def signal_all(self, number: signal.Signals) -> None:
+        """Signal every process on this machine."""
         for process in ip("netns", "pids", self.namespace).split():
             with suppress(ProcessLookupError):
                 os.kill(int(process), number)
@@ -42,10 +45,13 @@ class Machine:
 
 @dataclass(frozen=True)
 class Running:
+    """A process on a machine, and the file that gets its output."""
+
     process: "subprocess.Popen[bytes]"
     log: Path
 
     def wait_for(self, text: str) -> None:
+        """Wait until the log holds the text, and exit if the process ends first."""
         while True:
             ended = self.process.poll() is not None
             if text in self.log.read_text():
@@ -69,7 +75,7 @@ def ip(*arguments: str) -> str:
 
 @contextmanager
 def machines(count: int) -> Iterator[list[Machine]]:
-    """The machines reach each other and nothing else."""
+    """Make machines that reach each other and nothing else, and remove them afterwards."""
     switch = Machine(f"fedltf-{os.getpid()}", "")
     made = [Machine(f"{switch.namespace}-{n}", f"10.77.0.{n + 1}") for n in range(count)]
     try:
@@ -78,19 +84,8 @@ def machines(count: int) -> Iterator[list[Machine]]:
         for number, machine in enumerate(made):
             inside, port = ("-n", machine.namespace), f"port{number}"
             ip("netns", "add", machine.namespace)
-            ip(
-                *inside,
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "name",
-                port,
-                "netns",
-                switch.namespace,
-            )
+            peer = ("peer", "name", port, "netns", switch.namespace)
+            ip(*inside, "link", "add", "wire", "type", "veth", *peer)
             ip("-n", switch.namespace, "link", "set", port, "master", "switch", "up")
             ip(*inside, "address", "add", f"{machine.address}/24", "dev", "wire")
             for device in ("wire", "lo"):

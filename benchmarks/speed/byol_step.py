@@ -34,6 +34,7 @@ BYOL = SslSettings(type="byol")
 
 
 def set_up(steps: int) -> tuple[PretrainSettings, OnlineNetwork, torch.Tensor]:
+    """Return the paper's settings, its network, and random uint8 images for so many steps."""
     overrides = ["preset=paper", "pretrain.local_epochs=1"]
     settings = resolve_settings(overrides, base_dir=Path.cwd()).phases["pretrain"]
     assert isinstance(settings, PretrainSettings)
@@ -44,6 +45,7 @@ def set_up(steps: int) -> tuple[PretrainSettings, OnlineNetwork, torch.Tensor]:
 
 
 def plain(steps: int, device: str, step_done: Callable[[], None]) -> None:
+    """Train as a typical research script would."""
     settings, online, images = set_up(steps)
     online.to(device)
     target = copy.deepcopy(online.encoder).requires_grad_(False)
@@ -71,6 +73,7 @@ def plain(steps: int, device: str, step_done: Callable[[], None]) -> None:
 
 
 def ours(steps: int, device: str, step_done: Callable[[], None]) -> None:
+    """Train through FedLTF's own loop and objective."""
     keep_freed_memory()
     settings, online, images = set_up(steps)
     hardware, generator = choose_hardware(device, "auto"), torch.Generator()

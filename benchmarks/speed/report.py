@@ -17,7 +17,7 @@ from fedltf_core.data.public.sample import read_sample
 
 
 def write_images(folder: Path) -> None:
-    """Four images at each site keep the run short."""
+    """Write sites/ and test/. Four images at each site keep the run short."""
     sample = read_sample()
     for split, rows in ((sample.train, 800), (sample.test, 2000)):
         for row, label in enumerate(split.labels[:rows].tolist()):

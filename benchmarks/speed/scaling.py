@@ -20,6 +20,7 @@ JOB = (
 
 
 def cache_state(cache: Path) -> list[tuple[int, int]]:
+    """Return the size and the time of change of each file of decoded images."""
     return [(file.stat().st_size, file.stat().st_mtime_ns) for file in cache.rglob("*.uint8")]
 
 

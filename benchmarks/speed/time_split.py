@@ -17,7 +17,8 @@ from fedltf_core.hardware import Hardware
 from fedltf_core.training.optimiser import Optimiser
 from server_app.runner import Runner
 
-_OWN_WORK = ("forward passes", "backward passes")
+_PASSES = ("forward passes", "backward passes")
+# The owner and the name of each timed function, and the part of the time that it counts as.
 _PARTS: list[tuple[Any, str, str]] = [
     (Hardware, "forward", "forward passes"),
     (torch.Tensor, "backward", "backward passes"),
@@ -56,7 +57,7 @@ def main() -> int:
     print(f"\n{machine()}\nThe phases took {total:.0f} s")
     for part, taken in {**in_phases, "the rest": total - sum(in_phases.values())}.items():
         print(f"{taken / total:6.1%} {part}")
-    share = sum(in_phases[part] for part in _OWN_WORK) / total
+    share = sum(in_phases[part] for part in _PASSES) / total
     return verdict({"at least 85% in forward and backward passes": share >= 0.85})
 
 
