@@ -62,6 +62,7 @@ class Runner:
         self._queries = Queries(self._federation, exchange, self._position.closed, recorder.warn)
 
     def run(self) -> None:
+        """Open the run at the sites, do the phases that are left, and close it."""
         self._open()
         phases, position = self._settings.phases.items(), self._position
         strategies = [STRATEGIES[phase.type](name, self._federation) for name, phase in phases]

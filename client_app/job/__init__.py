@@ -33,7 +33,7 @@ class Job:
     """One order at one site.
 
     Attributes:
-        node: None in a simulation.
+        node: A deployed site's own config; None in a simulation.
         models: The weights that came with the order.
         state: What the site keeps between rounds.
         min_images: The fewest images that a statistic may rest on.
@@ -106,7 +106,7 @@ class Job:
         With `cpu_rows`, `batch_loss` gets its row numbers on the CPU whatever the device.
         """
         settings = self.phase(PhaseSettings)
-        if settings.views:
+        if settings.views:  # Images pass through the backbone.
             on_device = not settings.max_batches and self.train_set.keep_on_device()
         else:
             on_device = True  # It trains on features, which are there already.

@@ -23,9 +23,11 @@ class ReceivedModels:
     hardware: Hardware
 
     def network(self, name: str = "network") -> Network:
+        """Return a whole network with the weights that were sent under this name."""
         return self.load(self.new_network, self.weights[name])
 
     def head(self, features: int) -> nn.Linear:
+        """Return the last layer that was sent, for that number of features."""
         return self.load(lambda: nn.Linear(features, len(self.spec.classes)), self.weights["head"])
 
     def load(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
@@ -35,6 +37,7 @@ class ReceivedModels:
         return module
 
     def new_network(self) -> Network:
+        """Build the run's architecture, for `load` to fill."""
         return Network(self.spec)
 
     def new_backbone(self) -> nn.Module:
@@ -51,6 +54,7 @@ class FrozenModels:
     data: SiteData
 
     def encoder(self) -> nn.Module:
+        """Return the backbone that the strategy's `frozen` names as `encoder`."""
         return self._module("encoder", self.received.new_backbone)
 
     def features(self, rows: Tensor | None = None) -> Tensor:

@@ -25,5 +25,6 @@ class SiteState:
         return state
 
     def save(self, state: Weights) -> None:
+        """Keep this round's state. Later orders name it only if this round's reply counts."""
         order = self.order
         self.folder.keep_state(order.phase, order.round, state, fallbacks=order.state_rounds)

@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from fedltf_core.settings.phases.base import UNWEIGHTED_AGGREGATORS
 from fedltf_core.settings.schema import AggregatorSettings
 from fedltf_core.wire.protocol import Models, Report, Statistics
 from fedltf_core.wire.weights import pack, parameter_masks
@@ -16,6 +15,8 @@ from server_app.rounds.round import Reports, Round
 from server_app.rounds.state import PhaseState
 from server_app.transport.exchange import SPOOL_PREFIX
 from server_app.transport.site_registry import Site
+
+_NEED_ONLY_THE_SUM = ("mean", "momentum", "adam")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Average:
 
     def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
         with self.scratch() as scratch:
-            returned = () if step.is_query else step.models
+            returned = () if step.read_only else step.models
             models = {name: self._aggregator(step, name, Path(scratch)) for name in returned}
             statistics = WeightedMean()
             for site, report in reports:
@@ -46,10 +47,11 @@ class Average:
 
     @property
     def use_of_models(self) -> Literal["summed", "per_site"]:
-        """A robust aggregator compares the sites' models; the others need only their sum."""
-        return "per_site" if self.aggregator.type in UNWEIGHTED_AGGREGATORS else "summed"
+        """Only the mean and the server optimisers are known to need no more than the sum."""
+        return "summed" if self.aggregator.type in _NEED_ONLY_THE_SUM else "per_site"
 
     def scratch(self) -> TemporaryDirectory[str]:
+        """Make a folder for one round. A resume removes any that a killed run left."""
         return TemporaryDirectory(prefix=SPOOL_PREFIX, dir=self.folder)
 
     def _aggregator(self, step: Round, model: str, scratch: Path) -> Aggregator:

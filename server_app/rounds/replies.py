@@ -26,8 +26,8 @@ def accepted_reports(
         sent: The arrays that went out, which those that come back must match.
         labelled_only: Whether the task counts only the images that have a label.
     """
-    models = {} if step.is_query else sent
-    encoded = step.models if half_precision and not step.is_query else {}
+    models = {} if step.read_only else sent
+    encoded = step.models if half_precision and not step.read_only else {}
     codecs = {name: Bf16DeltaCodec.of(module) for name, module in encoded.items()}
     for site, reply in replies:
         images = site.images(labelled_only=labelled_only)

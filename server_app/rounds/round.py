@@ -102,13 +102,15 @@ class Round:
     place_in_schedule: int | None = None
 
     @property
-    def is_query(self) -> bool:
+    def read_only(self) -> bool:
         """The sites only look at the models, and send none back."""
         return self.outputs.models == "none"
 
     def pack_models(self) -> ArrayRecord:
+        """Return the models' current weights, as they are sent."""
         return models_record({name: pack(module) for name, module in self.models.items()})
 
     def load_models(self, arrays: ArrayRecord) -> None:
+        """Overwrite the models, in place, with the reducer's result."""
         for name, weights in read_models(arrays).items():
             unpack(weights, self.models[name])

@@ -43,9 +43,11 @@ class PhaseState:
             self.site_rounds[site] = [*self.site_rounds.get(site, []), number][-KEPT_ROUNDS:]
 
     def take_over(self, handed: Handover) -> None:
+        """Start from what the phase before handed over."""
         self.values, self.inherited = copy.deepcopy(handed.state), handed.site_states
 
     def handover(self) -> Handover:
+        """Return what a following phase needs to continue this one."""
         latest = {site: (self._phase, rounds[-1]) for site, rounds in self.site_rounds.items()}
         return Handover(state=self.values, site_states=self.inherited | latest)
 

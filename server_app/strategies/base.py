@@ -27,9 +27,12 @@ from server_app.transport.site_registry import Site
 class PhaseStrategy(Strategy):
     """Plans a phase's rounds, and says which sites take part in each.
 
-    A subclass gives `plan_rounds`, and may replace the five methods after it. `aggregate_train`
-    needs one reply per message, in the order of the messages, as the runner gives them. A reply's
-    own word on who sent it is never used.
+    A subclass gives `plan_rounds`, and may replace `frozen`, `begin`, `eligible_sites`,
+    `choose_sites` and `sites_needed`.
+
+    Flower's `server_round` is a place in `rounds`, from 1, and so counts steps that do not train.
+    `aggregate_train` needs one reply per message, in the order of the messages, as the runner gives
+    them. A reply's own word on who sent it is never used.
 
     Attributes:
         state: Whatever is kept here survives a resume.
@@ -64,6 +67,7 @@ class PhaseStrategy(Strategy):
         """Act once before the first round, when the frozen inputs have been copied."""
 
     def eligible_sites(self) -> list[Site]:
+        """Return the sites that have enough images for this phase."""
         sites = self.federation.sites
         return [site for site in sites if site.can_train(labelled_only=self.needs_labels)]
 
@@ -78,7 +82,9 @@ class PhaseStrategy(Strategy):
         """Return how many of the sites that were asked must count."""
         if not self.asked:
             return 0
-        return quorum(self.federation.settings, len(self.asked), "" if step.is_query else self.name)
+        return quorum(
+            self.federation.settings, len(self.asked), "" if step.read_only else self.name
+        )
 
     @cached_property
     def rounds(self) -> list[Round]:

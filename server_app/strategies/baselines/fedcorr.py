@@ -58,7 +58,7 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
 
     def choose_sites(self, step: Round) -> list[Site]:
         sites = self.eligible_sites()
-        if step.is_query:
+        if step.read_only:
             noisy = self._noisy(step)
             return [site for site in sites if noisy.get(site.name)]
         finished, turn = divmod(step.number - 1, len(sites) + 1)
@@ -67,7 +67,7 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
 
     def sites_needed(self, step: Round) -> int:
         """The quorum is that of the whole pass, so a turn may be missed while it can be met."""
-        if step.is_query:
+        if step.read_only:
             return max(0, len(self.asked) - _spare_sites(self))
         return int(self.state.values["missed"] >= _spare_sites(self))
 
@@ -123,7 +123,7 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
         return clean or [min(sites, key=self._estimate)]
 
     def choose_sites(self, step: Round) -> list[Site]:
-        if not step.is_query:
+        if not step.read_only:
             return super().choose_sites(step)
         limit = self.settings.clean_up_to
         return [site for site in super().eligible_sites() if self._estimate(site) > limit]

@@ -48,7 +48,7 @@ class FedNoRoStrategy(SupervisedStrategy):
         return training and [detection, *training]
 
     def choose_sites(self, step: Round) -> list[Site]:
-        return self.eligible_sites() if step.is_query else super().choose_sites(step)
+        return self.eligible_sites() if step.read_only else super().choose_sites(step)
 
     def _detect_noisy_sites(self, step: Round, outcome: Outcome) -> None:
         losses = np.stack([reply["class_losses"] for reply in outcome.by_site.values()])
