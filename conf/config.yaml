@@ -17,6 +17,7 @@ runtime: inprocess
 output_dir: null
 config_dir: null
 tensorboard: false
+keep_better_phase: false
 
 report:
   draw: true

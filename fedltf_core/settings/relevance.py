@@ -93,6 +93,12 @@ def _requirement(key: str, settings: Settings) -> str | None:
     has_code = any(phase.code_name for phase in settings.phases.values())
     if key == "config_dir" and settings.method in choices("method") and not has_code:
         return "method= with the name of a file in its method/"
+    if (
+        key == "keep_better_phase"
+        and settings.keep_better_phase
+        and len(settings.classifier_phases) < 2
+    ):
+        return "two phases that train a classifier, such as a probe and finetune.rounds above 0"
     if key == "report.tsne_images" and not settings.report.draw:
         return "report.draw=true"
     if block == "ray" and settings.runtime != "ray":

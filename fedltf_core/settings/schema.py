@@ -161,7 +161,8 @@ class Settings(Block):
     """One run, resolved: paths are absolute, and `phases` is in running order.
 
     `overrides` are those that began it. `named` has the keys that the user gave.
-    The others may be changed to suit the data.
+    The others may be changed to suit the data. `keep_better_phase` hands over an earlier phase's
+    model if the last one's is clearly worse on held-out labels.
     """
 
     preset: str
@@ -184,6 +185,7 @@ class Settings(Block):
     config_dir: Path | None = None
     report: ReportSettings = ReportSettings()
     tensorboard: bool = False
+    keep_better_phase: bool = False
     overrides: tuple[str, ...] | None = None
     named: tuple[str, ...] = ()
     resumed: bool = False
@@ -191,6 +193,11 @@ class Settings(Block):
     @property
     def sites_bring_data(self) -> bool:
         return self.runtime == "deploy" and self.data.type == "sites"
+
+    @property
+    def classifier_phases(self) -> list[str]:
+        """The names of the phases that train a classifier, leaving out those with no rounds."""
+        return [n for n, phase in self.phases.items() if phase.rounds and not phase.self_supervised]
 
     @property
     def round_timeout(self) -> float | None:

@@ -23,6 +23,7 @@ from server_app.records.run_lock import holder_of, holding, refuse_held_folder
 from server_app.records.summary import Summary
 from server_app.transport.exchange import SPOOL_PREFIX
 
+CONFIG_VERSION = 2  # A key that version 1 lacks has, in the schema, the value that it then had.
 _CONFIG, _METRICS, _SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 _ENTRIES = (_SUMMARY, _CONFIG, _METRICS, MODEL_FILE, "checkpoints", "sites")
 
@@ -79,7 +80,7 @@ class RunFolder:
         file = self.path / _CONFIG
         try:
             written = yaml.safe_load(file.read_bytes())
-            if written.pop("format_version") > FORMAT_VERSION:
+            if written.pop("format_version") > CONFIG_VERSION:
                 raise DataError(f"{file} is from a later FedLTF. Upgrade FedLTF.")
             return Settings.from_written(written)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -160,5 +161,5 @@ def _refuse_earlier_run(path: Path) -> None:
 
 
 def settings_yaml(settings: Settings) -> str:
-    content = {"format_version": FORMAT_VERSION, **settings.as_written()}
+    content = {"format_version": CONFIG_VERSION, **settings.as_written()}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -50,7 +50,7 @@ def test_the_run_folder_is_complete(finished):
     assert (site["name"], site["images"], site["noise_rate"]) == ("site-00", 60, 0.5)
     assert 0 < site["estimated_noise_rate"] < 1
     config = yaml.safe_load((folder / "config.yaml").read_text())
-    assert (config["format_version"], config["probe"]["rounds"]) == (1, 2)
+    assert (config["format_version"], config["probe"]["rounds"]) == (2, 2)
 
 
 def test_the_headline_is_the_last_round_and_the_best_is_apart(finished):

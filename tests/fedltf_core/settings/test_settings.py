@@ -228,3 +228,11 @@ def test_the_plan_totals_the_local_epochs_and_owns_up_to_what_a_method_is_told()
     )
     text = phases_text(settings_for("preset=paper", "method=coteaching"))
     assert "Total local epochs: 500.\ncoteaching is told the noise rate" in text
+
+
+def test_keeping_the_better_phase_needs_two_phases_that_classify():
+    assert not settings_for().keep_better_phase
+    assert settings_for("method=fedltf_plus", "keep_better_phase=true").keep_better_phase
+    for one_phase in ("method=fedavg", "method=fedltf_stage2", "finetune.rounds=0"):
+        with pytest.raises(SettingsError, match="two phases that train a classifier"):
+            settings_for(one_phase, "keep_better_phase=true")
