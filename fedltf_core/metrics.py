@@ -1,5 +1,6 @@
 """How predictions compare with labels, in counts that can be added up over sites."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+CONFIDENCE_BINS = 50
+
+Interval = tuple[float, float]
+
+_Z = 1.96  # The normal quantile of a 95% interval.
+_WEAK_BELOW = 0.5  # Of the other classes' mean recall.
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,44 @@ class ClassCounts:
             else None
         )
 
+    @property
+    def images(self) -> int:
+        return int(self.counts[0].sum())
+
+    @property
+    def interval(self) -> Interval | None:
+        """The accuracy's 95% interval, in percent."""
+        return wilson_interval(self.counts[2].sum(), self.images) if self.images else None
+
+    @property
+    def balanced_interval(self) -> Interval | None:
+        """The balanced accuracy's 95% interval, in percent.
+
+        The recalls' Wilson intervals are combined by the method of variance estimates recovery
+        (Zou and Donner, 2008), which stays sound for a class with few images.
+        """
+        labelled, _, correct = self.counts[:, self.counts[0] > 0]
+        if not len(labelled):
+            return None
+        recalls = 100 * correct / labelled
+        bounds = np.array(list(map(wilson_interval, correct, labelled)))
+        below, above = np.linalg.norm(bounds - recalls[:, None], axis=0) / len(recalls)
+        return round(float(recalls.mean() - below), 2), round(float(recalls.mean() + above), 2)
+
+    @property
+    def weak_classes(self) -> list[int]:
+        """The classes with under half the others' mean recall, where that gap is not chance."""
+        labelled, _, correct = self.counts
+        present = np.flatnonzero(labelled > 0)
+        recalls = 100 * correct[present] / labelled[present]
+        others = (recalls.sum() - recalls) / max(1, len(present) - 1)
+        return [
+            int(number)
+            for number, recall, usual in zip(present, recalls, others, strict=True)
+            if recall < _WEAK_BELOW * usual
+            and wilson_interval(correct[number], labelled[number])[1] < usual
+        ]
+
     def per_class(self) -> list[dict[str, float | None]]:
         """Return each class's images, its recall (under "accuracy") and precision in percent."""
 
@@ -69,3 +115,41 @@ class ClassCounts:
     def never_predicted(self) -> list[int]:
         labelled, predicted, _ = self.counts
         return [int(number) for number in np.flatnonzero((labelled > 0) & (predicted == 0))]
+
+
+def wilson_interval(correct: float, images: float) -> Interval:
+    """Return the 95% score interval of a proportion (Wilson, 1927), in percent."""
+    correct = min(max(correct, 0), images)
+    centre = (correct + _Z**2 / 2) / (images + _Z**2)
+    reach = _Z * math.sqrt(correct * (images - correct) / images + _Z**2 / 4) / (images + _Z**2)
+    return round(float(100 * max(centre - reach, 0)), 2), round(float(100 * (centre + reach)), 2)
+
+
+def clearly_above(
+    first: float, first_interval: Interval, second: float, second_interval: Interval
+) -> bool:
+    """Say whether the first score is above the second by more than chance (Newcombe, 1998).
+
+    The scores are taken for independent. On the same images that errs towards "no".
+    """
+    return first - second > math.hypot(first - first_interval[0], second_interval[1] - second)
+
+
+def confidence_histogram(
+    logits: Tensor, labels: Tensor, min_images: int = 1
+) -> NDArray[np.float64]:
+    """Count the images, and those predicted right, by confidence; shape (2, CONFIDENCE_BINS).
+
+    Bin b holds the confidences from b / CONFIDENCE_BINS. One with fewer than `min_images` is merged
+    into the next lower bin that has any, and a remainder at the low end is left out.
+    """
+    confidence, predicted = logits.nan_to_num().softmax(dim=1).max(dim=1)
+    bins = (confidence * CONFIDENCE_BINS).long().clamp(max=CONFIDENCE_BINS - 1)
+    rows = [each.bincount(minlength=CONFIDENCE_BINS) for each in (bins, bins[predicted == labels])]
+    counts, merged = torch.stack(rows).double().numpy(), np.zeros((2, CONFIDENCE_BINS))
+    pool = np.zeros(2)
+    for number in reversed(range(CONFIDENCE_BINS)):
+        pool += counts[:, number]
+        if pool[0] >= min_images:
+            merged[:, number], pool = pool, np.zeros(2)
+    return merged

@@ -23,7 +23,7 @@ def prepare_sites(plan: Plan, queries: Queries) -> dict[str, Report]:
         "preparing its data",
         plan.settings.federation.prepare_timeout,
         {"sizes": (3,), "per_class": (len(plan.model.classes),), "min_images": ()},
-        options=PrepareOptions(server_device=plan.hardware.device.type),
+        options=lambda _: PrepareOptions(server_device=plan.hardware.device.type),
     )
     answers = queries.ask(query, queries.federation.sites)
     if changed := {name: answers.failures[name] for name in answers.changed_data}:

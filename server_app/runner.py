@@ -9,12 +9,13 @@ from pydantic import JsonValue
 from torch import nn
 
 from fedltf_core.errors import RunError
-from fedltf_core.events import Event, emit
-from fedltf_core.wire.options import CloseOptions
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import digest, pack, unpack
+from server_app.assessment import Assessment
+from server_app.closing import close_sites
 from server_app.enrolment import enrol, prepare_sites
 from server_app.evaluation.evaluator import Evaluator
+from server_app.evaluation.site_scores import SiteScores
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import ReusedStage1
 from server_app.records.checkpoints import Checkpoint, Position, Record
@@ -28,7 +29,7 @@ from server_app.strategies import STRATEGIES
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import Exchange, FrozenInputs
 from server_app.transport.federation import Federation
-from server_app.transport.queries import Queries, Query
+from server_app.transport.queries import Queries
 from server_app.transport.quorum import by_cause
 from server_app.transport.site_registry import Site, SiteRegistry
 
@@ -60,6 +61,8 @@ class Runner:
         network = plan.hardware.place(plan.network)
         self._federation = Federation(plan.settings, plan.model, network, sites, registry, run_id)
         self._queries = Queries(self._federation, exchange, self._position.closed, recorder.warn)
+        site_scores = SiteScores(self._queries, recorder, evaluator)
+        self._assessment = Assessment(site_scores, self._position.agreements)
 
     def run(self) -> None:
         """Open the run at the sites, do the phases that are left, and close it."""
@@ -75,7 +78,7 @@ class Runner:
             wanted = any(later.continues for later in strategies[position.phase :][:1])
             position.handed = strategy.state.handover() if wanted else Handover()
             if position.phase == len(strategies):
-                self._evaluator.warn_of_neglected_classes()
+                self._assessment.conclude()
                 self._save_checkpoint({}, {})
         self._close()
 
@@ -123,11 +126,7 @@ class Runner:
             if step.trains:
                 progress.announce(round_line(step.title, outcome.metrics, phase.test_accuracy))
         self._recorder.folder.save_phase(strategy.name, network, self._plan.model)
-        if strategy.classifies:
-            self._evaluator.score(network, phase)
-            self._score_holdout(phase)
-        else:
-            self._evaluator.score_features(network, phase)
+        self._assessment.after_phase(strategy, phase)
         phase.seconds = round(time.monotonic() - began, 2)
 
     def _begin_phase(self, strategy: PhaseStrategy) -> FrozenInputs:
@@ -205,44 +204,13 @@ class Runner:
             Checkpoint(record, {**arrays, "network": pack(federation.network)})
         )
 
-    def _score_holdout(self, phase: PhaseSummary) -> None:
-        holding = {site.name for site in self._summary.sites if site.held_out}
-        if sites := [site for site in self._federation.sites if site.name in holding]:
-            query = Query(
-                "holdout",
-                "scoring its held-out images",
-                self._settings.round_timeout,
-                {"agreement": (3, len(self._plan.model.classes))},
-                with_model=True,
-            )
-            answers = self._queries.ask(query, sites)
-            self._queries.require_quorum(answers)
-            self._evaluator.add_holdout(answers.reports, phase)
-
     def _close(self) -> None:
-        """Save the model, and have every site take it and list its suspects."""
-        federation, closed = self._federation, self._position.closed
-        self._recorder.folder.save_result(federation.network, federation.model)
-        emit(Event("tick", "Listing suspect labels", 1.0))
-        query = Query(
-            "close",
-            "taking the model and listing its suspects",
-            self._settings.federation.prepare_timeout,
-            {"noise_rate": ()},
-            with_model=True,
-            options=CloseOptions(trained_on=sum(site.labelled for site in federation.sites)),
-        )
-        # This is a site's last chance of the model, so even one that is not needed is awaited.
-        remaining = [site.name for site in federation.sites if site.name not in closed]
-        federation.registry.await_sites(remaining, len(remaining))
-        answers = self._queries.ask(query, federation.sites)
-        for site in (each for each in self._summary.sites if each.name in answers.reports):
-            rate = float(answers.reports[site.name].statistics["noise_rate"])
-            site.estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
+        self._recorder.folder.save_result(self._federation.network, self._federation.model)
+        answers = close_sites(self._assessment.sites)
         try:
             self._queries.require_quorum(answers)
         except RunError:
             # The others may now correct their labels, which must not stand in a resume's way.
-            closed += answers.reports
+            self._position.closed.extend(answers.reports)
             self._save_checkpoint({}, {})
             raise

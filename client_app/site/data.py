@@ -60,6 +60,11 @@ class SiteData:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def held_out_rows(self) -> Tensor:
+        """Return the rows that are held out and have a label."""
+        rows = torch.arange(self.trainable, len(self))
+        return rows[self.labels[rows] >= 0]
+
     def subset(self, rows: Tensor) -> Pixels:
         """Return those rows' images without reading them yet."""
         return Selection(self.pixels, rows.numpy())

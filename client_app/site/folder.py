@@ -25,6 +25,8 @@ class SiteFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.manifest = root / "state" / "manifest.json"
+        # Not among the working files: a run that is stopped while it closes reports again.
+        self.alone = root / "alone.safetensors"
 
     def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
         """Return the tensors kept under a key that names all they derive from."""

@@ -12,12 +12,12 @@ from client_app.tasks import (
     close,
     corrected,
     finetune,
-    holdout,
     plugin,
     prepare,
     pretrain,
     probe,
     ridge,
+    scoring,
     supervised,
 )
 from client_app.tasks.baselines import coteaching, fedcorr, feddual, fedlsr, fednoro
@@ -50,6 +50,8 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "fednoro_train": fednoro.train_with_distillation,
     "feddual": feddual.feddual,
     "own": plugin.run_plugin,
-    "holdout": holdout.score_holdout,
+    "holdout": scoring.score_holdout,
+    "training_agreement": scoring.score_training_sample,
+    "alone": scoring.train_alone,
     "close": close.close,
 }

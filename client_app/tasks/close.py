@@ -1,24 +1,35 @@
 """The task that closes every run."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import torch
 
 from client_app.job import Job
 from client_app.site.probe_estimate import ProbeEstimate
+from client_app.site.report import write_site_report
+from client_app.tasks.scoring import shared_logits
+from fedltf_core.errors import DataError
 from fedltf_core.label_noise.suspects.ranking import (
     LabelScores,
     score_labels,
     scores_from_probs,
     scoring_features,
 )
+from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import build_uninitialised
+from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import MODEL_FILE, save_model
-from fedltf_core.storage.suspects import suspects_of, write_suspects
-from fedltf_core.wire.options import CloseOptions
+from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
+from fedltf_core.wire.options import CloseOptions, Comparison
 from fedltf_core.wire.protocol import Report
 
 
 def close(job: Job) -> Report:
-    """Leave the site its suspects and the model. Only a noise rate goes back; -1 if unknown."""
+    """Leave the site the model, its suspects and its report.
+
+    Only the estimated share of wrong labels goes back, as a rate and a range; -1 if unknown.
+    """
     data, spec = job.data, job.order.model
     if job.node:
         network = build_uninitialised(job.models.new_network)
@@ -28,10 +39,38 @@ def close(job: Job) -> Report:
     scores = _label_scores(job)
     suspects = suspects_of(scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes)
     write_suspects(job.folder.root / "suspects.csv", suspects, data.pixels, owner=job.order.site)
-    rate = scores.noise_rate if data.labelled >= job.min_images else None
-    report = job.report({}, noise_rate=-1 if rate is None else rate)
+    _write_report(job, suspects, scores)
+    may_tell = data.labelled >= job.min_images
+    report = job.report(
+        {},
+        noise_rate=scores.noise_rate if may_tell and scores.noise_rate is not None else -1,
+        noise_range=scores.noise_range if may_tell and scores.noise_range else (-1, -1),
+    )
     job.folder.clear_working_files()
     return report
+
+
+def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) -> None:
+    rows, classes = job.data.held_out_rows(), job.order.model.classes
+    labels, predicted = job.data.labels[rows], shared_logits(job, rows).argmax(dim=1)
+    held_out = ClassCounts.from_predictions(predicted, labels, len(classes))
+    tested = comparison = job.options(CloseOptions).comparison
+    if not tested and held_out.accuracy is not None:
+        with suppress(DataError):  # The site fitted no probe of its own.
+            alone = 100 * (read_tensors(job.folder.alone)[0]["predicted"] == labels).double().mean()
+            comparison = Comparison(
+                images=len(rows), alone=float(alone), federated=held_out.accuracy
+            )
+    write_site_report(
+        job.folder.root,
+        job.order.site,
+        classes,
+        suspects=suspects,
+        noise_range=scores.noise_range,
+        held_out=held_out,
+        comparison=comparison,
+        on_test_set=tested is not None,
+    )
 
 
 def _label_scores(job: Job) -> LabelScores:

@@ -18,10 +18,10 @@ from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit, format_duration, format_table, listening
 from fedltf_core.models.pretrained.fetch import is_cached
 from fedltf_core.storage.files import write_json, write_text
+from fedltf_core.storage.page import REPORT_FILE, percent
 from server_app.planning.reuse import finished_stage1
 from server_app.records.run_folder import refuse_used_folder
 from server_app.records.run_lock import holding
-from server_app.report.page import REPORT_FILE, percent
 
 _SWEEP_FILE = "sweep.json"
 

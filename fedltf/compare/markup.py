@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fedltf_core.events import printable
 from fedltf_core.storage.files import FORMAT_VERSION
-from server_app.report.page import Table
+from fedltf_core.storage.page import Table
 
 # An underscore inside a word means nothing in Markdown, and every method's name has some.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")

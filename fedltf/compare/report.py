@@ -14,18 +14,11 @@ from fedltf.compare.results import (
     table_notes,
     tables,
 )
+from fedltf_core.storage.page import Chart, Section, Table, percent, write_page
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
 from server_app.report import curves, maps
-from server_app.report.canvas import (
-    Chart,
-    drawing,
-    legend_below,
-    legend_height,
-    series_style,
-    short_label,
-)
-from server_app.report.page import Section, Table, percent, write_page
+from server_app.report.canvas import drawing, legend_below, legend_height, series_style, short_label
 
 _CONDITION_KEYS = ("data", "partition", "noise")
 _LONGEST_NAME = 44

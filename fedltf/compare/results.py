@@ -7,9 +7,9 @@ from typing import Self
 
 from fedltf.compare.grid import Sweep
 from fedltf.compare.runs import Run
+from fedltf_core.storage.page import Table
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 from server_app.records.narration import told_text
-from server_app.report.page import Table
 
 _NOT_COMPARABLE = "†"
 

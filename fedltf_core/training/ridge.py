@@ -135,7 +135,7 @@ class RidgeFit(nn.Module):
             leverages.append(weight * ((along * along) @ shrinking + 1 / self.images))
             scores = (along @ solutions).unflatten(1, (len(strengths), -1)) + self.label_mean
             held_out = leave_one_out(scores, given[:, None], leverages[-1])
-            agreement += _soft_agreement(held_out, given).sum(dim=0)
+            agreement += soft_agreement(held_out, given).sum(dim=0)
         return torch.cat(leverages), agreement
 
 
@@ -148,7 +148,7 @@ def leave_one_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
     return (scores - leverage * one_hot(labels, scores.shape[-1])) / (1 - leverage)
 
 
-def _soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
+def soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
     """Count agreement smoothly. Squared error would favour timid scores, not right ones."""
     centred = scores - scores.mean(dim=2, keepdim=True)
     centred /= centred.square().mean(dim=2, keepdim=True).sqrt().clamp_min(1e-12)

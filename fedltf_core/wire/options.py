@@ -11,6 +11,14 @@ class TaskOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class Comparison(BaseModel):
+    """The accuracies of a site's own fit and of the shared model, in percent of `images`."""
+
+    images: int
+    alone: float
+    federated: float
+
+
 class PrepareOptions(TaskOptions):
     """`server_device` is a kind of device, such as cuda."""
 
@@ -19,10 +27,36 @@ class PrepareOptions(TaskOptions):
 
 
 class CloseOptions(TaskOptions):
-    """`trained_on` counts the labelled images of the whole federation."""
+    """What a site needs for its suspects and its report.
+
+    Attributes:
+        trained_on: The labelled images of the whole federation.
+        comparison: The site's two scores, if the server had a test set to measure them on.
+    """
 
     kind: Literal["close"] = "close"
     trained_on: int
+    comparison: Comparison | None = None
+
+
+class AloneOptions(TaskOptions):
+    """With `send_layer`, the fitted layer is reported. Only a simulated site does that."""
+
+    kind: Literal["alone"] = "alone"
+    send_layer: bool
+
+
+class AgreementOptions(TaskOptions):
+    """How to score the model against the labels that it was trained on.
+
+    Attributes:
+        share: Of the site's labelled images, to be sampled.
+        leave_one_out: Take the ridge probe's held-out predictions, and not the fitted ones.
+    """
+
+    kind: Literal["agreement"] = "agreement"
+    share: Annotated[float, Field(gt=0, le=1)]
+    leave_one_out: bool
 
 
 class ProbeOptions(TaskOptions):
@@ -73,6 +107,8 @@ class FedNoRoOptions(TaskOptions):
 AnyOptions = Annotated[
     PrepareOptions
     | CloseOptions
+    | AloneOptions
+    | AgreementOptions
     | ProbeOptions
     | CrossValidationOptions
     | LeaveOneOutOptions

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from fedltf_core.data.dataset import NO_LABEL, Split
@@ -40,29 +40,29 @@ class Scorer:
     """Scores one set of images. Every score is None if it is empty."""
 
     def __init__(self, split: Split, device: torch.device) -> None:
-        self._images, self._labels = split.images, torch.tensor(split.labels)
+        self._images, self.labels = split.images, torch.tensor(split.labels)
         self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
         self._features_of: tuple[str, Tensor] | None = None
 
     def class_counts(self, network: Network) -> ClassCounts | None:
         if (predicted := self.predicted(network)) is None:
             return None
-        return ClassCounts.from_predictions(predicted, self._labels, network.head.out_features)
+        return ClassCounts.from_predictions(predicted, self.labels, network.head.out_features)
 
     def predicted(self, network: Network) -> Tensor | None:
         """Return each image's predicted class, shape (images,)."""
-        return self._logits(network).argmax(dim=1) if len(self._labels) else None
+        return self.logits(network).argmax(dim=1) if len(self.labels) else None
 
     def loss(self, network: Network) -> float | None:
         """Return the mean cross-entropy; None if it is not finite."""
-        if not len(self._labels):
+        if not len(self.labels):
             return None
-        loss = cross_entropy(self._logits(network), self._labels).item()
+        loss = cross_entropy(self.logits(network), self.labels).item()
         return round(loss, 4) if math.isfinite(loss) else None
 
     def neighbour_accuracy(self, network: Network) -> float | None:
         """Score features that have no classifier: each test image's neighbours vote."""
-        neighbours = min(_NEIGHBOURS, len(self._labels) - 1)
+        neighbours = min(_NEIGHBOURS, len(self.labels) - 1)
         if neighbours < 1:
             return None
         directions = normalize(self._features(network), dim=1)
@@ -70,15 +70,16 @@ class Scorer:
         for rows in torch.arange(len(directions)).split(1024):
             similarity = directions[rows] @ directions.T
             similarity[torch.arange(len(rows)), rows] = -torch.inf
-            nearest = self._labels[similarity.topk(neighbours).indices]
+            nearest = self.labels[similarity.topk(neighbours).indices]
             votes.append(one_hot(nearest).sum(dim=1).argmax(dim=1))
         return ClassCounts.from_predictions(
-            torch.cat(votes), self._labels, network.head.out_features
+            torch.cat(votes), self.labels, network.head.out_features
         ).accuracy
 
     @torch.no_grad()
-    def _logits(self, network: Network) -> Tensor:
-        logits: Tensor = network.head(self._features(network).to(self._hardware.device))
+    def logits(self, network: Network, head: nn.Linear | None = None) -> Tensor:
+        """Return shape (images, classes), on the CPU. `head` stands in for the network's own."""
+        logits: Tensor = (head or network.head)(self._features(network).to(self._hardware.device))
         return logits.cpu()
 
     def _features(self, network: Network) -> Tensor:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, JsonValue
@@ -20,6 +21,9 @@ from server_app.transport.site_registry import Site
 _NAME = re.compile(r"round-(\d+)\.safetensors")
 
 
+Agreements = dict[Literal["held-out", "training"], dict[str, list[list[float]]]]
+
+
 class Position(BaseModel):
     """Where a run stands.
 
@@ -31,6 +35,7 @@ class Position(BaseModel):
         strategy: What the phase's strategy remembers, apart from arrays.
         handed: What it took on from the phase before.
         closed: The sites that have taken the final model, and are not asked again.
+        agreements: By kind of given labels and then by phase, that phase's `ClassCounts.counts`.
     """
 
     number: int = 0
@@ -40,6 +45,7 @@ class Position(BaseModel):
     strategy: dict[str, JsonValue] = {}
     handed: Handover = Handover()
     closed: list[str] = []
+    agreements: Agreements = {}
 
 
 class Record(BaseModel):

@@ -23,12 +23,14 @@ class Diagnostics(JsonFile):
     Attributes:
         given_counts, true_counts: Each site's images by class.
         holdout: `ClassCounts.counts` of the held-out images.
+        confidences: `confidence_histogram` of the images behind the headline figure.
         measured: The fields after this one are filled in, as far as the data allows.
         confusion: The test images by true class (rows) and predicted class (columns).
     """
 
     given_counts: dict[str, list[int]] = {}
     holdout: list[list[float]] = []
+    confidences: list[list[float]] = []
     measured: bool = False
     true_counts: dict[str, list[int]] = {}
     confusion: list[list[int]] = []

@@ -7,7 +7,11 @@ from fedltf_core.events import format_duration, format_table
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
+from fedltf_core.storage.page import interval_text
+from server_app.records.findings import chance_text, gain_text, leak_text, noise_estimate_text
 from server_app.records.summary import PhaseSummary, SiteSummary, Summary
+
+_MOST_CLASSES_LISTED = 20
 
 
 def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
@@ -52,6 +56,7 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     lines = ["", format_table(header, rows)]
     if any(phase.neighbour_accuracy is not None for phase in summary.phases):
         lines.append("* No classifier yet: a vote of each test image's nearest test images.")
+    lines += _class_table(summary)
     lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
     if len(summary.warnings) > 5:
         lines.append(f"{len(summary.warnings) - 5} more warnings are in summary.json.")
@@ -63,36 +68,55 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
             format_names([site.name for site in summary.sites if site.judged_noisy]) or "no site"
         )
         lines.append(f"{summary.method} took {noisy} for noisy.")
-    lines += ["", _result(summary), f"Model    {folder / MODEL_FILE}"]
-    if judged := [site for site in summary.sites if site.estimated_noise_rate is not None]:
-        wrong = sum(site.images * (site.estimated_noise_rate or 0) for site in judged)
-        where = (
-            "in each site's work folder"
-            if deployed
-            else f"{folder / 'sites' / '<site>' / 'suspects.html'} and .csv"
-        )
-        lines.append(
-            f"Suspects {where}; about "
-            f"{wrong / sum(site.images for site in judged):.0%} of the labels look wrong"
-        )
+    lines += ["", *_result(summary), f"Model    {folder / MODEL_FILE}"]
+    if estimate := noise_estimate_text(summary.sites):
+        suspects = f"{folder / 'sites' / '<site>' / 'suspects.html'} and .csv"
+        where = "in each site's work folder" if deployed else suspects
+        lines.append(f"Suspects {where}; {estimate}")
+    if gain := gain_text(summary.sites):
+        lines.append(f"Sites    {gain} Each has a report.html of its own, beside its suspects.")
     if (folder / "report.html").is_file():
         lines.append(f"Report   {folder / 'report.html'}")
     lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")
     return "\n".join(lines)
 
 
-def _result(summary: Summary) -> str:
+def _result(summary: Summary) -> list[str]:
     after = f"after {format_duration(summary.seconds)}"
-    if summary.test_accuracy is not None:
-        balanced = _percent(summary.balanced_accuracy)
-        return f"Test accuracy {summary.test_accuracy:.2f}% (balanced {balanced}) {after}."
-    if summary.holdout_agreement is None:
-        return f"Finished {after}. No image was held out, so there is no score; name a data.test."
-    return (
-        f"Holdout agreement {summary.holdout_agreement:.2f}% "
-        f"(balanced {_percent(summary.balanced_holdout_agreement)}) {after}.\n"
-        "That is agreement with labels that may be wrong. For an accuracy, name a data.test."
-    )
+    if summary.headline is None:
+        return [f"Finished {after}. No image was held out, so there is no score; name a data.test."]
+    tested = summary.test_accuracy is not None
+    lines = [
+        f"{'Test accuracy' if tested else 'Holdout agreement'} {summary.headline:.2f}% "
+        f"(balanced {_percent(summary.balanced_headline)}) {after}."
+    ]
+    if summary.interval:
+        lines.append(
+            f"On {summary.scored_images:,} images, the 95% interval is "
+            f"{interval_text(summary.interval)} "
+            f"(balanced {interval_text(summary.balanced_interval)})."
+        )
+    if not tested:
+        lines.append(
+            "That is agreement with labels that may be wrong. For an accuracy, name a data.test."
+        )
+    if summary.regression and summary.regression.handed_over:
+        lines.append(f"The result is the model of {summary.regression.better_phase}.")
+    return [*lines, *filter(None, [leak_text(summary), chance_text(summary)])]
+
+
+def _class_table(summary: Summary) -> list[str]:
+    classes = summary.per_class or []
+    rest = len(classes) - _MOST_CLASSES_LISTED
+    if rest > 0:
+        classes = sorted(classes, key=lambda each: (each.recall is None, each.recall))[:-rest]
+    rows = [
+        [each.name, f"{each.images:,}", _percent(each.recall), interval_text(each.interval) or "-"]
+        for each in classes
+    ]
+    table = format_table(["Class", "Images", "Recall", "95% interval"], rows)
+    more = [f"Those are the weakest; summary.json has {rest:,} more."] if rest > 0 else []
+    return ["", table, *more] if rows else []
 
 
 def _percent(value: float | None) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedltf_core import __version__
+from fedltf_core.metrics import ClassCounts, Interval, wilson_interval
 
 
 class SiteSummary(BaseModel):
@@ -16,8 +17,11 @@ class SiteSummary(BaseModel):
     held_out: int = 0
     noise_rate: float | None = None
     estimated_noise_rate: float | None = None
+    estimated_noise_range: Interval | None = None
     judged_noisy: bool | None = None
     holdout_agreement: float | None = None
+    alone: float | None = None
+    federated: float | None = None
     rounds_missed: int = 0
 
     @property
@@ -30,7 +34,7 @@ class SiteSummary(BaseModel):
 
 
 class PhaseSummary(BaseModel):
-    """One phase so far. docs/interface.md explains the fields of all three classes."""
+    """One phase so far. docs/interface.md explains the fields of these classes."""
 
     name: str
     rounds: int = 0
@@ -53,6 +57,42 @@ class PhaseSummary(BaseModel):
             self.best_test_accuracy, self.best_round = accuracy, self.rounds
 
 
+class ClassSummary(BaseModel):
+    """One class among the images that the headline figure was measured on."""
+
+    name: str
+    images: int
+    recall: float | None
+    interval: Interval | None
+
+
+class LeakSummary(BaseModel):
+    """How many test images have a near-duplicate in training, and the score on the others."""
+
+    images: int
+    test_accuracy_without: float | None
+    interval_without: Interval | None
+
+
+class Regression(BaseModel):
+    """The last phase made the model clearly worse than the earlier `better_phase` had left it.
+
+    Attributes:
+        labels: Which given labels show it.
+        agreement, better_agreement: The two models' scores on those.
+        balanced: Whether those scores count each class alike.
+        handed_over: Whether the run's result is the better phase's model.
+    """
+
+    phase: str
+    better_phase: str
+    labels: Literal["held-out", "training"]
+    agreement: float
+    better_agreement: float
+    balanced: bool
+    handed_over: bool = False
+
+
 class Summary(BaseModel):
     status: Literal["running", "completed", "failed", "interrupted"] = "running"
     method: str
@@ -61,6 +101,12 @@ class Summary(BaseModel):
     balanced_accuracy: float | None = None
     holdout_agreement: float | None = None
     balanced_holdout_agreement: float | None = None
+    interval: Interval | None = None
+    balanced_interval: Interval | None = None
+    per_class: list[ClassSummary] | None = None
+    weak_classes: list[str] = []
+    leaks: LeakSummary | None = None
+    regression: Regression | None = None
     seconds: float = 0.0
     phases: list[PhaseSummary] = []
     sites: list[SiteSummary]
@@ -71,6 +117,36 @@ class Summary(BaseModel):
     report_error: str | None = None
     hardware: str
     fedltf_version: str = __version__
+
+    @property
+    def headline(self) -> float | None:
+        """The test accuracy or, without a test set, the agreement with the held-out labels."""
+        return self.holdout_agreement if self.test_accuracy is None else self.test_accuracy
+
+    @property
+    def balanced_headline(self) -> float | None:
+        tested = self.test_accuracy is not None
+        return self.balanced_accuracy if tested else self.balanced_holdout_agreement
+
+    @property
+    def scored_images(self) -> int:
+        return sum(each.images for each in self.per_class or ())
+
+    def describe_headline(self, counts: ClassCounts) -> None:
+        """Note the intervals and each class's recall, from the counts behind the headline."""
+        self.interval, self.balanced_interval = counts.interval, counts.balanced_interval
+        self.weak_classes = [self.classes[number] for number in counts.weak_classes]
+        self.per_class = [
+            ClassSummary(
+                name=name,
+                images=int(images),
+                recall=round(100 * correct / images, 2) if images else None,
+                interval=wilson_interval(correct, images) if images else None,
+            )
+            for name, (images, _, correct) in zip(
+                self.classes, counts.counts.T.tolist(), strict=True
+            )
+        ]
 
     def count_images(self, phase: PhaseSummary, counted: int, asked: int) -> None:
         """Add a round's images to the phase, and update the run's `counted_share`."""

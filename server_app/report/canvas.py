@@ -4,7 +4,6 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
@@ -12,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedltf_core.events import printable
+from fedltf_core.storage.page import Chart
 
 # Okabe and Ito's palette without the yellow, which vanishes on paper; then three more.
 COLOURS = (
@@ -32,16 +32,6 @@ _STYLE: dict[Any, Any] = {
     "lines.markersize": 4,
     "savefig.dpi": 200,
 }
-
-
-@dataclass
-class Chart:
-    """`name` is the stem of its file. `svg` is set when the drawing is done."""
-
-    name: str
-    title: str
-    caption: str = ""
-    svg: str = ""
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from fedltf_core.storage.page import Chart
 from server_app.records.summary import Summary
-from server_app.report.canvas import Chart, drawing, legend_below, series_style, short_label
+from server_app.report.canvas import drawing, legend_below, series_style, short_label
 
 Lines = Sequence[Mapping[str, Any]]  # Those of metrics.jsonl, one for each round.
 

@@ -7,15 +7,9 @@ import numpy as np
 from matplotlib.axis import Axis
 from numpy.typing import NDArray
 
+from fedltf_core.storage.page import Chart
 from server_app.records.diagnostics import Diagnostics, Embedding
-from server_app.report.canvas import (
-    Chart,
-    drawing,
-    legend_below,
-    legend_height,
-    series_style,
-    short_label,
-)
+from server_app.report.canvas import drawing, legend_below, legend_height, series_style, short_label
 
 _MAX_TICKS, _MAX_IN_LEGEND, _MAX_NUMBERED = 20, 20, 10
 _MAX_VECTOR_CELLS = 1000

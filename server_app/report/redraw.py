@@ -4,10 +4,10 @@ from fedltf_core.data.sources import load_dataset, must_download
 from fedltf_core.errors import DataError, FedLTFError
 from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware
+from fedltf_core.storage.page import REPORT_FILE
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
 from server_app.report.diagnostics import measure
-from server_app.report.page import REPORT_FILE
 from server_app.report.run_report import write_report
 
 

@@ -5,15 +5,16 @@ import shlex
 import numpy as np
 
 from fedltf_core.events import format_duration
-from fedltf_core.metrics import ClassCounts
+from fedltf_core.metrics import ClassCounts, wilson_interval
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.page import Chart, Section, Table, interval_text, percent, write_page
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.narration import noise_text, told_text
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import Summary
 from server_app.report import curves, maps
-from server_app.report.canvas import Chart
-from server_app.report.page import Section, Table, percent, write_page
+from server_app.report.coverage import coverage_section
+from server_app.report.verdict import heading, verdict
 
 _LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")
 
@@ -23,48 +24,33 @@ def write_report(folder: RunFolder) -> None:
     diagnostics, classes = Diagnostics.of(folder), summary.classes
     rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
     sections = [
-        Section("", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
-        Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds))),
+        Section("", verdict(summary)),
         _classes(diagnostics, summary),
+        coverage_section(diagnostics, tested=summary.test_accuracy is not None),
+        Section("The run", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
+        Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds))),
         Section("Sites", charts=maps.site_maps(diagnostics, classes), tables=[_sites(summary)]),
         Section("Features", charts=[maps.tsne(each, classes) for each in diagnostics.embeddings]),
         _cost(summary),
         _repeat(settings),
     ]
-    write_page(folder.path, f"FedLTF report: {summary.method}", _result(summary), sections)
+    write_page(folder.path, f"FedLTF report: {summary.method}", heading(summary), sections)
 
 
 def _drawn(*charts: Chart | None) -> list[Chart]:
     return [each for each in charts if each]
 
 
-def _result(summary: Summary) -> str:
-    if summary.status != "completed":
-        state = {"running": "has not finished", "interrupted": "was interrupted"}
-        return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
-    if summary.test_accuracy is not None:
-        return f"{summary.method} reached a test accuracy of {summary.test_accuracy:.2f}%."
-    if summary.holdout_agreement is not None:
-        return (
-            f"{summary.method} agrees with {summary.holdout_agreement:.2f}% of the held-out "
-            "labels, which may themselves be wrong."
-        )
-    return f"{summary.method} finished, with no test set to score it on."
-
-
 def _setting(settings: Settings, summary: Summary) -> list[str]:
     images = sum(site.trainable for site in summary.sites)
     sentences = [
-        f"It trained {settings.model.type} on {images:,} images of {len(summary.classes)} classes "
-        f"(data={settings.data.type}) at {len(summary.sites)} sites; "
-        f"{noise_text(settings, summary.sites)}.",
+        f"{summary.method} trained {settings.model.type} on {images:,} images of "
+        f"{len(summary.classes)} classes (data={settings.data.type}) at {len(summary.sites)} "
+        f"sites; {noise_text(settings, summary.sites)}.",
         f"Preset {settings.preset}, seed {settings.seed}, {format_duration(summary.seconds)} on "
         f"{summary.hardware}.",
         *told_text(settings),
     ]
-    balanced = summary.balanced_accuracy or summary.balanced_holdout_agreement
-    if balanced and summary.status == "completed":
-        sentences.insert(0, f"With every class counting alike, that is {balanced:.2f}%.")
     # Their text may name files, which a report must not.
     counts = {"warnings": len(summary.warnings), "resumes": len(summary.resumes)}
     noted = [f"{kind}: {count}" for kind, count in counts.items() if count]
@@ -91,20 +77,26 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
     if diagnostics.confusion:
         matrix = np.array(diagnostics.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
-        header = ["Class", "Test images", "Accuracy", "Precision"]
+        header = ["Class", "Test images", "Recall", "95% interval", "Precision"]
         if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
             texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
     elif diagnostics.holdout:
         counts = list(np.array(diagnostics.holdout))
-        header = ["Class", "Held out", "Agreement", "Precision"]
+        header = ["Class", "Held out", "Recall", "95% interval", "Precision"]
         texts = ["Confusion and pictures of the features need a test set; name a data.test."]
     else:
         return Section("Classes")
 
     rows = [
-        [name, f"{each['images']:,}", percent(each["accuracy"], 1), percent(each["precision"], 1)]
-        for name, each in zip(
-            summary.classes, ClassCounts(np.array(counts)).per_class(), strict=True
+        [
+            name,
+            f"{each['images']:,}",
+            percent(each["accuracy"], 1),
+            interval_text(wilson_interval(correct, images), 0) if images else "",
+            percent(each["precision"], 1),
+        ]
+        for name, each, images, correct in zip(
+            summary.classes, ClassCounts(np.array(counts)).per_class(), *counts[::2], strict=True
         )
     ]
     confusion = _drawn(maps.confusion(diagnostics, summary.classes))
@@ -115,20 +107,25 @@ def _sites(summary: Summary) -> Table:
     def rate(value: float | None) -> str:
         return percent(None if value is None else 100 * value, 1)
 
-    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Taken for"]
+    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Range", "Taken for"]
     rows = [
         [
             site.name,
             f"{site.images:,}",
             rate(site.noise_rate),
             rate(site.estimated_noise_rate),
+            " to ".join(f"{end:.0%}" for end in site.estimated_noise_range or ()),
             {True: "noisy", False: "clean", None: ""}[site.judged_noisy],
             percent(site.holdout_agreement, 1),
+            percent(site.alone, 1),
+            percent(None if site.alone is None else site.federated, 1),
             str(site.rounds_missed or ""),
         ]
         for site in summary.sites
     ]
-    return Table([*header, "Holdout agreement", "Rounds missed"], rows).without_blank_columns()
+    return Table(
+        [*header, "Holdout agreement", "Alone", "Shared model", "Rounds missed"], rows
+    ).without_blank_columns()
 
 
 def _cost(summary: Summary) -> Section:

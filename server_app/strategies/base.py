@@ -44,6 +44,8 @@ class PhaseStrategy(Strategy):
     classifies = True  # Whether the network's predictions mean anything during this phase.
     needs_labels = True
     continues = False  # Whether it and its sites take on the state of the phase before.
+    fits_probe = False  # Whether it leaves the sites holding a frozen encoder's features.
+    keeps_held_out_logits = False  # Whether it leaves each site a ProbeEstimate.
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name, self.federation = name, federation

@@ -54,6 +54,7 @@ class RidgeStrategy(PhaseStrategy):
     """Every site is asked in every step, and only the last step counts as a round."""
 
     settings: RidgeSettings
+    fits_probe = keeps_held_out_logits = True
 
     def __init__(self, name: str, federation: Federation) -> None:
         super().__init__(name, federation)

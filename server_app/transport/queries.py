@@ -24,6 +24,7 @@ class Query:
         timeout: In seconds.
         statistics: What each reply must hold. The server reads them site by site.
         with_model: Send the last layer, and name the backbone as the frozen `encoder`.
+        options: Gives what the order says to one site alone.
     """
 
     task: str
@@ -31,7 +32,7 @@ class Query:
     timeout: float | None
     statistics: Shapes
     with_model: bool = False
-    options: AnyOptions | None = None
+    options: Callable[[Site], AnyOptions] | None = None
 
 
 @dataclass
@@ -80,9 +81,8 @@ class Queries:
         frozen = FrozenInputs({"encoder": pack(network.backbone)} if query.with_model else {})
 
         def message(site: Site) -> tuple[str, Message]:
-            content = order_content(
-                federation.order(query.task, site, options=query.options), models
-            )
+            options = query.options(site) if query.options else None
+            content = order_content(federation.order(query.task, site, options=options), models)
             return site.name, Message(content, federation.registry.node_of(site.name), "query")
 
         answers = Answers(query)

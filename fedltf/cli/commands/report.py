@@ -11,8 +11,8 @@ from fedltf_core.events import listening, printable
 def report(folder: RunPath) -> None:
     """Write a run's report.html again."""
     with exit_codes():
+        from fedltf_core.storage.page import REPORT_FILE
         from server_app.records.run_folder import RunFolder
-        from server_app.report.page import REPORT_FILE
         from server_app.report.redraw import draw_again
 
         run = RunFolder(folder.expanduser().resolve())

@@ -29,6 +29,7 @@ class LabelScores:
     scores: Tensor
     suggested: Tensor
     noise_rate: float | None
+    noise_range: tuple[float, float] | None = None
 
 
 def scoring_features(

@@ -17,8 +17,8 @@ from fedltf.compare.results import Result, results_csv, table_notes, tables
 from fedltf.compare.runs import Run, label_of
 from fedltf.compare.values import split_values
 from fedltf_core.settings.catalogue import described_in
+from fedltf_core.storage.page import Table
 from server_app.records.run_folder import RunFolder
-from server_app.report.page import Table
 from tests.support.runs import TINY
 from tests.support.user_data import read_csv, refusal
 

@@ -9,7 +9,6 @@ from jinja2 import Environment
 from fedltf_core import __version__
 from fedltf_core.events import printable
 from fedltf_core.storage.files import FORMAT_VERSION, write_text
-from server_app.report.canvas import Chart
 
 REPORT_FILE = "report.html"
 
@@ -84,9 +83,21 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% endfor %}
 {% if beside %}</div>{% endif %}
 {% endfor %}
-<footer>FedLTF {{ version }}. Each figure is also an SVG file in figures/.</footer>
+<footer>FedLTF {{ version }}.
+{% if sections|selectattr("charts")|list %}Each figure is also an SVG file in figures/.{% endif %}
+</footer>
 </html>
 """
+
+
+@dataclass
+class Chart:
+    """`name` is the stem of its file. `svg` is set when the drawing is done."""
+
+    name: str
+    title: str
+    caption: str = ""
+    svg: str = ""
 
 
 @dataclass(frozen=True)
@@ -138,3 +149,8 @@ def write_page(folder: Path, title: str, result: str, sections: Sequence[Section
 
 def percent(value: float | None, decimals: int = 2) -> str:
     return "" if value is None else f"{value:.{decimals}f}%"
+
+
+def interval_text(interval: tuple[float, float] | None, decimals: int = 1) -> str:
+    """Spell out an interval whose ends are percentages."""
+    return " to ".join(percent(end, decimals) for end in interval or ())

@@ -1,0 +1,83 @@
+"""Score models against the site's given labels. None of these tasks changes the shared model."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from client_app.job import Job
+from client_app.site.policy import in_large_class
+from client_app.site.probe_estimate import ProbeEstimate
+from fedltf_core.metrics import ClassCounts, confidence_histogram
+from fedltf_core.storage.files import write_tensors
+from fedltf_core.training.local_probe import fit_alone
+from fedltf_core.wire.options import AgreementOptions, AloneOptions
+from fedltf_core.wire.protocol import Report
+
+
+def score_holdout(job: Job) -> Report:
+    """Report how the shared model agrees with the held-out labels, by class and by confidence."""
+    held_out = job.data.held_out_rows()
+    rows = _reportable(job, held_out)
+    if len(rows) < len(held_out):
+        job.notes.append(
+            f"its held-out score leaves out the classes with under {job.min_images} held-out "
+            "images; raise data.holdout, or name a data.test"
+        )
+    logits, labels = shared_logits(job, rows), job.data.labels[rows]
+    confidences = confidence_histogram(logits, labels, job.min_images if job.node else 1)
+    return job.report({}, agreement=_class_counts(logits, labels), confidences=confidences)
+
+
+def score_training_sample(job: Job) -> Report:
+    """Report how the shared model agrees with the labels of a sample of its training images."""
+    options, labelled = job.options(AgreementOptions), job.data.labelled
+    order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
+    rows = _reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
+    estimate = ProbeEstimate.load(job.folder) if options.leave_one_out else None
+    logits = estimate.logits[rows] if estimate else shared_logits(job, rows)
+    return job.report({}, agreement=_class_counts(logits, job.data.labels[rows]))
+
+
+@torch.no_grad()
+def train_alone(job: Job) -> Report:
+    """Fit the probe on this site's images alone, and report its agreement with the held-out labels.
+
+    It weighs the classes alike, as a site on its own would be advised to.
+    Its predictions stay here, for the site's report. So does the layer, except in a simulation,
+    where the server may score it on the test set.
+    """
+    options, data = job.options(AloneOptions), job.data
+    if options.send_layer and job.node:
+        raise PermissionError("a deployed site does not send the probe that it fitted alone")
+    features, labelled = job.frozen.features().cpu(), slice(data.labelled)
+    classes = len(job.order.model.classes)
+    layer = fit_alone(features[labelled], data.labels[labelled], classes, balance=True)
+    logits = layer(features)
+    write_tensors(job.folder.alone, {"predicted": logits[data.held_out_rows()].argmax(dim=1)})
+    rows = _reportable(job, data.held_out_rows())
+    sent = (
+        {"weight": layer.weight.numpy(), "bias": layer.bias.numpy()} if options.send_layer else {}
+    )
+    correct = int((logits[rows].argmax(dim=1) == data.labels[rows]).sum())
+    return job.report({}, scored=len(rows), correct=correct, **sent)
+
+
+@torch.no_grad()
+def shared_logits(job: Job, rows: Tensor) -> Tensor:
+    """Run the order's model on those rows. The shape is (rows, classes), on the CPU."""
+    if not len(rows):
+        return torch.zeros(0, len(job.order.model.classes))
+    features = job.frozen.features(rows)
+    logits: Tensor = job.models.head(features.shape[1])(features)
+    return logits.cpu()
+
+
+def _reportable(job: Job, rows: Tensor) -> Tensor:
+    """Keep a deployed site's minimum. A simulation's sites would often have nothing to score."""
+    return rows[in_large_class(job.data.labels[rows], job.min_images)] if job.node else rows
+
+
+def _class_counts(logits: Tensor, labels: Tensor) -> Tensor:
+    counts = ClassCounts.from_predictions(logits.argmax(dim=1), labels, logits.shape[1]).counts
+    return torch.from_numpy(counts)

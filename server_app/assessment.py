@@ -1,0 +1,59 @@
+"""Judge the model after each phase, and settle which model is the run's result."""
+
+from dataclasses import dataclass
+
+from fedltf_core.metrics import ClassCounts
+from fedltf_core.storage.model_file import read_model
+from server_app.evaluation.regression import ENOUGH_HELD_OUT, find_regression
+from server_app.evaluation.site_scores import SiteScores
+from server_app.evaluation.warnings import class_warnings, regression_warning
+from server_app.records.checkpoints import Agreements
+from server_app.records.summary import PhaseSummary
+from server_app.strategies.base import PhaseStrategy
+
+
+@dataclass
+class Assessment:
+    """`agreements` is the checkpoint's, so that phases still compare after a resume."""
+
+    sites: SiteScores
+    agreements: Agreements
+    _held_out: ClassCounts | None = None
+
+    def after_phase(self, strategy: PhaseStrategy, phase: PhaseSummary) -> None:
+        """Score the model that a phase has left."""
+        evaluator, federation = self.sites.evaluator, strategy.federation
+        if not strategy.classifies:
+            evaluator.score_features(federation.network, phase)
+            return
+        evaluator.score(federation.network, phase)
+        self._held_out = held_out = self.sites.holdout()
+        phase.holdout_agreement = held_out.accuracy if held_out else None
+        if strategy.fits_probe and phase.rounds:
+            self.sites.fit_alone()
+        compared = federation.settings.classifier_phases
+        if phase.name not in compared or len(compared) < 2:
+            return
+        if held_out:
+            self.agreements.setdefault("held-out", {})[phase.name] = held_out.counts.tolist()
+        if not held_out or held_out.images < ENOUGH_HELD_OUT:
+            sample = self.sites.training_sample(leave_one_out=strategy.keeps_held_out_logits)
+            if sample:
+                self.agreements.setdefault("training", {})[phase.name] = sample.counts.tolist()
+
+    def conclude(self) -> None:
+        """Go back to a clearly better phase if the settings allow, and warn of what is poor."""
+        recorder, federation = self.sites.recorder, self.sites.queries.federation
+        settings, summary = federation.settings, recorder.summary
+        last = "".join(settings.classifier_phases[-1:])
+        if regression := find_regression(self.agreements, last):
+            if settings.keep_better_phase:
+                better, _ = read_model(recorder.folder.phase_model(regression.better_phase))
+                federation.network.load_state_dict(better.state_dict())
+                regression.handed_over, self._held_out = True, self.sites.holdout()
+            summary.regression = regression
+            recorder.warn(regression_warning(regression, settings))
+        counts = self.sites.evaluator.score_result(federation.network) or self._held_out
+        self.sites.note_federated()
+        for warning in class_warnings(summary, counts) if counts else ():
+            recorder.warn(warning)

@@ -1,0 +1,43 @@
+"""Close a run at the sites: each takes the model, and lists its suspects."""
+
+from fedltf_core.events import Event, emit
+from fedltf_core.wire.options import CloseOptions, Comparison
+from server_app.evaluation.site_scores import SiteScores
+from server_app.transport.queries import Answers, Query
+from server_app.transport.site_registry import Site
+
+
+def close_sites(scores: SiteScores) -> Answers:
+    """Ask every site that has not yet closed, and record its estimate of its noise."""
+    queries, federation = scores.queries, scores.queries.federation
+    by_name = {site.name: site for site in scores.recorder.summary.sites}
+    trained_on = sum(site.labelled for site in federation.sites)
+
+    def options(site: Site) -> CloseOptions:
+        alone, federated = by_name[site.name].alone, by_name[site.name].federated
+        if not scores.on_test_set or alone is None or federated is None:
+            return CloseOptions(trained_on=trained_on)
+        comparison = Comparison(
+            images=scores.evaluator.test_images, alone=alone, federated=federated
+        )
+        return CloseOptions(trained_on=trained_on, comparison=comparison)
+
+    emit(Event("tick", "Listing suspect labels", 1.0))
+    query = Query(
+        "close",
+        "taking the model and listing its suspects",
+        federation.settings.federation.prepare_timeout,
+        {"noise_rate": (), "noise_range": (2,)},
+        with_model=True,
+        options=options,
+    )
+    # This is a site's last chance of the model, so even one that is not needed is awaited.
+    remaining = [site.name for site in federation.sites if site.name not in queries.closed]
+    federation.registry.await_sites(remaining, len(remaining))
+    answers = queries.ask(query, federation.sites)
+    for name, report in answers.reports.items():
+        rate = float(report.statistics["noise_rate"])
+        low, high = report.statistics["noise_range"].round(4).tolist()
+        by_name[name].estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None
+        by_name[name].estimated_noise_range = (low, high) if 0 <= low <= high <= 1 else None
+    return answers

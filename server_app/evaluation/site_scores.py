@@ -1,0 +1,130 @@
+"""Have the sites score the global model against their given labels."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts
+from fedltf_core.wire.options import AgreementOptions, AloneOptions
+from fedltf_core.wire.protocol import Shapes
+from server_app.evaluation.evaluator import Evaluator
+from server_app.records.diagnostics import Diagnostics
+from server_app.records.recorder import RunRecorder
+from server_app.transport.queries import Answers, Queries, Query
+from server_app.transport.site_registry import Site
+
+_TRAINING_SAMPLE = 1000  # Images, over all sites.
+
+
+@dataclass(frozen=True)
+class SiteScores:
+    """Each method asks the sites about the network as it now is, and records their answers."""
+
+    queries: Queries
+    recorder: RunRecorder
+    evaluator: Evaluator
+
+    def holdout(self) -> ClassCounts | None:
+        """Return the agreement with the held-out labels, and make it the run's and each site's."""
+        summary, federation = self.recorder.summary, self.queries.federation
+        holding = {site.name for site in summary.sites if site.held_out}
+        if not (sites := [site for site in federation.sites if site.name in holding]):
+            return None
+        shapes = {**self._agreement_shape, "confidences": (2, CONFIDENCE_BINS)}
+        timeout = federation.settings.round_timeout
+        query = Query("holdout", "scoring its held-out images", timeout, shapes, with_model=True)
+        answers = self.queries.ask(query, sites)
+        self.queries.require_quorum(answers)
+        for site in summary.sites:
+            report = answers.reports.get(site.name)
+            site.holdout_agreement = (
+                ClassCounts(report.statistics["agreement"]).accuracy if report else None
+            )
+        if not answers.reports:
+            return None
+        total = ClassCounts(_summed(answers, "agreement"))
+        summary.holdout_agreement = total.accuracy
+        summary.balanced_holdout_agreement = total.balanced_accuracy
+        diagnostics = Diagnostics.of(self.recorder.folder)
+        diagnostics.holdout = total.counts.tolist()
+        if total.images and not self.evaluator.test_images:
+            summary.describe_headline(total)
+            diagnostics.confidences = _summed(answers, "confidences").tolist()
+        diagnostics.write(self.recorder.folder.diagnostics)
+        return total
+
+    def training_sample(self, *, leave_one_out: bool) -> ClassCounts | None:
+        """Return the agreement with a sample of the training labels; None if any site fails."""
+        sites = self._training_sites
+        share = min(1, _TRAINING_SAMPLE / sum(site.labelled for site in sites))
+        query = Query(
+            "training_agreement",
+            "scoring a sample of its images",
+            self.queries.federation.settings.round_timeout,
+            self._agreement_shape,
+            with_model=True,
+            options=lambda _: AgreementOptions(share=share, leave_one_out=leave_one_out),
+        )
+        answers = self.queries.ask(query, sites)
+        self.queries.require_quorum(answers)
+        # Phases compare only on the same images.
+        return None if answers.failures else ClassCounts(_summed(answers, "agreement"))
+
+    def fit_alone(self) -> None:
+        """Have each of several sites fit a probe of its own on the frozen features, and score it.
+
+        A simulation with a test set uses that. Otherwise each site uses its held-out labels.
+        """
+        federation, summary = self.queries.federation, self.recorder.summary
+        network, by_name = federation.network, {site.name: site for site in summary.sites}
+        tested = self.on_test_set
+        sites = [site for site in self._training_sites if tested or by_name[site.name].held_out]
+        if len(federation.sites) < 2 or not sites:
+            return
+        layer = {name: tuple(x.shape) for name, x in network.head.named_parameters() if tested}
+        query = Query(
+            "alone",
+            "fitting a probe alone",
+            federation.settings.round_timeout,
+            {"scored": (), "correct": (), **layer},
+            with_model=True,
+            options=lambda _: AloneOptions(send_layer=tested),
+        )
+        answers = self.queries.ask(query, sites)
+        self.queries.require_quorum(answers)
+        for name, report in answers.reports.items():
+            if tested:
+                head = copy.deepcopy(network.head)
+                head.load_state_dict({key: torch.tensor(report.statistics[key]) for key in layer})
+                by_name[name].alone = self.evaluator.accuracy_with(network, head)
+            elif (scored := float(report.statistics["scored"])) > 0:
+                by_name[name].alone = round(100 * float(report.statistics["correct"]) / scored, 2)
+
+    def note_federated(self) -> None:
+        """Put the final model's score beside each site's `alone`, on the same images."""
+        summary, tested = self.recorder.summary, self.on_test_set
+        for site in summary.sites:
+            site.federated = summary.test_accuracy if tested else site.holdout_agreement
+
+    @property
+    def on_test_set(self) -> bool:
+        """Whether the sites' own fits meet the test set. A deployed site never sends its fit."""
+        deployed = self.queries.federation.settings.runtime == "deploy"
+        return bool(self.evaluator.test_images) and not deployed
+
+    @property
+    def _training_sites(self) -> list[Site]:
+        return [
+            site for site in self.queries.federation.sites if site.can_train(labelled_only=True)
+        ]
+
+    @property
+    def _agreement_shape(self) -> Shapes:
+        return {"agreement": (3, len(self.recorder.summary.classes))}
+
+
+def _summed(answers: Answers, name: str) -> NDArray[np.float64]:
+    return np.asarray(np.sum([each.statistics[name] for each in answers.reports.values()], axis=0))

@@ -1,0 +1,59 @@
+"""Sentences on a run's results, which the closing lines and the report share."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from fedltf_core.storage.page import interval_text
+from server_app.records.summary import SiteSummary, Summary
+
+
+def noise_estimate_text(sites: Sequence[SiteSummary]) -> str:
+    """Give the share of labels that look wrong: a range, and a figure only if the sites had one."""
+    ranged = [site for site in sites if site.estimated_noise_range]
+    rated = [site for site in sites if site.estimated_noise_rate is not None]
+    rates = [site.estimated_noise_rate or 0 for site in rated]
+    about = f"about {fmean(rates, [site.images for site in rated]):.0%}" if rated else ""
+    if not ranged:
+        return f"{about} of the labels look wrong" if about else ""
+    low, high = np.average(
+        [site.estimated_noise_range or () for site in ranged], 0, [site.images for site in ranged]
+    )
+    if len(rated) < len(ranged):
+        return f"between {low:.0%} and {high:.0%} of the labels may be wrong"
+    return f"{about} of the labels look wrong ({low:.0%} to {high:.0%})"
+
+
+def gain_text(sites: Sequence[SiteSummary]) -> str:
+    """Say at how many sites the shared model beats the site's own fit."""
+    gains = [
+        s.federated - s.alone for s in sites if s.federated is not None and s.alone is not None
+    ]
+    if not gains:
+        return ""
+    return (
+        f"The shared model scores above a probe fitted alone at {sum(gain > 0 for gain in gains)} "
+        f"of {len(gains)} sites (by {min(gains):+.1f} to {max(gains):+.1f} points)."
+    )
+
+
+def leak_text(summary: Summary) -> str:
+    """Give the score without the test images that have a near-duplicate in training."""
+    if not (leaks := summary.leaks):
+        return ""
+    found = f"{leaks.images:,} of the test images have a near-duplicate among the training images."
+    if leaks.test_accuracy_without is None:
+        return f"{found} That is all of them, so the score says nothing of new images."
+    return (
+        f"{found} Without them the accuracy is {leaks.test_accuracy_without:.2f}% "
+        f"(95% interval {interval_text(leaks.interval_without)}); problems.csv lists them."
+    )
+
+
+def chance_text(summary: Summary) -> str:
+    """Say so if the scores cannot show that the model beats guessing."""
+    scored = sum(each.images > 0 for each in summary.per_class or ())
+    if scored < 2 or not summary.balanced_interval or summary.balanced_interval[0] > 100 / scored:
+        return ""
+    return "These scores do not show that the model is better than guessing."

@@ -1,0 +1,103 @@
+"""The top of a run's report, for someone who is no researcher."""
+
+from fedltf_core.names import format_names
+from fedltf_core.storage.page import interval_text
+from server_app.records.findings import chance_text, gain_text, leak_text, noise_estimate_text
+from server_app.records.summary import Summary
+
+_WIDE_INTERVAL = 15  # Percentage points.
+
+
+def heading(summary: Summary) -> str:
+    """Say in one sentence how good the model is, or how the run ended."""
+    if summary.status != "completed":
+        state = {"running": "has not finished", "interrupted": "was interrupted"}
+        return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
+    if summary.test_accuracy is not None:
+        return f"The model gets {summary.test_accuracy:.2f}% of the test images right."
+    if summary.holdout_agreement is not None:
+        return (
+            f"The model agrees with {summary.holdout_agreement:.2f}% of the held-out labels, "
+            "which may themselves be wrong."
+        )
+    return f"{summary.method} finished, with no test set to score it on."
+
+
+def verdict(summary: Summary) -> list[str]:
+    """Return paragraphs on the evidence, the weak classes, the labels, and what to do next."""
+    if summary.status != "completed":
+        return []
+    estimate = noise_estimate_text(summary.sites)
+    paragraphs = [
+        [*_evidence(summary), leak_text(summary), chance_text(summary), _regression(summary)],
+        [_classes(summary)],
+        [f"{estimate[0].upper()}{estimate[1:]}." if estimate else "", gain_text(summary.sites)],
+        ["What to do next:", *_next_steps(summary)],
+    ]
+    return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
+
+
+def _evidence(summary: Summary) -> list[str]:
+    if summary.headline is None:
+        return ["No image was kept aside, so nobody knows yet how good the model is."]
+    sentences = []
+    if summary.interval:
+        sentences.append(
+            f"That was measured on {summary.scored_images:,} images that were kept out of "
+            f"training. On more images like them, expect {interval_text(summary.interval)} "
+            "(the 95% interval)."
+        )
+    if summary.balanced_headline is not None:
+        interval = f" ({interval_text(summary.balanced_interval)})" if summary.interval else ""
+        sentences.append(
+            f"With every class counting alike, it is {summary.balanced_headline:.2f}%{interval}."
+        )
+    if summary.test_accuracy is None:
+        sentences.append(
+            "A wrong label counts against the model, so its accuracy is usually higher."
+        )
+    return sentences
+
+
+def _regression(summary: Summary) -> str:
+    if not (regression := summary.regression):
+        return ""
+    harm = f"The last part of training, {regression.phase}, made the model worse"
+    if regression.handed_over:
+        return f"{harm}, so this is the model from before it."
+    return f"{harm}, and this is the model that it left."
+
+
+def _classes(summary: Summary) -> str:
+    scored = [each for each in summary.per_class or () if each.recall is not None]
+    if len(scored) < 2:
+        return ""
+    unscored = format_names([each.name for each in summary.per_class or () if each.recall is None])
+    rest = f" Nothing is known of {unscored}, which had no image to score." if unscored else ""
+    if weak := [f"{c.name} ({c.recall:.0f}%)" for c in scored if c.name in summary.weak_classes]:
+        names = format_names(weak)
+        return f"The model finds far fewer of the images of {names} than of the others.{rest}"
+    lowest = min(scored, key=lambda each: each.recall or 0)
+    return (
+        f"The weakest class is {lowest.name}: the model finds {lowest.recall:.0f}% of its "
+        f"{lowest.images:,} images ({interval_text(lowest.interval, 0)}).{rest}"
+    )
+
+
+def _next_steps(summary: Summary) -> list[str]:
+    steps = []
+    if (regression := summary.regression) and not regression.handed_over:
+        better = f"checkpoints/{regression.better_phase}.safetensors"
+        return [f"Use {better} instead, or train again with a lower {regression.phase}.lr."]
+    if summary.leaks:
+        steps.append("Take the near-duplicates out of the test set.")
+    if summary.weak_classes:
+        steps.append(
+            f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
+        )
+    steps.append("Look through each site's suspects.html, correct what is wrong, and train again.")
+    if summary.test_accuracy is None:
+        steps.append("To learn the true accuracy, name a folder of checked images as data.test.")
+    elif summary.interval and summary.interval[1] - summary.interval[0] > _WIDE_INTERVAL:
+        steps.append("Add test images, since these are too few for a firm figure.")
+    return steps
