@@ -73,7 +73,7 @@ def split_among_sites(
     if settings.noise.type == "andc":
         train = _corrupt_pooled(train, settings, space)
     parts = _rows_by_site(train, settings)
-    if len(dataset.test) and not settings.holds_out_beside_test_set:
+    if len(dataset.test) and not settings.keep_better_phase:  # Phases are never judged on it.
         held = np.zeros(len(train), bool)
     else:
         held = held_out(train, parts, settings.data.holdout, settings.seed)

@@ -56,7 +56,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         "data.channels": preprocessing.channels,
         "data.white_level": preprocessing.white_level,
     }
-    if test:
+    if test and not settings.keep_better_phase:
         shared["data.holdout"] = 0
     # A pretrained backbone takes a named size for its own, and so must not see this one yet.
     settings = settings.with_values(shared)

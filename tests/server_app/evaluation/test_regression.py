@@ -8,7 +8,8 @@ from server_app.evaluation.regression import find_regression
 from tests.support.runs import same_weights, weights_of
 from tests.support.user_data import QUICK, make_classes
 
-RUINOUS = ("finetune.lr=30", "finetune.freeze_batch_norm=false", "finetune.max_batches=null")
+# The decay outweighs the loss, so the steps wipe out what the probe has learnt.
+RUINOUS = ("finetune.lr=30", "finetune.weight_decay=1e6", "finetune.max_batches=1")
 
 
 def counts(images, correct):
