@@ -11,9 +11,9 @@ def regression_warning(regression: Regression, settings: Settings) -> str:
     phase, better = regression.phase, regression.better_phase
     measure = "balanced agreement" if regression.balanced else "agreement"
     lr = getattr(settings.phases[phase], "lr", None)
-    cause = f" The usual cause is too high a learning rate: lower {phase}.lr={lr:g}" if lr else ""
+    cause = f" The usual cause is too high a learning rate ({phase}.lr={lr:g})" if lr else ""
     if cause and regression.labels == "held-out":
-        cause += f", or lower {phase}.rounds if it has learnt wrong labels by heart"
+        cause += f", or so many {phase}.rounds that it learns the wrong labels"
     result = (
         f"So the result is the model of {better}."
         if regression.handed_over
@@ -22,7 +22,7 @@ def regression_warning(regression: Regression, settings: Settings) -> str:
     return (
         f"{phase} made the model worse: its {measure} with the {regression.labels} labels fell "
         f"from {regression.better_agreement:.1f}% to {regression.agreement:.1f}%. {result}"
-        f"{cause}{'.' if cause else ''}"
+        f"{cause}{'; lower that.' if cause else ''}"
     )
 
 
