@@ -75,8 +75,8 @@ def test_moco_sums_both_directions_and_queues_the_keys_afterwards(monkeypatch):
 @pytest.mark.parametrize(("now", "expected"), [(2, [1, 0.6]), (3, [1, 2])])
 def test_fedema_blends_by_divergence_unless_the_site_missed_a_round(monkeypatch, now, expected):
     state, order = {}, SimpleNamespace(round=now, state_rounds=[1])
-    job = SimpleNamespace(order=order, remember=state.update, remembered=lambda: state)
-    learner_for("fedema", monkeypatch, linear([1, 0]), linear([10, 10])).keep(job)
+    job = SimpleNamespace(order=order, state=SimpleNamespace(save=state.update, load=lambda: state))
+    learner_for("fedema", monkeypatch, linear([1, 0]), linear([10, 10])).save_state(job)
     learner = learner_for("fedema", monkeypatch, linear([1, 2]), linear([0, 0]))
 
     learner.load_state(job)
