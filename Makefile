@@ -3,11 +3,15 @@ VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run train test lint
 
 # make run ARGS="method=fedavg noise.rate=0.4"
 run: $(VENV)/.installed
 	$(BIN)/fedltf run $(ARGS)
+
+# make train ARGS=path/to/images
+train: $(VENV)/.installed
+	$(BIN)/fedltf train $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
@@ -23,7 +27,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e '.[pretrained]'
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

@@ -10,7 +10,7 @@ from fedltf_core import __version__
 from fedltf_core.errors import DataError, FedLTFError, RunError, SettingsError
 
 if TYPE_CHECKING:
-    from fedltf.api import RunResult, resume, run
+    from fedltf.api import RunResult, resume, run, train
     from fedltf.classifier import Classifier, load_model
 
 __all__ = [
@@ -24,10 +24,12 @@ __all__ = [
     "load_model",
     "resume",
     "run",
+    "train",
 ]
 
 _LAZY_MODULES = {
     "run": "api",
+    "train": "api",
     "resume": "api",
     "RunResult": "api",
     "load_model": "classifier",

@@ -12,7 +12,7 @@ from fedltf.display import Display
 from fedltf.processes import NO_TELEMETRY
 from fedltf.runtimes import run_in
 from fedltf_core.errors import RunError
-from fedltf_core.events import listening
+from fedltf_core.events import Event, emit, listening
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 
@@ -38,6 +38,23 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
     """
     with _with_own_folder(overrides) as settings:
         return _finish(settings, [*overrides, f"output_dir={settings.output_dir}"], quiet=quiet)
+
+
+def train(path: str | os.PathLike[str], *overrides: str, quiet: bool = False) -> RunResult:
+    """Train on your own images, as `fedltf train` does. It raises as `run` does.
+
+    Args:
+        path: A folder of images, or a table of labels.
+        overrides: One `key=value` each. They win over the settings that are chosen here.
+        quiet: Print nothing but warnings.
+    """
+    os.environ.update(NO_TELEMETRY)
+    from fedltf.autoconfig.overrides import train_overrides
+
+    with Display(quiet=quiet) as display, listening(display.show):
+        chosen = train_overrides(Path(os.path.realpath(os.path.expanduser(path))), overrides)
+        emit(Event("note", f"This stands for:\n  {shlex.join(['fedltf', 'run', *chosen])}\n"))
+    return run(*chosen, quiet=quiet)
 
 
 def run_deployed(deployment: Path, overrides: Sequence[str]) -> RunResult:

@@ -159,7 +159,8 @@ def _draw_report(plan: Plan, recorder: RunRecorder, evaluator: Evaluator) -> Non
         try:
             dataset = load_dataset(plan.settings.data)
             predicted = evaluator.test.predicted(plan.network)
-            measure(folder, plan.settings, dataset, plan.hardware.device, predicted)
+            features = evaluator.test.known_features()
+            measure(folder, plan.settings, dataset, plan.hardware.device, predicted, features)
         finally:
             write_report(folder)
     except Exception as error:

@@ -7,6 +7,7 @@ import pytest
 import fedltf
 from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
 from fedltf_core.data.public.sample import read_sample
+from server_app.records.run_folder import RunFolder
 from tests.support.runs import ROOT, metrics_of
 from tests.support.user_data import make_copied_classes
 
@@ -67,3 +68,14 @@ def test_a_stopped_run_on_data_with_copies_keeps_the_holdout_that_it_began_with(
     # The checkpoint has a hash of the holdout, which keeping the copies together would change.
     with pytest.raises(fedltf.DataError, match="data has changed"):
         fedltf.resume(config.parent, quiet=True)
+
+
+def test_a_version_2_run_keeps_its_bicubic_filter_in_the_decoder_and_the_backbone():
+    folder, test = ROOT / "tests/stored/v2", read_sample().test
+    model, settings = fedltf.load_model(folder), RunFolder(folder).read_settings()
+
+    labels = model.predict(test.images)
+
+    truths = [model.classes[label] for label in test.labels]
+    assert sum(map(str.__eq__, labels, truths)) == 891  # The 44.55% that its run reported.
+    assert (settings.data.interpolation, settings.model.input_size) == ("bicubic", 40)

@@ -53,7 +53,15 @@ class Node:
             raise SettingsError("its node config has no data-path")
         if not self.labels and self.work_dir.is_relative_to(root):
             raise SettingsError("its work-dir lies inside its data-path")
-        fixed = {"classes", "image_size", "channels", "fit", "white_level", "near_duplicates"}
+        fixed = {
+            "classes",
+            "image_size",
+            "channels",
+            "fit",
+            "white_level",
+            "interpolation",
+            "near_duplicates",
+        }
         return DataSettings(
             type="table" if self.labels else "folder",
             path=root,

@@ -17,11 +17,13 @@ from fedltf.cli.commands import (
     report,
     resume,
     run,
+    train,
 )
 from fedltf_core import __version__
 
 # In the order of --help. A function's docstring is its help text.
 COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train.train,
     "run": run.run,
     "resume": resume.resume,
     "list": list_choices.list_choices,

@@ -76,7 +76,7 @@ def plan_run(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
     run = Run(cell, label_of(sweep, cell))
     try:
         plan = preflight(cell.settings, needs_disk=False)  # It may be finished already.
-        dataset = load_dataset(cell.settings.data)
+        dataset = load_dataset(plan.settings.data)
         if cell.protocol and not len(dataset.test):
             raise DataError("A protocol needs a test set. Name one with data.test.")
     except FedLTFError as error:

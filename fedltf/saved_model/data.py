@@ -57,7 +57,11 @@ def settings_for_model(
         settings = settings.with_values(machine)
     else:
         raise SettingsError(f"Name the data to {verb}, as in: data=folder data.path=images")
-    values: dict[str, object] = {"data.channels": spec.channels, "data.image_size": spec.image_size}
+    values: dict[str, object] = {
+        "data.channels": spec.channels,
+        "data.image_size": spec.image_size,
+        "data.interpolation": spec.interpolation,
+    }
     if settings.data.is_user_data:
         values |= {"data.fit": spec.fit, "data.holdout": 0}
         if same_classes:

@@ -13,8 +13,7 @@ from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.errors import RunError, SettingsError, suggestion
 from fedltf_core.extras import import_extra
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.storage.files import FORMAT_VERSION
-from fedltf_core.storage.model_file import read_model
+from fedltf_core.storage.model_file import model_version, read_model
 
 
 def export_model(model: Path, file_format: str, out: Path) -> None:
@@ -66,8 +65,8 @@ def _as_onnx(network: Network, spec: ModelSpec) -> bytes:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     program.model.metadata_props.update(
-        format_version=str(FORMAT_VERSION),
+        format_version=str(model_version(spec)),
         classes=json.dumps(spec.classes),
-        preprocessing=json.dumps(vars(spec.preprocessing)),
+        preprocessing=json.dumps(spec.preprocessing.as_dict()),
     )
     return bytes(program.model_proto.SerializeToString())

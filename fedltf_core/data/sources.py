@@ -30,7 +30,9 @@ def load_dataset(settings: DataSettings) -> Dataset:
     whole = _read_public(settings)
     native = whole.preprocessing
     preprocessing = Preprocessing(
-        settings.channels or native.channels, settings.image_size or native.image_size
+        settings.channels or native.channels,
+        settings.image_size or native.image_size,
+        interpolation=settings.interpolation,
     )
 
     def prepared(split: Split, name: str, count: int | None) -> Split:
@@ -39,7 +41,7 @@ def load_dataset(settings: DataSettings) -> Dataset:
         return replace(
             split,
             images=split.images
-            if preprocessing == native
+            if preprocessing.shape == native.shape
             else _Resized(split.images, preprocessing),
             true_labels=split.labels if split.true_labels is None else split.true_labels,
             paths=texts([f"{name}/{row:05}" for row in rows.tolist()]),
@@ -49,6 +51,7 @@ def load_dataset(settings: DataSettings) -> Dataset:
         whole.classes,
         prepared(whole.train, "train", settings.train_images),
         prepared(whole.test, "test", settings.test_images),
+        preprocessing,
     )
 
 

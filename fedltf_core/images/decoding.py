@@ -79,15 +79,15 @@ def _square(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if preprocessing.channels == 1 else "RGB")
-    side, bilinear = preprocessing.image_size, Image.Resampling.BILINEAR
+    side, resample = preprocessing.image_size, Image.Resampling[preprocessing.interpolation.upper()]
     if preprocessing.fit == "crop":
-        square = ImageOps.fit(image, (side, side), bilinear)
+        square = ImageOps.fit(image, (side, side), resample)
     elif preprocessing.fit == "pad":
         # ImageOps.pad fails on a strip so thin that it rounds to no pixel.
         width, height = (max(1, round(side * length / max(image.size))) for length in image.size)
         square = Image.new(image.mode, (side, side))
         corner = (side - width) // 2, (side - height) // 2
-        square.paste(image.resize((width, height), bilinear), corner)
+        square.paste(image.resize((width, height), resample), corner)
     else:
-        square = image.resize((side, side), bilinear)
+        square = image.resize((side, side), resample)
     return np.atleast_3d(np.asarray(square)).transpose(2, 0, 1)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.images.preprocessing import Fit, Preprocessing
+from fedltf_core.images.preprocessing import Fit, Interpolation, Preprocessing
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.lenet5 import lenet5
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
@@ -36,6 +36,7 @@ class ModelSpec:
     Attributes:
         crop: The side of the square that the backbone cuts from each image, if it does.
         label_free_backbone: No label of this data has shaped the backbone.
+        interpolation: The filter that resizes, in the decoder and in a pretrained backbone.
     """
 
     architecture: str
@@ -47,10 +48,13 @@ class ModelSpec:
     crop: int | None = None
     pretrained: PretrainedSpec | None = None
     label_free_backbone: bool = False
+    interpolation: Interpolation = "bilinear"
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(self.channels, self.image_size, self.fit, self.white_level)
+        return Preprocessing(
+            self.channels, self.image_size, self.fit, self.white_level, self.interpolation
+        )
 
 
 class Network(nn.Module):
@@ -65,7 +69,7 @@ class Network(nn.Module):
         self.backbone: nn.Module
         if spec.pretrained:
             self.backbone, self.features = (
-                PretrainedBackbone(spec.pretrained),
+                PretrainedBackbone(spec.pretrained, interpolation=spec.interpolation),
                 spec.pretrained.features,
             )
         else:

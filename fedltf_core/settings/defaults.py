@@ -33,7 +33,7 @@ def apply_defaults(overrides: Overrides, defaults: Composition, *, base_dir: Pat
         assign(tree, key, _option(key, text, settable[key]) if is_option else overrides.values[key])
 
     if tree["output_dir"] is None:
-        tree["output_dir"] = _unused_run_folder(base_dir / "runs", tree["method"])
+        tree["output_dir"] = unused_run_folder(base_dir / "runs", tree["method"])
     if tree["data"]["type"] == "table" and tree["data"]["labels"] and not tree["data"]["path"]:
         tree["data"]["path"] = Path(tree["data"]["labels"]).parent
     tree["named"] = tuple(overrides.texts)
@@ -60,7 +60,8 @@ def _option(key: str, text: str, default: object) -> object:
     raise SettingsError(f"{key}={text} is not allowed. Give a value like {default}.")
 
 
-def _unused_run_folder(parent: Path, method: str) -> Path:
+def unused_run_folder(parent: Path, method: str) -> Path:
+    """Name a folder in `parent` after the time and the method. It is not made."""
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{method}"
     candidates = (parent / (name if n == 1 else f"{name}-{n}") for n in count(1))
     return next(folder for folder in candidates if not os.path.lexists(folder))

@@ -44,6 +44,8 @@ class DataSettings(Choice):
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     white_level: Count | None = None
+    # Copied from `model.interpolation`; no user sets it.
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     # Off unless the settings say so: a run that began without it must keep its holdout.
     near_duplicates: bool = False
@@ -72,9 +74,18 @@ class DataSettings(Choice):
 
 
 class ModelSettings(Choice):
-    """The architecture. `name` is the hub name or the folder of a pretrained backbone."""
+    """The architecture. The other keys are for a pretrained backbone.
+
+    Attributes:
+        name: Its name on the hub, or its folder.
+        input_size: The side in pixels that it resizes images to. None is `data.image_size` if
+            that is named, and otherwise the size that it was trained at, up to 224.
+        interpolation: The filter that images are resized with. `auto` is that of its processor.
+    """
 
     name: str | None = None
+    input_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
+    interpolation: Literal["auto", "bilinear", "bicubic"] = "bilinear"
 
 
 class PartitionSettings(Choice):

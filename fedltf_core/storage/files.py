@@ -70,8 +70,10 @@ def write_tensors(
         )
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return a file's tensors, memory-mapped, and its metadata."""
+def read_tensors(
+    path: Path, *, newest: int = FORMAT_VERSION
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a file's tensors, memory-mapped, and its metadata. Versions above `newest` fail."""
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -84,9 +86,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     version = metadata.get("format_version", "")
     if not version.isdecimal():
         raise DataError(f"{path} was not written by FedLTF. Give a run's model.safetensors.")
-    if int(version) > FORMAT_VERSION:
+    if int(version) > newest:
         raise LaterFormatError(
             f"{path} has format version {version}, and this FedLTF reads up to "
-            f"{FORMAT_VERSION}. Upgrade FedLTF."
+            f"{newest}. Upgrade FedLTF."
         )
     return tensors, metadata

@@ -10,10 +10,16 @@ from fedltf_core.models import ModelSpec, Network, uninitialised_network
 from fedltf_core.storage.files import read_tensors, write_tensors
 
 MODEL_FILE = "model.safetensors"
+NEWEST_MODEL_VERSION = 2
 
 _SPEC = TypeAdapter(ModelSpec)
-_PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop")
+_PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop", "interpolation")
 _JSON_KEYS = ("classes", "pretrained", "label_free_backbone")
+
+
+def model_version(spec: ModelSpec) -> int:
+    """Return the oldest format that can describe a model. Version 2 added `interpolation`."""
+    return 1 if spec.interpolation == "bilinear" else 2
 
 
 def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
@@ -21,6 +27,7 @@ def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
     described = _SPEC.dump_python(spec, mode="json", exclude_defaults=True)
     preprocessing = {key: described.pop(key) for key in _PREPROCESSING if key in described}
     metadata = {
+        "format_version": str(model_version(spec)),
         "architecture": described.pop("architecture"),
         "preprocessing": json.dumps(preprocessing),
         **{key: json.dumps(value) for key, value in described.items()},
@@ -40,7 +47,7 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
         path /= MODEL_FILE
     if not path.exists():
         raise DataError(f"{path} does not exist. Give a run folder or its {MODEL_FILE}.")
-    tensors, metadata = read_tensors(path)
+    tensors, metadata = read_tensors(path, newest=NEWEST_MODEL_VERSION)
     try:
         spec = _SPEC.validate_python(
             {

@@ -88,3 +88,7 @@ class Scorer:
         if self._features_of is None or self._features_of[0] != backbone:
             self._features_of = backbone, self._hardware.outputs(network.backbone, self._images)
         return self._features_of[1]
+
+    def known_features(self) -> dict[str, Tensor]:
+        """Return the features that were last computed, by the digest of their backbone."""
+        return dict([self._features_of] if self._features_of else [])

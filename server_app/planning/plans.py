@@ -24,7 +24,13 @@ from fedltf_core.wire.protocol import DataSurvey, Hello
 from fedltf_core.wire.weights import unpack
 from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
-from server_app.planning.preflight import check_machine, finished_plan, preflight, require_disk
+from server_app.planning.preflight import (
+    check_machine,
+    finished_plan,
+    preflight,
+    require_disk,
+    with_interpolation,
+)
 from server_app.records.checkpoints import Checkpoint
 from server_app.records.inventory import Inventory
 from server_app.records.run_folder import RunFolder
@@ -38,6 +44,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
     if not settings.sites_bring_data:
         return preflight(settings.with_values(shared), memory=memory)
 
+    settings = with_interpolation(settings)
     surveys = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
     spellings = sum((Counter(each.labels) for each in surveys.values()), Counter[str]())
     test = survey_data(settings.data, ImageCache(cache_folder())).test

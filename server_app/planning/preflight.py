@@ -15,7 +15,7 @@ from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.models.pretrained.fetch import fetch_pretrained
+from fedltf_core.models.pretrained.fetch import fetch_pretrained, processor_interpolation
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.plugin_code import check_code
@@ -26,7 +26,7 @@ from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
 from server_app.records.inventory import Inventory
-from server_app.records.run_folder import refuse_used_folder
+from server_app.records.run_folder import RunFolder, refuse_used_folder
 from server_app.records.summary import SiteSummary
 from server_app.records.tensorboard_log import require_tensorboard
 from server_app.strategies import STRATEGIES
@@ -51,6 +51,7 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
         needs_disk: Whether to check that the run's folder has room.
     """
     check_machine(settings)
+    settings = with_interpolation(settings)
     dataset = load_dataset(settings.data)
     review = check_dataset(dataset, settings)
     if review.refusal:
@@ -83,6 +84,20 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
         notes=notes,
         warnings=warnings,
     )
+
+
+def with_interpolation(settings: Settings) -> Settings:
+    """Settle `model.interpolation=auto`, and have the decoder resize with the same filter."""
+    model, source = settings.model, source_of(settings)
+    if model.name is None:
+        return settings
+    if model.interpolation != "auto":
+        chosen = model.interpolation
+    elif source and RunFolder(source).holds_a_run:  # Its stage 1 learnt from those pixels.
+        chosen = RunFolder(source).read_settings().data.interpolation
+    else:
+        chosen = processor_interpolation(model.name)
+    return settings.with_values({"model.interpolation": chosen, "data.interpolation": chosen})
 
 
 def finished_plan(
@@ -142,6 +157,7 @@ def first_model(
         classes,
         fit=preprocessing.fit,
         white_level=preprocessing.white_level,
+        interpolation=preprocessing.interpolation,
         crop=training_crop(settings.data, preprocessing.image_size),
         label_free_backbone=not any(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
@@ -151,7 +167,7 @@ def first_model(
         if settings.model.name is None:
             return spec, Network(spec)
         described, weights = fetch_pretrained(
-            settings.model.name, spec.crop or settings.data.image_size
+            settings.model.name, settings.model.input_size or spec.crop or settings.data.image_size
         )
         spec = replace(spec, pretrained=described)
         network = Network(spec)

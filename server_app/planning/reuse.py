@@ -66,6 +66,9 @@ class Stage1Fingerprint(JsonFile):
         values["federation"] = settings.federation.model_dump(
             include=sending, exclude_defaults=True
         )
+        values["model"] = settings.model.model_dump(
+            include={"input_size", "interpolation"}, exclude_defaults=True
+        )
         facts = {
             "the images": hashed([public, sorted(names.tolist()), repr(spec.preprocessing)]),
             "the partition": hashed(by_site),

@@ -1,7 +1,7 @@
 """Measure what a report needs from a completed run's models and data."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -27,10 +27,12 @@ def measure(
     dataset: Dataset,
     device: torch.device,
     predicted: Tensor | None = None,
+    features: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Add what needs a completed run's models and the data.
 
-    `predicted` spares a pass over the test set, if the final model has just made one.
+    `predicted` spares a pass over the test set, if the final model has just made one. So do the
+    test images' `features`, by the digest of the backbone that gave them.
     """
     diagnostics, classes = Diagnostics.of(folder), len(dataset.classes)
     shares = {} if settings.sites_bring_data else split_among_sites(dataset, settings)
@@ -55,13 +57,17 @@ def measure(
         diagnostics.confusion = (
             np.bincount(pairs, minlength=classes**2).reshape(classes, -1).tolist()
         )
-        diagnostics.embeddings = _embeddings(folder, settings, test, hardware)
+        diagnostics.embeddings = _embeddings(folder, settings, test, hardware, features or {})
     diagnostics.measured = True
     diagnostics.write(folder.diagnostics)
 
 
 def _embeddings(
-    folder: RunFolder, settings: Settings, test: Split, hardware: Hardware
+    folder: RunFolder,
+    settings: Settings,
+    test: Split,
+    hardware: Hardware,
+    known: Mapping[str, Tensor],
 ) -> list[Embedding]:
     # The same images for every run, so that pictures compare.
     rows = np.sort(np.random.default_rng(0).permutation(len(test))[: settings.report.tsne_images])
@@ -70,7 +76,11 @@ def _embeddings(
     shown, by_backbone = test.take(rows), dict[str, Embedding]()
     for name, network in _phase_models(folder, settings):
         if (key := digest(pack(network.backbone))) not in by_backbone:
-            features = hardware.outputs(hardware.place(network.backbone), shown.images)
+            features = (
+                known[key][rows]
+                if key in known
+                else hardware.outputs(hardware.place(network.backbone), shown.images)
+            )
             by_backbone[key] = Embedding(
                 phases=[], points=_tsne(features), labels=shown.labels.tolist()
             )

@@ -53,7 +53,7 @@ def _check_data(overrides: Sequence[str], *, as_json: bool) -> None:
             "images": len(dataset.test),
             "per_class": per_class(dataset.test.labels, dataset.classes),
         },
-        "preprocessing": vars(dataset.preprocessing),
+        "preprocessing": dataset.preprocessing.as_dict(),
         "problems": [{"path": each.path, "problem": each.problem} for each in checked.problems],
         "notes": list(dataset.findings.notes),
         "warnings": checked.warnings,

@@ -126,6 +126,11 @@ class ImageCache:
             rows = ((each, index.execute(query, (name, each)).fetchone()) for each in digests)
             return {digest: CachedImage(*row) for digest, row in rows if row}
 
+    def has_room_for(self, digests: Sequence[str], preprocessing: Preprocessing) -> bool:
+        """Tell whether the disk can take those of the images that are not here yet."""
+        missing = len(set(digests)) - len(self.lookup(digests, preprocessing))
+        return missing * prod(preprocessing.shape) <= shutil.disk_usage(self.folder).free
+
     def restore(
         self, files: Mapping[str, str], preprocessing: Preprocessing
     ) -> dict[str, CachedImage]:
@@ -221,8 +226,11 @@ class ImageCache:
 
 
 def _name(preprocessing: Preprocessing) -> str:
+    """Name the pixels of one preprocessing. The default filter, bilinear, is left out."""
     channels, side, _ = preprocessing.shape
-    return f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"
+    name = f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"
+    bilinear = preprocessing.interpolation == "bilinear"
+    return name if bilinear else f"{name}-{preprocessing.interpolation}"
 
 
 def _stamp(file: str) -> str:

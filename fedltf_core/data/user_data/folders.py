@@ -145,6 +145,14 @@ def list_sites(settings: DataSettings) -> Listing:
     return listing
 
 
+def holds_sites(settings: DataSettings) -> bool:
+    """Tell `<site>/<class>/<image>` from the trees that `list_folder` reads."""
+    tree = _tree(settings)
+    if _named_as_classes(tree, settings) or all(map(_split_of, tree.folders)):
+        return False
+    return bool(_shared_subfolders(tree))
+
+
 def list_test_folder(folder: Path, root: Path | None) -> Listing:
     """List `data.test`. Its paths are from the data's root if it lies there."""
     require_folder(folder, "data.test")

@@ -27,6 +27,7 @@ def choose_preprocessing(settings: DataSettings, stats: ImageStats) -> Preproces
         image_size=settings.image_size or size,
         fit=settings.fit,
         white_level=settings.white_level or stats.peak or None,
+        interpolation=settings.interpolation,
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from fedltf_core.extras import import_extra
+from fedltf_core.images.preprocessing import Interpolation
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,15 @@ class PretrainedBackbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: PretrainedSpec, network: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        spec: PretrainedSpec,
+        network: nn.Module | None = None,
+        *,
+        interpolation: Interpolation = "bilinear",
+    ) -> None:
         super().__init__()
-        self._spec = spec
+        self._spec, self._interpolation = spec, interpolation
         # Never on the meta device: a library may compute buffers that it does not save.
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             self.network = _untrained(spec) if network is None else network
@@ -52,12 +59,19 @@ class PretrainedBackbone(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         spec = self._spec
         if pixels.shape[-1] != spec.input_size:
-            pixels = interpolate(pixels, (spec.input_size, spec.input_size), mode="bilinear")
+            pixels = self._resized(pixels)
         if len(spec.mean) == 1:
             pixels = pixels.mean(dim=1, keepdim=True)
         outputs = self.network((pixels - self.mean) / self.std, **self._options)
         features: Tensor = outputs if spec.library == "timm" else self._pooled(outputs)
         return features
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        size = (self._spec.input_size,) * 2
+        if self._interpolation == "bilinear":
+            return interpolate(pixels, size, mode="bilinear")
+        # Only with `antialias` is the kernel Pillow's. It overshoots at edges, as bytes cannot.
+        return interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1)
 
     def _pooled(self, outputs: Any) -> Any:
         if self._spec.first_token:

@@ -1,38 +1,33 @@
 """Get a pretrained backbone from the Hugging Face hub or a folder. Only the server does."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from fedltf_core.errors import DataError, FedLTFError, SettingsError
 from fedltf_core.extras import import_extra
+from fedltf_core.images.preprocessing import Interpolation
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_DEFAULT_INPUT = 224
+_HUB_SECONDS = 8
 
 
 def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
     """Return a backbone's description and weights. Its native size is the default, up to 224."""
-    try:
+    with _loading(name):
         source = _source(name)
         config = _json_file(source, "config.json")
         load = _from_timm if "architecture" in config else _from_transformers
         spec, network = load(source, config, input_size)
-    except FedLTFError:
-        raise
-    except Exception as error:  # The libraries and the hub's client share no base class.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise DataError(
-            f"model.name={name} cannot be loaded ({cause:.300}). Give an image model's name on "
-            "the Hugging Face hub, such as timm/resnet18.a1_in1k, or, without a network, a "
-            "folder with its config.json and model.safetensors."
-        ) from error
     backbone = PretrainedBackbone(spec, network).eval()
     try:
         with torch.no_grad():
@@ -45,6 +40,34 @@ def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec,
     # A folder's path is no business of the sites, nor of whoever gets the model file.
     shown = Path(source).name if Path(source).is_absolute() else source
     return replace(spec, name=shown, features=features), backbone.state_dict()
+
+
+def processor_interpolation(name: str) -> Interpolation:
+    """Return the filter that a backbone's own processor resizes with, or the nearest of ours."""
+    with _loading(name):
+        source = _source(name)
+        config = _json_file(source, "config.json")
+        if "architecture" in config:
+            named = config.get("pretrained_cfg", config).get("interpolation", "bicubic")
+        else:
+            resample = _processor(source).get("resample")
+            named = "bilinear" if resample is None else Image.Resampling(resample).name.lower()
+    return "bicubic" if named in ("bicubic", "lanczos") else "bilinear"
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FedLTFError:
+        raise
+    except Exception as error:  # The libraries and the hub's client share no base class.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise DataError(
+            f"model.name={name} cannot be loaded ({cause:.300}). Give an image model's name on "
+            "the Hugging Face hub, such as timm/resnet18.a1_in1k, or, without a network, a "
+            "folder with its config.json and model.safetensors."
+        ) from error
 
 
 def _source(name: str) -> str:
@@ -62,6 +85,13 @@ def _json_file(source: str, name: str) -> dict[str, Any]:
     else:
         file = Path(import_extra("huggingface_hub", "pretrained").hf_hub_download(source, name))
     return dict(json.loads(file.read_bytes()))
+
+
+def _processor(source: str) -> dict[str, Any]:
+    try:
+        return _json_file(source, "preprocessor_config.json")
+    except FileNotFoundError:
+        return {}
 
 
 def _from_timm(
@@ -101,10 +131,7 @@ def _from_transformers(
     )
     if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
         raise ValueError(f"its weights lack {min(missing)}")
-    try:
-        processor = _json_file(source, "preprocessor_config.json")
-    except FileNotFoundError:
-        processor = {}
+    processor = _processor(source)
     native_size = getattr(network.config, "image_size", None)
     described = {
         key: value
@@ -124,9 +151,19 @@ def _from_transformers(
     return spec, network
 
 
-def is_cached(name: str) -> bool:
-    """Say whether the hub's cache holds a model of that name."""
+def is_cached(name: str, files: Iterable[str] = ("config.json",)) -> bool:
+    """Say whether the hub's cache holds those files of a model."""
     with suppress(SettingsError, ValueError):
         hub = import_extra("huggingface_hub", "pretrained")
-        return isinstance(hub.try_to_load_from_cache(_source(name), "config.json"), str)
+        return all(isinstance(hub.try_to_load_from_cache(_source(name), f), str) for f in files)
     return False
+
+
+def hub_answers(name: str) -> bool:
+    """Say whether a model can be downloaded now. A download itself would retry for minutes."""
+    hub = import_extra("huggingface_hub", "pretrained")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_SECONDS)
+    except Exception:  # The hub's errors and its HTTP client's share no base class.
+        return False
+    return True

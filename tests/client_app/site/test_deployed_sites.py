@@ -15,6 +15,7 @@ from fedltf_core.settings.resolve import resolve_settings, resumed_settings
 from server_app.launch import Launch, run_method
 from server_app.records.run_folder import RunFolder
 from server_app.transport import reply_poller
+from tests.support.backbones import transformers_model
 from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weights_of
 from tests.support.user_data import (
     QUICK,
@@ -263,3 +264,13 @@ def test_a_minimum_that_is_no_number_is_named(nodes):
     nodes.configs[10]["min-images"] = "five"
     with pytest.raises(fedltf.FedLTFError, match=r"north.*min-images=five"):
         nodes.train()
+
+
+def test_sites_resize_with_the_filter_of_the_pretrained_backbone(nodes, tmp_path):
+    transformers_model("ViT", tmp_path / "backbone")
+    job = ("method=fedltf_plus", "finetune.rounds=0", "data.image_size=48")
+    job += ("model=pretrained", f"model.name={tmp_path / 'backbone'}")
+
+    assert same_weights(weights_of(nodes.train(*job)), weights_of(simulated(nodes, *job).folder))
+    decoded = [file.name for file in (tmp_path / "north").rglob("*.uint8")]
+    assert decoded == ["1x48-stretch-0-bicubic.uint8"]

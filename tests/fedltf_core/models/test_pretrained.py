@@ -12,36 +12,11 @@ import fedltf
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
+from tests.support.backbones import MEAN, STD, timm_model, transformers_model
 from tests.support.runs import BIN, closed_port_url, command, same_weights, weights_of
 from tests.support.user_data import QUICK, cli, make_classes, refusal
 
 FROZEN = ("pretrain.rounds=0", "finetune.rounds=0")
-MEAN, STD = (0.1, 0.2, 0.3), (0.5, 0.6, 0.7)
-
-
-def timm_model(name, folder):
-    import timm
-    from timm.models._hub import save_for_hf
-
-    network = timm.create_model(name, pretrained_cfg_overlay={"mean": MEAN, "std": STD}).eval()
-    save_for_hf(network, folder, safe_serialization=True)
-    network.reset_classifier(0)
-    return network, 160
-
-
-def transformers_model(name, folder):
-    import transformers
-
-    config = transformers.ViTConfig(
-        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32,
-        image_size=48, patch_size=8, hidden_dropout_prob=0.1,
-    )  # fmt: skip
-    network = transformers.ViTForImageClassification(config).eval()
-    network.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(
-        json.dumps({"image_mean": MEAN, "image_std": STD})
-    )
-    return lambda pixels: network.vit(pixels).last_hidden_state[:, 0], 48
 
 
 @pytest.fixture(params=["test_resnet", "test_vit", "ViT"])
@@ -67,7 +42,11 @@ def test_a_frozen_backbone_sees_each_image_once_and_its_model_stands_alone(
     monkeypatch.setattr(PretrainedBackbone, "forward", counted)
     test = make_classes(tmp_path / "test", 4, 20)
     summary, folder = fedltf.run(
-        *overrides, *FROZEN, f"data.test={test}", f"output_dir={tmp_path / 'run'}"
+        *overrides,
+        *FROZEN,
+        "probe.rounds=10",
+        f"data.test={test}",
+        f"output_dir={tmp_path / 'run'}",
     )
     assert sum(seen) == 24 + 12
 

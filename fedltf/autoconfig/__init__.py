@@ -1,0 +1,4 @@
+"""Choose the overrides that `fedltf train` stands for, from a user's images and this machine.
+
+`overrides` puts them together, `layout` recognises the data, and `backbone` picks the model.
+"""

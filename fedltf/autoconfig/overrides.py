@@ -1,0 +1,89 @@
+"""The overrides of `fedltf run` that suit a user's own images.
+
+Each is added only where the user's overrides leave it a use, so that none is idle or refused.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fedltf.autoconfig.backbone import backbone_overrides, size_overrides
+from fedltf.autoconfig.layout import data_overrides, layout_text
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.data.user_data.survey import Survey, survey_data
+from fedltf_core.errors import SettingsError
+from fedltf_core.events import Event, emit
+from fedltf_core.settings.defaults import unused_run_folder
+from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.schema import Settings
+
+METHOD = "fedltf_plus"
+_FALLBACK_MODEL = "wavelet_cnn"
+# Keys and blocks that have a use only among several sites.
+_FOR_SEVERAL_SITES = ("partition", "aggregator", "federation.fraction", "federation.min_sites")
+
+
+def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
+    """Return ours and then the user's, which win. What was found and chosen is told in events."""
+    given = split_overrides(overrides)
+    chosen = {"method": METHOD, **data_overrides(path, given), "federation.min_images": "1"}
+    chosen |= _output_dir(path, given)
+    pretrained = given.get("model", "pretrained") == "pretrained"
+    settings = _resolved(chosen | (_pretrained(given) if pretrained else {}), given)
+    if not settings.data.is_user_data:
+        raise SettingsError(
+            f"`fedltf train` is for your own images. For data={settings.data.type}, use "
+            "`fedltf run`."
+        )
+    cache = ImageCache(cache_folder())
+    survey = survey_data(settings.data, cache)
+    emit(Event("note", layout_text(settings.data, survey)))
+
+    if not any(entry.site for entry in survey.train) and not _names(given, *_FOR_SEVERAL_SITES):
+        chosen["partition.sites"] = "1"
+    if pretrained:
+        chosen |= _model(settings, given, survey, cache)
+    if len(_resolved(chosen, given).classifier_phases) > 1:
+        chosen["keep_better_phase"] = "true"
+    return _joined(chosen, given)
+
+
+def _pretrained(given: Mapping[str, str]) -> dict[str, str]:
+    """Keep the backbone frozen, unless the user chose the method or speaks of fine-tuning."""
+    fine_tunes = (
+        given.get("method", METHOD) != METHOD
+        or _names(given, "finetune")
+        or given.get("keep_better_phase") == "true"
+        or "finetune" in given.get("aggregator.phases", "")
+    )
+    return {"model": "pretrained", **({} if fine_tunes else {"finetune.rounds": "0"})}
+
+
+def _model(
+    settings: Settings, given: Mapping[str, str], survey: Survey, cache: ImageCache
+) -> dict[str, str]:
+    if "model.name" in given:
+        return _pretrained(given) | size_overrides(given["model.name"], settings, survey)
+    backbone = backbone_overrides(settings, survey, cache, required=_names(given, "model"))
+    return _pretrained(given) | backbone if backbone else {"model": _FALLBACK_MODEL}
+
+
+def _output_dir(path: Path, given: Mapping[str, str]) -> dict[str, str]:
+    """Put the run beside the image folder if runs/ would lie inside it."""
+    if "output_dir" in given or not (Path.cwd() / "runs").is_relative_to(path):
+        return {}
+    return {"output_dir": str(unused_run_folder(path.parent / "runs", given.get("method", METHOD)))}
+
+
+def _names(given: Mapping[str, str], *keys: str) -> bool:
+    """Tell whether the user gave one of those keys, or any key in a block of that name."""
+    return any(key in keys or key.partition(".")[0] in keys for key in given)
+
+
+def _joined(chosen: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+    ours = {key: value for key, value in chosen.items() if key not in given}
+    return [f"{key}={value}" for key, value in {**ours, **given}.items()]
+
+
+def _resolved(chosen: Mapping[str, str], given: Mapping[str, str]) -> Settings:
+    return resolve_settings(_joined(chosen, given), base_dir=Path.cwd())
