@@ -1,0 +1,1 @@
+"""`fedltf train` on small, lopsided and mislabelled sets, beside scikit-learn and cleanlab."""
