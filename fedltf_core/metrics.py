@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -84,11 +85,13 @@ class ClassCounts:
         present = np.flatnonzero(labelled > 0)
         recalls = 100 * correct[present] / labelled[present]
         others = (recalls.sum() - recalls) / max(1, len(present) - 1)
+        # One-sided at 5% over all classes together, or some class would often look weak by chance.
+        z = NormalDist().inv_cdf(1 - 0.05 / max(1, len(present)))
         return [
             int(number)
             for number, recall, usual in zip(present, recalls, others, strict=True)
             if recall < _WEAK_BELOW * usual
-            and wilson_interval(correct[number], labelled[number])[1] < usual
+            and wilson_interval(correct[number], labelled[number], z)[1] < usual
         ]
 
     def per_class(self) -> list[dict[str, float | None]]:
@@ -117,11 +120,11 @@ class ClassCounts:
         return [int(number) for number in np.flatnonzero((labelled > 0) & (predicted == 0))]
 
 
-def wilson_interval(correct: float, images: float) -> Interval:
-    """Return the 95% score interval of a proportion (Wilson, 1927), in percent."""
+def wilson_interval(correct: float, images: float, z: float = _Z) -> Interval:
+    """Return the score interval of a proportion (Wilson, 1927), in percent; 95% by default."""
     correct = min(max(correct, 0), images)
-    centre = (correct + _Z**2 / 2) / (images + _Z**2)
-    reach = _Z * math.sqrt(correct * (images - correct) / images + _Z**2 / 4) / (images + _Z**2)
+    centre = (correct + z**2 / 2) / (images + z**2)
+    reach = z * math.sqrt(correct * (images - correct) / images + z**2 / 4) / (images + z**2)
     return round(float(100 * max(centre - reach, 0)), 2), round(float(100 * (centre + reach)), 2)
 
 

@@ -13,10 +13,11 @@ from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
 from server_app.evaluation.evaluator import Evaluator
+from server_app.planning.deployed import deployed_plan
 from server_app.planning.plan import Plan
 from server_app.planning.plan_text import plan_text
-from server_app.planning.plans import deployed_plan, resumed_plan
 from server_app.planning.preflight import check_machine, preflight
+from server_app.planning.resumed import resumed_plan
 from server_app.records.checkpoints import Checkpoint
 from server_app.records.narration import closing_text
 from server_app.records.recorder import RunRecorder

@@ -54,8 +54,9 @@ def train_alone(job: Job) -> Report:
     classes = len(job.order.model.classes)
     layer = fit_alone(features[labelled], data.labels[labelled], classes, balance=True)
     logits = layer(features)
-    write_tensors(job.folder.alone, {"predicted": logits[data.held_out_rows()].argmax(dim=1)})
-    rows = _reportable(job, data.held_out_rows())
+    if len(held_out := data.held_out_rows()):
+        write_tensors(job.folder.alone, {"predicted": logits[held_out].argmax(dim=1)})
+    rows = _reportable(job, held_out)
     sent = (
         {"weight": layer.weight.numpy(), "bias": layer.bias.numpy()} if options.send_layer else {}
     )

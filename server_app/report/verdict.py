@@ -54,7 +54,7 @@ def _evidence(summary: Summary) -> list[str]:
         )
     if summary.test_accuracy is None:
         sentences.append(
-            "A wrong label counts against the model, so its accuracy is usually higher."
+            "A wrong label counts against the model, so it is usually right more often."
         )
     return sentences
 
@@ -97,7 +97,9 @@ def _next_steps(summary: Summary) -> list[str]:
         )
     steps.append("Look through each site's suspects.html, correct what is wrong, and train again.")
     if summary.test_accuracy is None:
-        steps.append("To learn the true accuracy, name a folder of checked images as data.test.")
+        steps.append(
+            "To learn how often it is right, name a folder of checked images as data.test."
+        )
     elif summary.interval and summary.interval[1] - summary.interval[0] > _WIDE_INTERVAL:
         steps.append("Add test images, since these are too few for a firm figure.")
     return steps

@@ -41,7 +41,7 @@ def test_the_run_folder_is_complete(finished):
         *(
             f"sites/site-0{index}/{name}"
             for index in range(4)
-            for name in ("site.json", "suspects.csv", "suspects.html")
+            for name in ("site.json", "suspects.csv", "suspects.html", "report.html")
         ),
     }
     assert summary == summary_of(folder)

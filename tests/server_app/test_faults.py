@@ -192,7 +192,8 @@ def test_frozen_outputs_are_computed_once_per_site(train, monkeypatch):
     monkeypatch.setattr(Hardware, "outputs", counted)
     train(EIGHT_PX, "probe.rounds=3", "finetune.rounds=3")
 
-    assert sizes.count(60) == 4 * 3  # Features, teacher logits and suspects, at four sites.
+    # At four sites: features, teacher logits, the student's agreement, and suspects.
+    assert sizes.count(60) == 4 * 4
     assert sizes.count(100) == 1 + 3  # The test set: once while frozen, then every round.
 
 

@@ -111,9 +111,13 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     log = (tmp_path / "west/sent.jsonl").read_text()
     assert [json.loads(line)["task"] for line in log.splitlines()] == [
         *("hello", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
-        *("finetune", "finetune", "holdout", "close"),
+        *("alone", "training_agreement", "finetune", "finetune", "holdout"),
+        *("training_agreement", "close"),
     ]
     assert "scan" not in log
+    alone = next(line for line in map(json.loads, log.splitlines()) if line["task"] == "alone")
+    assert alone["arrays"].keys() == {"statistics/scored", "statistics/correct"}
+    assert "% alone." in (results / "report.html").read_text()
 
 
 def test_a_site_keeps_its_copies_together_and_holds_out_what_a_simulation_does(nodes, tmp_path):

@@ -51,7 +51,7 @@ def test_every_figure_is_an_svg_file_too_and_no_image_is_named(reported):
     page = (reported.folder / "report.html").read_text()
 
     assert figures.keys() == {
-        *("accuracy", "loss", "clean-and-corrupted", "confusion", "time"),
+        *("accuracy", "loss", "clean-and-corrupted", "confusion", "coverage", "time"),
         *("sites-by-given-label", "sites-by-true-label", "tsne-pretrain", "tsne-finetune"),
     }
     assert page.count("<svg") == len(figures)

@@ -1,4 +1,4 @@
-"""Plan a deployed run from the sites' hellos, or a resumed run from its checkpoint."""
+"""The plan of a new run on deployed sites, from what each says of its data."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from fedltf_core.data.checks import problems_text, too_many_unreadable
 from fedltf_core.data.public.locate import cache_folder
-from fedltf_core.data.shares import split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.data.user_data.preprocessing import (
@@ -16,24 +15,16 @@ from fedltf_core.data.user_data.preprocessing import (
 )
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
-from fedltf_core.models import uninitialised_network
 from fedltf_core.names import format_names, merge_class_names
-from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
-from fedltf_core.wire.weights import unpack
-from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
 from server_app.planning.preflight import (
-    check_machine,
     finished_plan,
     preflight,
     require_disk,
     with_interpolation,
 )
-from server_app.records.checkpoints import Checkpoint
-from server_app.records.inventory import Inventory
-from server_app.records.run_folder import RunFolder
 from server_app.records.summary import SiteSummary
 
 
@@ -85,27 +76,4 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         partition="each with its own data",
         notes=[*classes.merges, *plan.notes],
         warnings=[*warnings, *plan.warnings],
-    )
-
-
-def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
-    """Take everything from the checkpoint but the test set, so that no hub is needed again."""
-    check_code(settings)
-    record, dataset = checkpoint.record, load_dataset(settings.data)
-    inventory = Inventory.of(dataset)
-    inventory.require_same_as(RunFolder(settings.output_dir).inventory)
-    network = uninitialised_network(record.model)
-    unpack(checkpoint.arrays["network"], network)
-    return Plan(
-        settings,
-        check_machine(settings),
-        record.model,
-        network,
-        record.summary.sites,
-        dataset.test,
-        inventory,
-        "as before",
-        {}
-        if settings.sites_bring_data
-        else loss_samples(dataset.train, split_among_sites(dataset, settings)),
     )

@@ -1,0 +1,39 @@
+"""The plan of a run that goes on from a checkpoint."""
+
+from fedltf_core.data.shares import split_among_sites
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.models import uninitialised_network
+from fedltf_core.settings.plugin_code import check_code
+from fedltf_core.settings.schema import Settings
+from fedltf_core.wire.weights import unpack
+from server_app.evaluation.scorer import loss_samples
+from server_app.planning.plan import Plan
+from server_app.planning.preflight import (
+    check_machine,
+)
+from server_app.records.checkpoints import Checkpoint
+from server_app.records.inventory import Inventory
+from server_app.records.run_folder import RunFolder
+
+
+def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
+    """Take everything from the checkpoint but the test set, so that no hub is needed again."""
+    check_code(settings)
+    record, dataset = checkpoint.record, load_dataset(settings.data)
+    inventory = Inventory.of(dataset)
+    inventory.require_same_as(RunFolder(settings.output_dir).inventory)
+    network = uninitialised_network(record.model)
+    unpack(checkpoint.arrays["network"], network)
+    return Plan(
+        settings,
+        check_machine(settings),
+        record.model,
+        network,
+        record.summary.sites,
+        dataset.test,
+        inventory,
+        "as before",
+        {}
+        if settings.sites_bring_data
+        else loss_samples(dataset.train, split_among_sites(dataset, settings)),
+    )
