@@ -73,6 +73,11 @@ class ProbeEstimate:
         tensors = {stored: getattr(self, field) for field, stored in _STORED_NAMES.items()}
         write_tensors(folder.root / _FILE, tensors, {"can_judge": str(self.scores_labels)})
 
+    @property
+    def shared_logits(self) -> Tensor:
+        """The logits without the site's mix of classes, as the shared model gives them."""
+        return self.logits - self.logit_offsets
+
     def probs(self, labels: Tensor) -> Tensor:
         """Return P(class | image, label) for the first images, which have these labels."""
         return posterior(self.logits[: len(labels)], labels, self.transition_matrix)

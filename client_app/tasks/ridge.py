@@ -1,44 +1,103 @@
 """A site's part in the closed-form probe, and in learning the noise from it."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from client_app.job import Job
 from client_app.site.policy import in_large_class
 from client_app.site.probe_estimate import ProbeEstimate
-from fedltf_core.label_noise.rare_classes import rare_classes
+from fedltf_core.label_noise.noise_model import fit_noise_model, log_class_shares
+from fedltf_core.label_noise.rare_classes import (
+    cap_rare_class_noise,
+    label_frequencies,
+    rare_classes,
+)
 from fedltf_core.label_noise.transition_matrix import LOGIT_SCALES, site_transition_matrix
 from fedltf_core.label_noise.votes import VoteCounts
 from fedltf_core.losses.forward_correction import forward_corrected_loss
 from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.training.balance import SCALE_FACTORS, HeldOutSums, label_trust
 from fedltf_core.training.ridge import RidgeFit, RidgeSums, leave_one_out
-from fedltf_core.wire.options import CrossValidationOptions, LeaveOneOutOptions
+from fedltf_core.wire.options import (
+    Balance,
+    CrossValidationOptions,
+    LeaveOneOutOptions,
+    RidgeSumsOptions,
+)
 from fedltf_core.wire.protocol import Report
 
 _LOWEST_PRIOR_SHIFT = -2.5
 
 
+def count_labels(job: Job) -> Report:
+    """Report how many images of each label will be in the sums."""
+    labels = job.data.labels[_shared_rows(job)]
+    return job.report({}, labels=labels.bincount(minlength=len(job.order.model.classes)).numpy())
+
+
 def send_sums(job: Job) -> Report:
-    """Report XᵀX, XᵀY and the label counts."""
+    """Report XᵀX, XᵀY and the label counts, all weighted if the probe is balanced."""
     rows, classes = _shared_rows(job), len(job.order.model.classes)
-    sums = RidgeSums.of(job.frozen.features()[rows], job.train_set.labels(rows), classes)
+    balance = job.options(RidgeSumsOptions).balance
+    weights = _image_weights(job, balance) if balance else None
+    sums = RidgeSums.of(job.frozen.features()[rows], job.train_set.labels(rows), classes, weights)
     return job.report({}, **sums.as_statistics())
 
 
 def cross_validate(job: Job) -> Report:
     """Report each strength's leave-one-out agreement. The images' leverages stay here."""
-    rows, features = _shared_rows(job), job.frozen.features()
-    options, classes = job.options(CrossValidationOptions), len(job.order.model.classes)
-    fit = job.models.load(lambda: RidgeFit(features.shape[1], classes), job.models.weights["fit"])
-    leverages, agreement = fit.cross_validate(
-        features[rows],
+    rows, options = _shared_rows(job), job.options(CrossValidationOptions)
+    features = job.frozen.features()[rows]
+    leverages, agreement = _received_fit(job, features).cross_validate(
+        features,
         job.train_set.labels(rows),
         features.new_tensor(options.strengths),
         weight=options.weight,
     )
     job.state.save({"leverages": leverages.cpu().numpy()})
     return job.report({}, agreement=agreement.cpu().numpy())
+
+
+def cross_validate_balanced(job: Job) -> Report:
+    """Report each strength's weighted leave-one-out errors. The images' leverages stay here."""
+    rows, options = _shared_rows(job), job.options(CrossValidationOptions)
+    assert options.balance
+    features = job.frozen.features()[rows]
+    leverages, sums = HeldOutSums.of(
+        _received_fit(job, features),
+        features,
+        job.train_set.labels(rows),
+        features.new_tensor(options.strengths),
+        options.weight * _image_weights(job, options.balance),
+    )
+    job.state.save({"leverages": leverages.cpu().numpy()})
+    return job.report({}, **sums.as_statistics())
+
+
+def keep_trust(job: Job) -> Report:
+    """Keep the probability that each label is right, and report its sum for each label."""
+    rows = _shared_rows(job)
+    probe, scores = _held_out_scores(job)
+    labels = job.data.labels[rows]
+    trust = label_trust(probe.logit_scale * scores[rows], labels, min_images=job.min_images)
+    job.state.save({"trust": trust.numpy()})
+    return job.report({}, labels=labels.bincount(trust, scores.shape[1]).numpy())
+
+
+def try_logit_scales(job: Job) -> Report:
+    """Report a balanced probe's summed loss at each multiple of its logit scale."""
+    rows = _shared_rows(job)
+    probe, scores = _held_out_scores(job)
+    logits, labels = probe.logit_scale * scores[rows], job.data.labels[rows]
+    transition_matrix, mix = _balanced_noise(job, logits, labels)
+    loss_sums = [
+        forward_corrected_loss(factor * logits + mix, labels, transition_matrix).sum().item()
+        for factor in SCALE_FACTORS
+    ]
+    return job.report({}, loss_sums=loss_sums)
 
 
 def count_votes(job: Job) -> Report:
@@ -60,14 +119,24 @@ def keep_estimate(job: Job) -> Report:
     probe, scores = _held_out_scores(job)
     logits, labels = probe.logit_scale * scores, job.data.labels[: len(job.train_set)]
     trained = logits[: len(labels)]
-    transition_matrix = _transition_matrix(job, probe, trained, labels)
-    rare = rare_classes(probe.predicted_counts, probe.label_counts)
+    if job.options(LeaveOneOutOptions).balance:
+        rare = probe.label_counts <= 0  # It finds every class that it was shown.
+        transition_matrix, shift = _balanced_noise(job, trained, labels)
+        shares = label_frequencies(labels, len(rare)).double()
+        transition_matrix = cap_rare_class_noise(
+            transition_matrix.double(), rare, shares=shares
+        ).float()
+        trained = trained + shift
+    else:
+        rare = rare_classes(probe.predicted_counts, probe.label_counts)
+        transition_matrix = _transition_matrix(job, probe, trained, labels)
+        shift = _prior_shift(probe, trained)
     ProbeEstimate.of(
         logits,
         labels,
         transition_matrix,
         rare=rare,
-        prior_shift=_prior_shift(probe, trained) * ~rare,
+        prior_shift=shift * ~rare,
         scores_labels=job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any()),
     ).save(job.folder)
     loss = forward_corrected_loss(trained, labels, transition_matrix).mean().item()
@@ -80,6 +149,35 @@ def _shared_rows(job: Job) -> Tensor:
     return in_large_class(labels, job.min_images).nonzero()[:, 0]
 
 
+def _received_fit(job: Job, features: Tensor) -> RidgeFit:
+    classes = len(job.order.model.classes)
+    return job.models.load(lambda: RidgeFit(features.shape[1], classes), job.models.weights["fit"])
+
+
+def _kept(job: Job, name: str, round_number: int) -> Tensor | None:
+    """Return what that round kept for each shared image; None if the site missed it."""
+    state = job.state.load() if job.order.state_rounds[-1:] == [round_number] else None
+    fits = state and len(state[name]) == len(_shared_rows(job))
+    return torch.from_numpy(state[name]) if state and fits else None
+
+
+def _image_weights(job: Job, balance: Balance) -> Tensor:
+    """Return the shared images' weights, on the device. Without its trust, a site trusts all."""
+    weights = torch.tensor(balance.class_weights)[job.data.labels[_shared_rows(job)]]
+    trust = _kept(job, "trust", balance.trusted_in)
+    return (weights if trust is None else weights * trust).to(job.hardware.device)
+
+
+def _balanced_noise(job: Job, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the site's T, and the log of how much commoner each class is than in an even mix."""
+    classes = logits.shape[1]
+    transition_matrix, counts = torch.eye(classes), labels.bincount(minlength=classes)
+    if job.phase(RidgeSettings).learn_noise:
+        model = fit_noise_model(logits, labels)
+        transition_matrix, counts = model.transition_matrix, model.probs(labels).sum(dim=0)
+    return transition_matrix, log_class_shares(counts) + math.log(classes)
+
+
 @torch.no_grad()
 def _held_out_scores(job: Job) -> tuple[NoiseAwareProbe, Tensor]:
     """Return the probe, and corrected scores (images, classes) that no image's own label shaped."""
@@ -89,10 +187,12 @@ def _held_out_scores(job: Job) -> tuple[NoiseAwareProbe, Tensor]:
     )
     scores, rows = probe.layer(features).cpu(), _shared_rows(job)
     options = job.options(LeaveOneOutOptions)
-    leverage = torch.tensor(options.mean_leverage).expand(len(rows))
-    validated = job.order.state_rounds[-1:] == [options.validated_in]
-    if validated and (kept := job.state.load()) and len(kept["leverages"]) == len(rows):
-        leverage = torch.from_numpy(kept["leverages"])[:, options.strength_index]
+    if (leverages := _kept(job, "leverages", options.validated_in)) is not None:
+        leverage = leverages[:, options.strength_index]
+    elif options.balance:
+        leverage = options.mean_leverage * _image_weights(job, options.balance).cpu()
+    else:
+        leverage = torch.tensor(options.mean_leverage).expand(len(rows))
     scores[rows] = leave_one_out(scores[rows], job.data.labels[rows], leverage)
     return probe.cpu(), scores @ probe.correction
 

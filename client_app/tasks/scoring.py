@@ -35,7 +35,7 @@ def score_training_sample(job: Job) -> Report:
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
     rows = _reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
     estimate = ProbeEstimate.load(job.folder) if options.leave_one_out else None
-    logits = estimate.logits[rows] if estimate else shared_logits(job, rows)
+    logits = estimate.shared_logits[rows] if estimate else shared_logits(job, rows)
     return job.report({}, agreement=_class_counts(logits, job.data.labels[rows]))
 
 

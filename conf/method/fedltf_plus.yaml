@@ -14,6 +14,7 @@ probe:
   ridge: null
   learn_noise: true
   weigh_sites: true
+  balance: auto
 
 finetune:
   type: corrected

@@ -12,7 +12,8 @@ class NoiseAwareProbe(nn.Module):
 
     Attributes:
         transition_matrix: The federation's T[class, label], shape (classes, classes).
-        correction: T's damped inverse, shape (classes, classes).
+        correction: T's damped inverse, shape (classes, classes). A balanced probe has no T, and
+            this centres its scores.
         label_counts: Of the images that the probe was fitted to, shape (classes,).
         predicted_counts: How many of those it takes for each class, shape (classes,).
         logit_scale: An inverse temperature, shape ().

@@ -2,48 +2,58 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
-from fedltf_core.training.ridge import STRENGTHS, leave_one_out, soft_agreement
+from fedltf_core.models.probe import NoiseAwareProbe
+from fedltf_core.training.balance import HeldOutSums, class_weights, label_trust
+from fedltf_core.training.ridge import STRENGTHS, RidgeFit, RidgeSums, leave_one_out
 
 
 @torch.no_grad()
 def fit_alone(features: Tensor, labels: Tensor, classes: int, *, balance: bool) -> nn.Linear:
-    """Fit a ridge regression, at the strength with the best leave-one-out agreement.
+    """Fit a ridge regression, with the strength chosen as the federation's is.
 
     Args:
         features: Shape (images, features), on the CPU.
         labels: The given labels, shape (images,).
-        balance: Weigh each class alike, and not each image.
+        balance: Take all the steps of the federation's balanced probe. Without it, the regression
+            is plain, and takes every label for right.
     """
-    counts = labels.bincount(minlength=classes)
-    weights = 1 / counts[labels].double() if balance else torch.ones(len(labels)).double()
-    weights *= len(labels) / weights.sum()
-    features, targets = features.double(), one_hot(labels, classes).double()
-    feature_mean, label_mean = (weights @ each / len(labels) for each in (features, targets))
-    centred, roots = features - feature_mean, weights.sqrt()[:, None]
-    scaled = roots * centred
-    # With fewer images than features, the smaller Gram matrix gives the same axes.
-    if len(labels) < features.shape[1]:
-        spectrum, left = torch.linalg.eigh(scaled @ scaled.T)
-        axes = scaled.T @ left / spectrum.clamp_min(1e-9 * spectrum.sum() + 1e-30).sqrt()
+    mean = features.mean(dim=0)
+    reduced, basis = features - mean, None
+    if len(labels) < features.shape[1]:  # The solution lies in the smaller space that they span.
+        basis = torch.linalg.qr(reduced.T).Q
+        reduced = reduced @ basis
+    if balance:
+        _, logits = _fit_balanced(reduced, labels, classes, torch.ones(len(labels)))
+        probe, _ = _fit_balanced(reduced, labels, classes, label_trust(logits, labels))
     else:
-        spectrum, axes = torch.linalg.eigh(scaled.T @ scaled)
-    along, unit = centred @ axes, max(float(spectrum.sum()) / len(labels), 1e-12)
-    projected = (weights[:, None] * along).T @ (targets - label_mean)
-
-    def shrinking(strength: float) -> Tensor:
-        factors: Tensor = 1 / (spectrum.clamp_min(0) + unit * strength)
-        return factors
-
-    def agreement(strength: float) -> float:
-        scores = along @ (shrinking(strength)[:, None] * projected) + label_mean
-        leverage = weights * (along.square() @ shrinking(strength) + 1 / len(labels))
-        held_out = leave_one_out(scores, labels, leverage)
-        return float(weights @ soft_agreement(held_out[:, None], labels)[:, 0])
-
-    solution = axes @ (shrinking(max(reversed(STRENGTHS), key=agreement))[:, None] * projected)
+        probe = _fit_plain(reduced, labels, classes)
+    probe.write_head(head := nn.Linear(reduced.shape[1], classes))
     layer = nn.Linear(features.shape[1], classes)
-    layer.weight.copy_(solution.T)
-    layer.bias.copy_(label_mean - feature_mean @ solution)
+    layer.weight.copy_(head.weight if basis is None else head.weight @ basis.T)
+    layer.bias.copy_(head.bias - layer.weight @ mean)
     return layer
+
+
+def _fit_plain(features: Tensor, labels: Tensor, classes: int) -> NoiseAwareProbe:
+    fit, probe = RidgeFit(features.shape[1], classes), NoiseAwareProbe(features.shape[1], classes)
+    fit.solve(RidgeSums.of(features, labels, classes))
+    strongest_first = torch.tensor(STRENGTHS[::-1])
+    _, agreement = fit.cross_validate(features, labels, strongest_first, weight=1)
+    fit.write_layer(probe.layer, float(strongest_first[agreement.argmax()]))
+    return probe
+
+
+def _fit_balanced(
+    features: Tensor, labels: Tensor, classes: int, trust: Tensor
+) -> tuple[NoiseAwareProbe, Tensor]:
+    """Return the probe, and its held-out logits of shape (images, classes)."""
+    fit, probe = RidgeFit(features.shape[1], classes), NoiseAwareProbe(features.shape[1], classes)
+    weights = trust * class_weights(labels.bincount(trust, classes))[labels].float()
+    fit.solve(RidgeSums.of(features, labels, classes, weights))
+    leverages, sums = HeldOutSums.of(fit, features, labels, torch.tensor(STRENGTHS), weights)
+    best = sums.best_strength(fit)
+    fit.write_layer(probe.layer, STRENGTHS[best])
+    sums.calibrate(probe, fit, best)
+    scores = leave_one_out(probe.layer(features), labels, leverages[:, best])
+    return probe, probe.logit_scale * scores @ probe.correction

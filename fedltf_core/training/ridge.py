@@ -37,20 +37,28 @@ class RidgeSums:
         return {"products": products, "by_label": (features, classes), "labels": (classes,)}
 
     @classmethod
-    def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
-        """Sum up features of shape (images, features) and labels of shape (images,)."""
+    def of(
+        cls, features: Tensor, labels: Tensor, classes: int, weights: Tensor | None = None
+    ) -> Self:
+        """Sum up features of shape (images, features) and labels of shape (images,).
+
+        With `weights`, shape (images,), each image counts that many times in every sum.
+        """
         width = features.shape[1]
         mean = features.sum(dim=0) / max(1, len(features))
         products, by_label = features.new_zeros(width, width), features.new_zeros(width, classes)
         # Centred, so that float32 keeps the variation of features that are far from zero.
-        for chunk, given in _in_chunks(features, labels):
-            centred = chunk - mean
-            products.addmm_(centred.T, centred)
-            by_label.addmm_(centred.T, one_hot(given, classes).to(chunk.dtype))
-        counts = labels.bincount(minlength=classes).cpu().double()
-        mean, products, by_label = (each.cpu().double() for each in (mean, products, by_label))
-        left_over = by_label.sum(dim=1)  # What rounding the mean left in the centred features.
-        products.addr_(mean, len(labels) * mean + left_over).addr_(left_over, mean)
+        for rows in _chunks(len(labels)):
+            centred = features[rows] - mean
+            weighted = centred if weights is None else weights[rows, None] * centred
+            products.addmm_(weighted.T, centred)
+            by_label.addmm_(weighted.T, one_hot(labels[rows], classes).to(centred.dtype))
+        counts = labels.cpu().bincount(None if weights is None else weights.cpu().double(), classes)
+        mean, products, by_label, counts = (
+            each.cpu().double() for each in (mean, products, by_label, counts)
+        )
+        left_over = by_label.sum(dim=1)  # What the weights, or rounding the mean, left uncentred.
+        products.addr_(mean, float(counts.sum()) * mean + left_over).addr_(left_over, mean)
         return cls(
             products.numpy()[_upper(width)], by_label.addr_(mean, counts).numpy(), counts.numpy()
         )
@@ -127,16 +135,30 @@ class RidgeFit(nn.Module):
             Each image's leverage, shape (images, strengths), and the summed agreement of the
             held-out scores with the labels, shape (strengths,).
         """
+        leverages, agreement = [], torch.zeros_like(strengths)
+        weights = features.new_full(labels.shape, weight)
+        for rows, leverage, scores in self.held_out_scores(features, labels, strengths, weights):
+            leverages.append(leverage)
+            agreement += _soft_agreement(scores, labels[rows]).sum(dim=0)
+        return torch.cat(leverages), agreement
+
+    def held_out_scores(
+        self, features: Tensor, labels: Tensor, strengths: Tensor, weights: Tensor
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Leave each image out in turn, a chunk of rows at a time.
+
+        `weights` are those that the images had in the sums, shape (images,).
+
+        Yields:
+            The rows, their leverages (rows, strengths) and their scores (rows, strengths, classes).
+        """
         shrinking = 1 / (self.spectrum[:, None] + strengths)
         solutions = (shrinking[:, :, None] * self.targets[:, None]).flatten(1)
-        leverages, agreement = [], torch.zeros_like(strengths)
-        for chunk, given in _in_chunks(features, labels):
-            along = (chunk - self.feature_mean) @ self.axes
-            leverages.append(weight * ((along * along) @ shrinking + 1 / self.images))
+        for rows in _chunks(len(labels)):
+            along = (features[rows] - self.feature_mean) @ self.axes
+            leverage = weights[rows, None] * ((along * along) @ shrinking + 1 / self.images)
             scores = (along @ solutions).unflatten(1, (len(strengths), -1)) + self.label_mean
-            held_out = leave_one_out(scores, given[:, None], leverages[-1])
-            agreement += soft_agreement(held_out, given).sum(dim=0)
-        return torch.cat(leverages), agreement
+            yield rows, leverage, leave_one_out(scores, labels[rows, None], leverage)
 
 
 def leave_one_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
@@ -148,7 +170,7 @@ def leave_one_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
     return (scores - leverage * one_hot(labels, scores.shape[-1])) / (1 - leverage)
 
 
-def soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
+def _soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
     """Count agreement smoothly. Squared error would favour timid scores, not right ones."""
     centred = scores - scores.mean(dim=2, keepdim=True)
     centred /= centred.square().mean(dim=2, keepdim=True).sqrt().clamp_min(1e-12)
@@ -156,8 +178,9 @@ def soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
     return (_AGREEMENT_SCALE * centred).softmax(dim=2)[rows, :, labels]
 
 
-def _in_chunks(features: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(features.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True)
+def _chunks(images: int) -> list[slice]:
+    """Cut the rows into pieces. Without any image there is one piece, which is empty."""
+    return [slice(row, row + _ROWS_AT_ONCE) for row in range(0, max(images, 1), _ROWS_AT_ONCE)]
 
 
 def _upper(width: int) -> NDArray[np.bool_]:

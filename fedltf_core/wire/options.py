@@ -67,12 +67,33 @@ class ProbeOptions(TaskOptions):
     scale: float = 1.0
 
 
+class Balance(BaseModel):
+    """How a balanced probe weighs a site's images.
+
+    Attributes:
+        class_weights: For an image of each label.
+        trusted_in: The round in which the sites kept their trust in each label, which is a further
+            factor; 0 in the first fit.
+    """
+
+    class_weights: list[float]
+    trusted_in: int = 0
+
+
+class RidgeSumsOptions(TaskOptions):
+    """Without `balance`, every image counts once."""
+
+    kind: Literal["ridge_sums"] = "ridge_sums"
+    balance: Balance | None = None
+
+
 class CrossValidationOptions(TaskOptions):
     """The ridge strengths to try, and the weight of the site's sums in the fit (0 if none)."""
 
     kind: Literal["cross_validation"] = "cross_validation"
     strengths: list[float]
     weight: float
+    balance: Balance | None = None
 
 
 class LeaveOneOutOptions(TaskOptions):
@@ -88,6 +109,7 @@ class LeaveOneOutOptions(TaskOptions):
     validated_in: int
     strength_index: int
     mean_leverage: float
+    balance: Balance | None = None
 
 
 class FedCorrOptions(TaskOptions):
@@ -110,6 +132,7 @@ AnyOptions = Annotated[
     | AloneOptions
     | AgreementOptions
     | ProbeOptions
+    | RidgeSumsOptions
     | CrossValidationOptions
     | LeaveOneOutOptions
     | FedCorrOptions

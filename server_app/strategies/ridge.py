@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from torch import nn
 
@@ -21,14 +23,27 @@ from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.names import format_names
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.training.balance import (
+    SCALE_FACTORS,
+    HeldOutSums,
+    class_weights,
+    hides_rare_class,
+    is_uneven,
+)
 from fedltf_core.training.ridge import STRENGTHS, RidgeFit, RidgeSums
-from fedltf_core.wire.options import CrossValidationOptions, LeaveOneOutOptions
+from fedltf_core.wire.options import (
+    Balance,
+    CrossValidationOptions,
+    LeaveOneOutOptions,
+    RidgeSumsOptions,
+)
 from server_app.rounds.reducers import Sum
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.federation import Federation
 from server_app.transport.site_registry import Site
 
+_Branch = Literal["always", "plain", "weighted", "balanced"]
 _LIGHT_WORK = 0.02
 _WITHHELD_WORTH_A_WARNING = 0.1
 
@@ -41,6 +56,8 @@ class _RidgeState(BaseModel):
         fitted: The sites whose sums are in the fit.
         validated_in: The round that last cross-validated, and `strength_index` what it chose.
         mean_leverage: For each unit of weight.
+        label_counts: The federation's, without any weights.
+        balance: How the images are weighed; None if the probe is not balanced.
     """
 
     site_weights: dict[str, float] = Field({}, alias="weights")
@@ -48,10 +65,16 @@ class _RidgeState(BaseModel):
     validated_in: int = Field(0, alias="trial")
     strength_index: int = Field(0, alias="strength")
     mean_leverage: float = Field(0, alias="leverage")
+    label_counts: list[float] = []
+    balance: Balance | None = None
 
 
 class RidgeStrategy(PhaseStrategy):
-    """Every site is asked in every step, and only the last step counts as a round."""
+    """Every site is asked in every step, and only the last step counts as a round.
+
+    Unless `balance` is false, the plan has the plain probe's steps and then the balanced one's.
+    No site is asked in the steps that the data does not call for.
+    """
 
     settings: RidgeSettings
     fits_probe = keeps_held_out_logits = True
@@ -63,13 +86,14 @@ class RidgeStrategy(PhaseStrategy):
         with seeded_initialisation(federation.settings.seed, "probe"):
             self._fit = RidgeFit(self._features, self._classes)
             self._probe = NoiseAwareProbe(self._features, self._classes)
-        self._refit_steps = range(0)
+        self._branches: list[_Branch] = []
 
     def plan_rounds(self) -> list[Round]:
         step = partial(Round, number=0, title="", work=_LIGHT_WORK, trains=False)
         sums = step(
             task="ridge_sums",
             models={},
+            options=lambda _: RidgeSumsOptions(balance=self._kept.balance),
             outputs=Outputs(summed=RidgeSums.shapes(self._features, self._classes)),
             reducer=Sum(lambda site, _: self._weight_of(site)),
             conclude=self._solve,
@@ -102,29 +126,81 @@ class RidgeStrategy(PhaseStrategy):
             trains=True,
         )
 
-        steps = [replace(sums, work=1.0), replace(validation, work=0.5)]
+        counts = step(
+            task="ridge_counts",
+            models={},
+            outputs=Outputs(summed={"labels": (self._classes,)}),
+            reducer=Sum(),
+            conclude=self._choose_balance,
+        )
+        balanced_validation = replace(
+            validation,
+            task="ridge_balanced_cross_validation",
+            outputs=Outputs(summed=HeldOutSums.shapes(len(self._strengths), self._classes)),
+            conclude=self._choose_balanced_strength,
+        )
+        trust = replace(
+            votes,
+            task="ridge_trust",
+            outputs=counts.outputs,
+            conclude=self._weigh_by_trust,
+            changes_state=True,
+        )
+        scales = replace(
+            votes,
+            task="ridge_scales",
+            outputs=Outputs(summed={"loss_sums": (len(SCALE_FACTORS),)}),
+            conclude=self._choose_scale,
+        )
+
+        plain = [replace(sums, work=1.0), replace(validation, work=0.5)]
+        balanced, plain_refit, balanced_refit = [sums, balanced_validation], [], []
         if self.settings.learn_noise and self.settings.weigh_sites:
             by_site = replace(votes.outputs, per_site=vote_shapes)
-            steps += [votes, replace(votes, outputs=by_site, conclude=self._weigh_sites)]
-            self._refit_steps = range(len(steps) + 1, len(steps) + 3)
-            steps += [sums, validation]
+            plain += [votes, replace(votes, outputs=by_site, conclude=self._weigh_sites)]
+            plain_refit, balanced_refit = [sums, validation], [trust, *balanced]
         elif self.settings.learn_noise:
-            steps += [votes, votes]
+            plain += [votes, votes]
+        last_votes = replace(votes, conclude=self._end_plain_fit)
+        return self._numbered(
+            ("always", [counts] if self.settings.balance else []),
+            ("plain", plain),
+            ("weighted", plain_refit),
+            ("plain", [last_votes]),
+            ("balanced", [*balanced, *balanced_refit, scales] if self.settings.balance else []),
+            ("always", [estimate]),
+        )
+
+    def _numbered(self, *parts: tuple[_Branch, list[Round]]) -> list[Round]:
+        self._branches = [branch for branch, steps in parts for _ in steps]
         return [
-            replace(each, number=number, title=each.title or f"{self.name} ({each.task})")
-            for number, each in enumerate([*steps, votes, estimate], start=1)
+            replace(
+                each,
+                number=number,
+                title=each.title or f"{self.name} ({each.task})",
+                conclude=partial(_conclude_if_asked, each),
+            )
+            for number, each in enumerate((s for _, steps in parts for s in steps), start=1)
         ]
 
     def frozen(self) -> dict[str, nn.Module]:
         return {"encoder": self.federation.network.backbone}
 
     def choose_sites(self, step: Round) -> list[Site]:
-        needless = step.number in self._refit_steps and not self._kept.site_weights
-        return [] if needless else self.eligible_sites()
+        kept = self._kept
+        taken = {
+            "always": True,
+            "plain": not kept.balance,
+            "weighted": bool(kept.site_weights),
+            "balanced": bool(kept.balance),
+        }
+        return self.eligible_sites() if taken[self._branches[step.number - 1]] else []
 
     def _validation_options(self, site: Site) -> CrossValidationOptions:
         weight = self._weight_of(site) * (site.name in self._kept.fitted)
-        return CrossValidationOptions(strengths=list(self._strengths), weight=weight)
+        return CrossValidationOptions(
+            strengths=list(self._strengths), weight=weight, balance=self._kept.balance
+        )
 
     def _leave_one_out_options(self, site: Site) -> LeaveOneOutOptions:
         kept = self._kept
@@ -132,25 +208,55 @@ class RidgeStrategy(PhaseStrategy):
             validated_in=kept.validated_in,
             strength_index=kept.strength_index,
             mean_leverage=self._weight_of(site) * (site.name in kept.fitted) * kept.mean_leverage,
+            balance=kept.balance,
         )
 
+    def _choose_balance(self, step: Round, outcome: Outcome) -> None:
+        counts = torch.from_numpy(outcome.statistics["labels"])
+        self._keep(label_counts=counts.tolist())
+        if self.settings.balance is True or is_uneven(counts):
+            self._keep(balance=Balance(class_weights=class_weights(counts).tolist()))
+
+    def _end_plain_fit(self, step: Round, outcome: Outcome) -> None:
+        """Turn to the balanced probe after all, if wrong labels have hidden a rare class."""
+        self._learn_noise(step, outcome)
+        counts = self._probe.label_counts
+        if self.settings.balance and hides_rare_class(counts, self._probe.predicted_counts):
+            first = torch.tensor(self._kept.label_counts)
+            self._keep(
+                balance=Balance(class_weights=class_weights(first).tolist()), site_weights={}
+            )
+
+    def _weigh_by_trust(self, step: Round, outcome: Outcome) -> None:
+        weights = class_weights(torch.from_numpy(outcome.statistics["labels"])).tolist()
+        self._keep(balance=Balance(class_weights=weights, trusted_in=step.number))
+
     def _solve(self, step: Round, outcome: Outcome) -> None:
-        if not outcome.counted:
-            return
         sums = RidgeSums(**outcome.statistics)
         self._fit.solve(sums)
         self._probe.label_counts.copy_(torch.from_numpy(sums.labels).clamp_min(0))
+        first_fit = not self._kept.fitted
         self._keep(fitted=outcome.counted)
-        if step.number not in self._refit_steps:
-            outcome.warnings += _withheld(
-                sums, outcome.images_counted, self.federation.model.classes
-            )
+        if first_fit:
+            balance, classes = self._kept.balance, self.federation.model.classes
+            counts = (sums.labels / balance.class_weights).round() if balance else sums.labels
+            outcome.warnings += _withheld(counts, outcome.images_counted, classes)
 
     def _choose_strength(self, step: Round, outcome: Outcome) -> None:
-        if not outcome.counted:
-            return
         # Of equals, the strongest.
         best = len(self._strengths) - 1 - int(np.argmax(outcome.statistics["agreement"][::-1]))
+        self._write_layer(step, best)
+
+    def _choose_balanced_strength(self, step: Round, outcome: Outcome) -> None:
+        sums = HeldOutSums(**outcome.statistics)
+        self._write_layer(step, best := sums.best_strength(self._fit))
+        sums.calibrate(self._probe, self._fit, best)
+
+    def _choose_scale(self, step: Round, outcome: Outcome) -> None:
+        self._probe.logit_scale.mul_(SCALE_FACTORS[int(outcome.statistics["loss_sums"].argmin())])
+        self._probe.write_head(self.federation.network.head)
+
+    def _write_layer(self, step: Round, best: int) -> None:
         fit, strength = self._fit, self._strengths[best]
         fit.write_layer(self._probe.layer, strength)
         degrees_of_freedom = 1 + (fit.spectrum / (fit.spectrum + strength)).sum()
@@ -207,10 +313,15 @@ class RidgeStrategy(PhaseStrategy):
         self.state.values = self._kept.model_copy(update=changes).model_dump(by_alias=True)
 
 
-def _withheld(sums: RidgeSums, images: int, classes: tuple[str, ...]) -> list[str]:
+def _conclude_if_asked(planned: Round, step: Round, outcome: Outcome) -> None:
+    if planned.conclude and outcome.counted:
+        planned.conclude(step, outcome)
+
+
+def _withheld(counts: NDArray[np.float64], images: int, classes: tuple[str, ...]) -> list[str]:
     """Warn if the sites' minimum kept many images, or a whole class, out of the sums."""
-    share = 1 - sums.labels.sum() / images
-    unseen = format_names([classes[number] for number in np.flatnonzero(sums.labels <= 0)])
+    share = 1 - counts.sum() / images
+    unseen = format_names([classes[number] for number in np.flatnonzero(counts <= 0)])
     if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
         return []
     return [

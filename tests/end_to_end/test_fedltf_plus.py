@@ -94,6 +94,7 @@ def test_a_class_or_a_site_under_the_minimum_is_in_no_sum(run, tmp_path, monkeyp
         save(root / f"north/rare/{number}.png", pictures("bag")[70 + number].T)
     save(root / "north/_unlabelled/new.png", pictures("boot")[80])
     make_classes(root / "tiny", count=1, start=40)
+    counts = overhear(monkeypatch, "ridge_counts")
     sums, trained = overhear(monkeypatch, "ridge_sums"), overhear(monkeypatch, "corrected")
     data = ("data=sites", f"data.path={root}", "data.holdout=0", EIGHT_PX)
 
@@ -112,7 +113,8 @@ def test_a_class_or_a_site_under_the_minimum_is_in_no_sum(run, tmp_path, monkeyp
     assert [rows[f"north/rare/{number}.png"]["flagged"] for number in range(4)] == ["false"] * 4
     assert len(rows) == 56
 
-    run(*data, "federation.min_images=1")
+    assert counts["north"].statistics["labels"][rare] == 0
+    run(*data, "federation.min_images=1", "probe.balance=false")
     assert sums["north"].statistics["labels"][rare] == 4
     assert "the largest has 28" in refusal("run", *QUICK, PLUS, *data, "federation.min_images=29")
 

@@ -27,7 +27,9 @@ class RidgeSettings(Phase):
     Attributes:
         ridge: The strength of the penalty; None lets the run choose it.
         learn_noise: Estimate each site's transition matrix from the probe.
-        weigh_sites: Fit again, with less weight on the noisier sites.
+        weigh_sites: Fit again, with less weight on the noisier sites or, if balanced, images.
+        balance: Weigh each class alike; `auto` does so if the labels' counts are uneven. A run
+            that was begun without this key goes on unbalanced.
     """
 
     views = 0
@@ -39,6 +41,7 @@ class RidgeSettings(Phase):
     ridge: Annotated[float, Field(ge=1e-3)] | None
     learn_noise: bool
     weigh_sites: bool
+    balance: bool | Literal["auto"] = False
 
     @property
     def rounds(self) -> int:

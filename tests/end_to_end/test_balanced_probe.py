@@ -1,0 +1,141 @@
+"""probe.balance in whole runs. tests/fedltf_core/training/test_balance.py has the arithmetic."""
+
+import pytest
+
+import fedltf
+from client_app.tasks import TASKS
+from fedltf_core.training.local_probe import fit_alone
+from tests.support.runs import EIGHT_PX, metrics_of, same_weights, settings_for, weights_of
+from tests.support.user_data import QUICK, all_suspects, make_classes, pictures, save
+
+PLUS, PROBE_ONLY = "method=fedltf_plus", "finetune.rounds=0"
+BALANCED_STEPS = [
+    *("ridge_counts", "ridge_sums", "ridge_balanced_cross_validation"),
+    *("ridge_trust", "ridge_scales", "ridge_estimate"),
+]
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Two sites, each with 100 trousers, 100 boots and one bag."""
+    root = tmp_path_factory.mktemp("uneven")
+    for number, name in enumerate(("north", "south")):
+        make_classes(root / name, 100, 100 * number, kinds=["trouser", "boot"])
+        make_classes(root / name, 1, number, kinds=["bag"])
+    data = ("data=sites", f"data.path={root}", "data.holdout=0", "data.image_size=16")
+    return (*QUICK, PLUS, *data, "federation.min_images=1")
+
+
+def found(model, kind):
+    """Of 100 new pictures of that kind."""
+    return fedltf.load_model(model).predict(pictures(kind)[500:]).count(kind)
+
+
+def test_a_rare_class_is_learnt_by_the_probe_and_kept_by_fine_tuning(uneven, tmp_path):
+    summary, folder = fedltf.run(*uneven, "finetune.max_batches=null", f"output_dir={tmp_path}/a")
+    plain = fedltf.run(*uneven, PROBE_ONLY, "probe.balance=false", f"output_dir={tmp_path}/b")
+
+    probe = folder / "checkpoints/probe.safetensors"
+    assert found(plain.folder, "bag") < found(probe, "bag") - 20
+    for model in (probe, folder):
+        assert min(found(model, kind) for kind in ("trouser", "boot", "bag")) >= 85
+    flagged = [row["given_label"] for row in all_suspects(folder) if row["flagged"] == "true"]
+    assert "bag" not in flagged
+    assert not any("withheld" in warning for warning in summary["warnings"])
+
+
+def test_auto_leaves_even_classes_as_they_are_without_it(train):
+    noise = (PLUS, EIGHT_PX, "data.train_images=3000", "noise=asymmetric", "noise.rate=0.4")
+    auto, off, on = (
+        weights_of(train(*noise, f"probe.balance={value}").folder)
+        for value in ("auto", "false", "true")
+    )
+
+    assert settings_for(PLUS).phases["probe"].balance == "auto"
+    assert same_weights(auto, off)
+    assert not same_weights(auto, on)
+
+
+def test_auto_finds_a_rare_class_whose_count_wrong_labels_have_filled(tmp_path):
+    root = make_classes(tmp_path / "images", 150, kinds=["trouser", "boot"])
+    make_classes(root, 10, kinds=["bag"])
+    for kind in ("trouser", "boot"):
+        for number in range(150, 185):  # That makes 80 labels, against a mean of 127.
+            save(root / "bag" / f"{kind}-{number}.png", pictures(kind)[number])
+    run = (*QUICK, PLUS, PROBE_ONLY, "data=folder", f"data.path={root}", "data.holdout=0", EIGHT_PX)
+
+    auto, on = (
+        fedltf.run(*run, f"probe.balance={value}", f"output_dir={tmp_path / value}").folder
+        for value in ("auto", "true")
+    )
+
+    assert weights_of(auto)["head.weight"] == pytest.approx(weights_of(on)["head.weight"], abs=1e-3)
+    assert found(auto, "bag") >= 70
+
+
+def test_one_site_gets_the_probe_that_it_would_fit_alone(tmp_path, monkeypatch):
+    make_classes(tmp_path / "images", 40, kinds=["trouser", "boot"])
+    make_classes(tmp_path / "images", 5, kinds=["bag"])
+    seen, honest = [], TASKS["ridge_estimate"]
+
+    def noting(job):
+        seen.extend([job.frozen.features(), job.data.labels])
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, "ridge_estimate", noting)
+    data = ("data=folder", f"data.path={tmp_path / 'images'}", "data.holdout=0", EIGHT_PX)
+    run = (*QUICK, PLUS, PROBE_ONLY, *data, "partition.sites=1")
+
+    shared = weights_of(fedltf.run(*run, f"output_dir={tmp_path / 'run'}").folder)["head.weight"]
+
+    alone = fit_alone(*seen, 3, balance=True).weight.detach().numpy()
+    # The federation goes on to choose the logits' scale.
+    shared, alone = (each / abs(each).max() for each in (shared, alone))
+    assert abs(shared - alone).max() < 0.01
+
+
+@pytest.mark.parametrize("task", BALANCED_STEPS)
+def test_the_run_goes_on_without_a_site_in_any_step(uneven, tmp_path, monkeypatch, task):
+    honest = TASKS[task]
+
+    def failing(job):
+        if job.order.site == "south":
+            raise MemoryError
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, task, failing)
+
+    _, folder = fedltf.run(*uneven, PROBE_ONLY, "federation.min_sites=1", f"output_dir={tmp_path}")
+
+    assert ("south" in metrics_of(folder)[0]["left_out"]) == (
+        task in ("ridge_sums", "ridge_estimate")
+    )
+    assert found(folder, "bag") >= 70
+
+
+@pytest.mark.parametrize("call", [1, 2])
+def test_a_stop_in_either_fit_changes_no_weight(uneven, tmp_path, monkeypatch, call):
+    run, task = (*uneven, "finetune.rounds=1"), "ridge_balanced_cross_validation"
+    straight, honest, calls = fedltf.run(*run, f"output_dir={tmp_path}/a"), TASKS[task], []
+
+    def stopping(job):
+        calls.append(report := honest(job))
+        if len(calls) == 2 * call:
+            raise KeyboardInterrupt
+        return report
+
+    monkeypatch.setitem(TASKS, task, stopping)
+    with pytest.raises(KeyboardInterrupt):
+        fedltf.run(*run, f"output_dir={tmp_path}/b")
+
+    assert same_weights(
+        weights_of(fedltf.resume(tmp_path / "b").folder), weights_of(straight.folder)
+    )
+
+
+def test_without_learning_the_noise_there_is_one_balanced_fit(uneven, tmp_path, monkeypatch):
+    monkeypatch.setitem(TASKS, "ridge_trust", None)
+
+    _, folder = fedltf.run(*uneven, "probe.learn_noise=false", f"output_dir={tmp_path}")
+
+    assert found(folder, "bag") >= 85
