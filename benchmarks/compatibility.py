@@ -142,9 +142,6 @@ def differences(old: Path, new: Path) -> Iterator[str]:
     if _weights(old) != _weights(new):
         yield "the weights"
     before, after = (json.loads((run / "summary.json").read_bytes()) for run in (old, new))
-    if after["resumes"]:
-        # A kill can lose a last warning, but a resume must add none, such as of lost state.
-        before["warnings"] = [each for each in before["warnings"] if each in after["warnings"]]
     for name, changed in (
         ("metrics.jsonl", _changed_fields(_metrics(old), _metrics(new))),
         ("summary.json", _changed_fields(before, after)),

@@ -11,6 +11,8 @@ import pytest
 
 import fedltf
 from client_app.tasks import TASKS
+from server_app.records.resumption import resumed_summary
+from server_app.records.summary import Summary
 from tests.support.runs import (
     BIN,
     ROOT,
@@ -168,3 +170,12 @@ def test_a_stored_run_folder_goes_on(tmp_path, name):
         0
     ]
     assert [line["round"] for line in metrics_of(folder)] == [1, 2]
+
+
+def test_a_warning_that_only_the_checkpoint_holds_survives_a_kill():
+    fresh = Summary(method="fedavg", classes=["a", "b"], sites=[], hardware="cpu")
+    saved = fresh.model_copy(update={"warnings": ["both", "only in the checkpoint"]})
+
+    summary, _ = resumed_summary(fresh, saved, {"warnings": ["both", "said later"]}, [])
+
+    assert summary.warnings == ["both", "only in the checkpoint", "said later"]
