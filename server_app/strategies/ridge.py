@@ -220,8 +220,9 @@ class RidgeStrategy(PhaseStrategy):
     def _end_plain_fit(self, step: Round, outcome: Outcome) -> None:
         """Turn to the balanced probe after all, if wrong labels have hidden a rare class."""
         self._learn_noise(step, outcome)
-        counts = self._probe.label_counts
-        if self.settings.balance and hides_rare_class(counts, self._probe.predicted_counts):
+        # Uncorrected, a class that loses many labels to another would look rare too.
+        may_turn, probe = self.settings.balance and self.settings.learn_noise, self._probe
+        if may_turn and hides_rare_class(probe.label_counts, probe.predicted_counts):
             first = torch.tensor(self._kept.label_counts)
             self._keep(
                 balance=Balance(class_weights=class_weights(first).tolist()), site_weights={}
