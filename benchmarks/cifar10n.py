@@ -34,13 +34,17 @@ def record_probs() -> dict[str, tuple[Any, int]]:
         latest[:] = [logits.softmax(dim=1)]
         return score(first, logits, *rest, **named)
 
+    def record_probe_logits(score: Any, probe: Any, *rest: Any, **named: Any) -> Any:
+        latest[:] = [probe.logits.softmax(dim=1)]
+        return score(probe, *rest, **named)
+
     def record_paths(suspects_of: Any, scores: Any, paths: Any, labels: Any, *rest: Any) -> Any:
         recorded.update(zip(paths, zip(latest[0].numpy(), labels, strict=True), strict=True))
         return suspects_of(scores, paths, labels, *rest)
 
     for name, wrapper in (
         ("score_labels", record_logits),
-        ("scores_from_probs", record_logits),
+        ("score_labels_by_probe", record_probe_logits),
         ("suspects_of", record_paths),
     ):
         intercept("client_app.tasks.close", name, wrapper)
@@ -86,7 +90,7 @@ def main() -> int:
         "cleanlab": find_label_issues(labels, probs, n_jobs=1),
     }.items():
         print(f"{name} flags {flagged.mean():.1%}, of which {wrong[flagged].mean():.1%} are wrong")
-    estimates = [site["estimated_noise_rate"] for site in summary["sites"]]
+    estimates = [site["estimated_noise_rate"] or 0 for site in summary["sites"]]
     print(f"Estimates from {min(estimates)} to {max(estimates)}; truly {wrong.mean():.3f}")
     return verdict(
         {

@@ -49,7 +49,7 @@ def main() -> int:
     print(machine(), flush=True)
 
     sites = timed_run(out / "noisy", *run).summary["sites"]
-    errors = [site["estimated_noise_rate"] - site["noise_rate"] for site in sites]
+    errors = [(site["estimated_noise_rate"] or 0) - site["noise_rate"] for site in sites]
     print(f"Half wrong: estimates are off by {min(errors):+.3f} to {max(errors):+.3f}", flush=True)
     timed_run(out / "clean", *run, "noise=none")
     print(f"Clean: {(clean := flagged_share(out / 'clean')):.2%} flagged", flush=True)

@@ -10,10 +10,11 @@ from client_app.site.probe_estimate import ProbeEstimate
 from client_app.site.report import write_site_report
 from client_app.tasks.scoring import shared_logits
 from fedltf_core.errors import DataError
+from fedltf_core.label_noise.noise_model import NoiseModel
 from fedltf_core.label_noise.suspects.ranking import (
     LabelScores,
     score_labels,
-    scores_from_probs,
+    score_labels_by_probe,
     scoring_features,
 )
 from fedltf_core.metrics import ClassCounts
@@ -75,8 +76,12 @@ def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) ->
 
 def _label_scores(job: Job) -> LabelScores:
     data, estimate = job.data, ProbeEstimate.load(job.folder)
+    trained_on = job.options(CloseOptions).trained_on
     if estimate and estimate.scores_labels:
-        return scores_from_probs(estimate.probs(data.labels), estimate.logits, data.labels)
+        probe = NoiseModel(estimate.logits, estimate.transition_matrix)
+        return score_labels_by_probe(
+            probe, data.labels, lambda: job.frozen.features().cpu(), trained_on=trained_on
+        )
     if job.order.model.label_free_backbone:
         features = job.frozen.features()  # The probe has computed them already.
     else:
@@ -85,7 +90,6 @@ def _label_scores(job: Job) -> LabelScores:
         )
     with torch.no_grad():
         logits = job.models.head(features.shape[1])(features.to(job.hardware.device))
-    trained_on = job.options(CloseOptions).trained_on
     return score_labels(
         features.cpu(), logits.cpu(), data.labels, trained_on=trained_on, seen=data.labelled
     )

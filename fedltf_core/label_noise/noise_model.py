@@ -36,13 +36,14 @@ class NoiseModel:
         return posterior(self.logits, labels, self.transition_matrix)
 
 
-def fit_noise_model(logits: Tensor, labels: Tensor) -> NoiseModel:
+def fit_noise_model(logits: Tensor, labels: Tensor, *, keep_scale: bool = False) -> NoiseModel:
     """Fit a factor on the logits, the site's mix of classes, and T.
 
     Args:
         logits: Shape (images, classes), as if all classes were equally common. No image's own
             label may have shaped them.
         labels: The given labels, shape (images,); negative where there is none.
+        keep_scale: Leave the factor at 1.
     """
     labelled, classes = labels >= 0, logits.shape[1]
     known, given = logits[labelled], labels[labelled]
@@ -51,7 +52,8 @@ def fit_noise_model(logits: Tensor, labels: Tensor) -> NoiseModel:
     bias, pairs = torch.zeros(classes), torch.zeros(classes, classes)
 
     def adjusted(scores: Tensor) -> Tensor:
-        return (_LOG_SCALE_SPREAD * log_scale).exp() * scores + log_shares + _BIAS_SPREAD * bias
+        scale = 1 if keep_scale else (_LOG_SCALE_SPREAD * log_scale).exp()
+        return scale * scores + log_shares + _BIAS_SPREAD * bias
 
     def log_transition() -> Tensor:
         # Mistakes fall on a class as often as labels do, which protects a rare one. The labels may

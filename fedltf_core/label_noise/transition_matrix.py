@@ -62,6 +62,22 @@ def _at_noise_rate_of(counts: Tensor, pattern: Tensor) -> Tensor:
     return identity.lerp(mistakes / mistakes.sum(dim=1, keepdim=True), fitted[:, None])
 
 
+def at_noise_rates(pattern: Tensor, mix: Tensor, rates: Tensor) -> Tensor:
+    """Multiply every class's odds of a mistake by one factor, to give each of the noise rates.
+
+    Args:
+        pattern: A transition matrix.
+        mix: The share of each true class, shape (classes,).
+        rates: Shape (rates,). The result has shape (rates, classes, classes).
+    """
+    identity = torch.eye(len(pattern))
+    mistakes = pattern.clamp_min(1e-9) * (1 - identity)
+    by_class = mistakes.sum(dim=1, keepdim=True)
+    candidates = (by_class.T.logit(1e-6) + torch.linspace(-15, 15, 1501)[:, None]).sigmoid()
+    fitted = candidates[(candidates @ mix - rates[:, None]).abs().argmin(dim=1)]
+    return identity.lerp(mistakes / by_class, fitted[:, :, None])
+
+
 def site_transition_matrix(
     scores: Tensor, labels: Tensor, *, prior: Tensor, rare: Tensor
 ) -> Tensor:

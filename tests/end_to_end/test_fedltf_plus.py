@@ -62,7 +62,7 @@ def test_one_way_noise_is_corrected_in_the_probe_and_found_in_the_suspects(train
         if row["given_label"] != sample.classes[sample.train.labels[int(row["path"][6:])]]
     ]
     assert np.mean([row["flagged"] == "true" for row in wrong]) > 0.7
-    assert all(site["estimated_noise_rate"] > 0 for site in plain.summary["sites"])
+    assert all(site["estimated_noise_range"][1] > 0 for site in plain.summary["sites"])
 
 
 def test_only_sites_that_differ_in_noise_are_fitted_again(train, monkeypatch):
@@ -151,7 +151,9 @@ def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypa
     probe, *finetune = metrics_of(folder)
     assert ("site-01" in probe["left_out"]) == (task in ("ridge_sums", "ridge_estimate"))
     assert [len(line["sites"]) for line in finetune] == [4, 4]
-    assert all(0 < site["estimated_noise_rate"] < 1 for site in summary["sites"])
+    for site in summary["sites"]:
+        low, high = site["estimated_noise_range"]
+        assert low <= site["noise_rate"] <= high < 1
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_the_run_folder_is_complete(finished):
     assert (summary["format_version"], summary["status"]) == (1, "completed")
     site = summary["sites"][0]
     assert (site["name"], site["images"], site["noise_rate"]) == ("site-00", 60, 0.5)
-    assert 0 < site["estimated_noise_rate"] < 1
+    low, high = site["estimated_noise_range"]
+    assert low <= site["noise_rate"] <= high < 1
     config = yaml.safe_load((folder / "config.yaml").read_text())
     assert (config["format_version"], config["probe"]["rounds"]) == (2, 2)
 

@@ -37,8 +37,8 @@ class ShiftedFeatures(nn.Module):
 
 def class_scores(
     features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int, seen: int | None = None
-) -> Tensor:
-    """Score each image's classes in one or two ways, shape (ways, images, classes).
+) -> list[tuple[float, Tensor]]:
+    """Score each image's classes in one or two ways, each a weight and shape (images, classes).
 
     The first is a leave-one-out ridge regression on the site's labels. The second is the model's
     logits, and is left out if the model has memorised the labels.
@@ -52,14 +52,23 @@ def class_scores(
     """
     labelled = labels >= 0
     others = _LeaveOneOutRidge(features, labelled)
-    votes = others.predict(one_hot(labels.clamp_min(0), logits.shape[1]).float(), _LABEL_RIDGE)
+    votes = others.predict_labels(labels, logits.shape[1])
     if (logits.argmax(dim=1) == labels)[:seen][labelled[:seen]].float().mean() >= _MEMORISED_ABOVE:
-        return votes[None]
+        return [(1.0, votes)]
     # The part of an image's logits that no other image explains may be its own label, learnt
     # by the last layer. That is likelier the fewer images there are for each feature.
     trust = trained_on / (trained_on + _IMAGES_PER_FEATURE * features.shape[1])
     logits = logits - logits.mean(dim=1, keepdim=True)
-    return torch.stack([votes, torch.lerp(others.predict(logits, _LOGIT_RIDGE), logits, trust)])
+    checked = torch.lerp(others.predict(logits, _LOGIT_RIDGE), logits, trust)
+    # Some of the label gets through even so, and hides the noise, unless the trust is near 1. The
+    # model gains on the regression by the other sites' images, as a mean's error falls.
+    weight = trust**4 * (trained_on / int(labelled.sum())) ** 0.5
+    return [(1.0, votes), (weight, checked)]
+
+
+def held_out_label_scores(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Return the first of `class_scores`, which needs no model; shape (images, classes)."""
+    return _LeaveOneOutRidge(features, labels >= 0).predict_labels(labels, classes)
 
 
 class _LeaveOneOutRidge:
@@ -79,6 +88,9 @@ class _LeaveOneOutRidge:
             spectrum, axes = torch.linalg.eigh((reference.T @ reference).double())
         self._rows, self._spectrum = rows, spectrum.clamp_min(0).float()
         self._coordinates = centred @ axes.float()
+
+    def predict_labels(self, labels: Tensor, classes: int) -> Tensor:
+        return self.predict(one_hot(labels.clamp_min(0), classes).float(), _LABEL_RIDGE)
 
     def predict(self, values: Tensor, ridge: float) -> Tensor:
         """Take and return shape (images, outputs). `ridge` is in mean square feature lengths."""
