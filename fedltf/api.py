@@ -11,7 +11,7 @@ from fedltf.deploy.layout import ServerFolder
 from fedltf.display import Display
 from fedltf.processes import NO_TELEMETRY
 from fedltf.runtimes import run_in
-from fedltf_core.errors import RunError
+from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.events import Event, emit, listening
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
@@ -87,7 +87,7 @@ def _finish(settings: Settings, overrides: Sequence[str], *, quiet: bool) -> Run
         with Display(quiet=quiet) as display, listening(display.show):
             run_in(settings, overrides)
     except (KeyboardInterrupt, RunError) as stop:
-        if folder.holds_a_run:
+        if folder.holds_a_run and not isinstance(stop, DivergedError):
             stop.add_note(f"To go on: fedltf resume {shlex.quote(str(folder.path))}")
         raise
     summary = folder.read_summary()

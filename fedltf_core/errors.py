@@ -44,6 +44,10 @@ class RunError(FedLTFError):
     """A run started and could not finish."""
 
 
+class DivergedError(RunError):
+    """Training gave weights that are not finite, so a resume would fail in the same way."""
+
+
 def suggestion(wrong: str, choices: Iterable[str], *, list_all: bool = True) -> str:
     """Offer the choice nearest to a mistyped name, then the choices themselves."""
     known = sorted(choices)

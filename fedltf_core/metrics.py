@@ -138,6 +138,12 @@ def clearly_above(
     return first - second > math.hypot(first - first_interval[0], second_interval[1] - second)
 
 
+def compare_accuracies(first: float, second: float, images: int) -> int:
+    """Return 1 if the first percentage of `images` is clearly higher, -1 if lower, and else 0."""
+    one, other = ((x, wilson_interval(x / 100 * images, images)) for x in (first, second))
+    return clearly_above(*one, *other) - clearly_above(*other, *one)
+
+
 def confidence_histogram(
     logits: Tensor, labels: Tensor, min_images: int = 1
 ) -> NDArray[np.float64]:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from fedltf_core.errors import DivergedError
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.storage.model_file import read_model
-from server_app.evaluation.regression import ENOUGH_HELD_OUT, find_regression
+from server_app.evaluation.regression import find_regression
 from server_app.evaluation.site_scores import SiteScores
 from server_app.evaluation.warnings import class_warnings, regression_warning
 from server_app.records.checkpoints import Agreements
-from server_app.records.summary import PhaseSummary
+from server_app.records.summary import PhaseSummary, Regression
 from server_app.strategies.base import PhaseStrategy
 
 
@@ -19,6 +20,7 @@ class Assessment:
     sites: SiteScores
     agreements: Agreements
     _held_out: ClassCounts | None = None
+    _diverged: Regression | None = None
 
     def after_phase(self, strategy: PhaseStrategy, phase: PhaseSummary) -> None:
         """Score the model that a phase has left."""
@@ -36,17 +38,29 @@ class Assessment:
             return
         if held_out:
             self.agreements.setdefault("held-out", {})[phase.name] = held_out.counts.tolist()
-        if not held_out or held_out.images < ENOUGH_HELD_OUT:
-            sample = self.sites.training_sample(leave_one_out=strategy.keeps_held_out_logits)
-            if sample:
-                self.agreements.setdefault("training", {})[phase.name] = sample.counts.tolist()
+        if sample := self.sites.training_sample(leave_one_out=strategy.keeps_held_out_logits):
+            self.agreements.setdefault("training", {})[phase.name] = sample.counts.tolist()
+
+    def after_divergence(self, phase: str, error: DivergedError) -> None:
+        """Let the run end with the phase before, if the settings allow. Otherwise raise."""
+        settings = self.sites.queries.federation.settings
+        phases = settings.classifier_phases
+        if phase not in phases[1:]:
+            raise error
+        before = phases[phases.index(phase) - 1]
+        if not (settings.keep_better_phase and phase == phases[-1]):
+            raise DivergedError(
+                f"{error} The model of {before} is checkpoints/{before}.safetensors in the run's "
+                "folder."
+            ) from error
+        self._diverged = Regression(phase=phase, better_phase=before)
 
     def conclude(self) -> None:
         """Go back to a clearly better phase if the settings allow, and warn of what is poor."""
         recorder, federation = self.sites.recorder, self.sites.queries.federation
         settings, summary = federation.settings, recorder.summary
         last = "".join(settings.classifier_phases[-1:])
-        if regression := find_regression(self.agreements, last):
+        if regression := self._diverged or find_regression(self.agreements, last):
             if settings.keep_better_phase:
                 better, _ = read_model(recorder.folder.phase_model(regression.better_phase))
                 federation.network.load_state_dict(better.state_dict())

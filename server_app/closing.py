@@ -18,7 +18,7 @@ def close_sites(scores: SiteScores) -> Answers:
         if not scores.on_test_set or alone is None or federated is None:
             return CloseOptions(trained_on=trained_on)
         comparison = Comparison(
-            images=scores.evaluator.test_images, alone=alone, federated=federated
+            images=by_name[site.name].compared_images, alone=alone, federated=federated
         )
         return CloseOptions(trained_on=trained_on, comparison=comparison)
 

@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Message
 from pydantic import JsonValue
 from torch import nn
 
-from fedltf_core.errors import RunError
+from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import digest, pack, unpack
 from server_app.assessment import Assessment
@@ -73,7 +73,10 @@ class Runner:
         done = sum(map(sum, work[: position.phase])) + sum(work[position.phase][: position.steps])
         progress = Progress(sum(map(sum, work)), done)
         for strategy in strategies[position.phase :]:
-            self._run_phase(strategy, progress)
+            try:
+                self._run_phase(strategy, progress)
+            except DivergedError as error:
+                self._assessment.after_divergence(strategy.name, error)
             position.phase, position.steps = position.phase + 1, 0
             wanted = any(later.continues for later in strategies[position.phase :][:1])
             position.handed = strategy.state.handover() if wanted else Handover()

@@ -4,8 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedltf_core.metrics import ClassCounts, clearly_above, wilson_interval
-from fedltf_core.storage.page import Section, Table, interval_text, percent, write_page
+from fedltf_core.metrics import ClassCounts, compare_accuracies, wilson_interval
+from fedltf_core.storage.page import (
+    Section,
+    Table,
+    interval_cell,
+    interval_text,
+    percent,
+    write_page,
+)
 from fedltf_core.storage.suspects import Suspect
 from fedltf_core.wire.options import Comparison
 
@@ -55,9 +62,9 @@ def _gain(
         )
     images, alone, shared = comparison.images, comparison.alone, comparison.federated
     intervals = {score: wilson_interval(score / 100 * images, images) for score in (alone, shared)}
-    if clearly_above(shared, intervals[shared], alone, intervals[alone]):
+    if (sign := compare_accuracies(shared, alone, images)) > 0:
         verdict = "Joining clearly helped this site."
-    elif clearly_above(alone, intervals[alone], shared, intervals[shared]):
+    elif sign < 0:
         verdict = (
             "This site did clearly better alone. Its images or labels may differ from the rest."
         )
@@ -66,14 +73,14 @@ def _gain(
     evidence = (
         f"Both were scored on the same {images:,} test images."
         if on_test_set
-        else f"Both were scored against the same {images:,} labels that this site held out of "
-        "training. Some of those may be wrong, which lowers both scores."
+        else f"Both were scored against the labels that this site held out of training, {images:,} "
+        "in all. Some of those may be wrong, which lowers both scores."
     )
     rows = [
-        [name, percent(score, 1), interval_text(intervals[score])]
+        [name, percent(score, 1), interval_cell(intervals[score])]
         for name, score in (
             ("The shared model", shared),
-            ("A probe fitted to this site alone", alone),
+            ("Trained on this site alone", alone),
         )
     ]
     heading = (
@@ -93,7 +100,7 @@ def _classes(classes: Sequence[str], suspects: Sequence[Suspect], held_out: Clas
             f"{flagged[name]:,}",
             f"{int(scored):,}" if held_out.images else "",
             percent(100 * correct / scored, 1) if scored else "",
-            interval_text(wilson_interval(correct, scored)) if scored else "",
+            interval_cell(wilson_interval(correct, scored)) if scored else "",
         ]
         for name, (scored, _, correct) in zip(classes, held_out.counts.T.tolist(), strict=True)
     ]
@@ -103,7 +110,9 @@ def _classes(classes: Sequence[str], suspects: Sequence[Suspect], held_out: Clas
 
 def _confusions(suspects: Sequence[Suspect], noise_range: tuple[float, float] | None) -> Section:
     pairs = Counter((each.given, each.suggested) for each in suspects if each.flagged)
-    texts = [f"{pairs.total():,} labels are flagged, and suspects.html shows them."]
+    texts = [f"Labels that are flagged, and shown in suspects.html: {pairs.total():,}."]
+    if unlabelled := sum(not each.given for each in suspects):
+        texts.append(f"Images without a label, for which it suggests one: {unlabelled:,}.")
     if noise_range:
         low, high = noise_range
         texts.append(f"Between {low:.0%} and {high:.0%} of this site's labels look wrong.")

@@ -149,14 +149,14 @@ def _stored_as(decoded: Preprocessing, backbone: Backbone, settings: Settings) -
 
 
 def _first_obtainable(backbones: Sequence[Backbone]) -> tuple[Backbone | None, str]:
-    """Return the first that can be loaded here, and what stood in the way of the one before."""
+    """Return the first that can be loaded here, and what stood in the way of the best."""
     obstacle, online = "", None
     for backbone in backbones:
         try:
             for module in ("huggingface_hub", backbone.library):
                 import_extra(module, "pretrained")
         except SettingsError:
-            obstacle = (
+            obstacle = obstacle or (
                 f"{backbone.name} needs the `pretrained` extra, which is not installed. In a "
                 "clone of FedLTF, run `pip install '.[pretrained]'`."
             )
@@ -165,7 +165,7 @@ def _first_obtainable(backbones: Sequence[Backbone]) -> tuple[Backbone | None, s
             return backbone, obstacle
         if online := hub_answers(backbone.name) if online is None else online:
             return backbone, obstacle
-        obstacle = (
+        obstacle = obstacle or (
             f"{backbone.name} is not in the Hugging Face cache, and the hub cannot be reached. "
             "Connect this machine once, or name a folder with model.name."
         )

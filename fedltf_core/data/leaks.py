@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedltf_core.data.dataset import Dataset, Problem, Rows, Selection, Texts
+from fedltf_core.data.dataset import Dataset, Problem, Selection, Texts
 from fedltf_core.images.near_duplicates import cluster_near_duplicates
 from fedltf_core.pixels import Pixels
 
@@ -23,10 +23,10 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
         return dataset
     assert train.paths is not None
     assert test.paths is not None
-    # For the holdout each site is searched alone, as it searches itself when it is deployed.
-    by_site = train.sites is not None and not len(test)
-    clusters, look_alikes = _clusters(images, pixel_hashes, train.sites if by_site else None)
-    train_clusters, test_clusters = np.split(clusters, [len(train)])
+    # In the order of the hashes, so that the names of files and folders play no part.
+    _, firsts, distinct = np.unique(pixel_hashes, return_index=True, return_inverse=True)
+    clusters, look_alikes = cluster_near_duplicates(Selection(images, firsts))
+    train_clusters, test_clusters = np.split(clusters[distinct], [len(train)])
     members = defaultdict(list)
     for cluster, path in zip(train_clusters.tolist(), train.paths, strict=True):
         members[cluster].append(path)
@@ -52,22 +52,6 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
             warnings=(*findings.warnings, warning) if warning else findings.warnings,
         ),
     )
-
-
-def _clusters(images: Pixels, pixel_hashes: Texts, sites: Texts | None) -> tuple[Rows, int]:
-    """Return each image's cluster, which never spans `sites`, and the count of look-alikes."""
-    count = len(pixel_hashes)
-    parts = [np.arange(count)]
-    if sites is not None:
-        parts = [np.flatnonzero(sites == name) for name in sorted(set(sites))]
-    clusters, look_alikes, used = np.empty(count, np.int64), 0, 0
-    for rows in parts:
-        # In the order of the hashes, so that the names of files and folders play no part.
-        _, firsts, distinct = np.unique(pixel_hashes[rows], return_index=True, return_inverse=True)
-        numbers, crowded = cluster_near_duplicates(Selection(images, rows[firsts]))
-        clusters[rows] = used + numbers[distinct]
-        look_alikes, used = look_alikes + crowded, used + int(numbers.max()) + 1
-    return clusters, look_alikes
 
 
 def _warning(leaks: int, tested: int, copies: int, look_alikes: int) -> str:

@@ -154,3 +154,8 @@ def percent(value: float | None, decimals: int = 2) -> str:
 def interval_text(interval: tuple[float, float] | None, decimals: int = 1) -> str:
     """Spell out an interval whose ends are percentages."""
     return " to ".join(percent(end, decimals) for end in interval or ())
+
+
+def interval_cell(interval: tuple[float, float] | None) -> str:
+    """Write it short enough for a table on a phone."""
+    return f"{interval[0]:.0f}\N{EN DASH}{interval[1]:.0f}%" if interval else ""

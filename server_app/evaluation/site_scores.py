@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts
 from fedltf_core.wire.options import AgreementOptions, AloneOptions
-from fedltf_core.wire.protocol import Shapes
+from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.evaluation.evaluator import Evaluator
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
@@ -35,7 +35,14 @@ class SiteScores:
             return None
         shapes = {**self._agreement_shape, "confidences": (2, CONFIDENCE_BINS)}
         timeout = federation.settings.round_timeout
-        query = Query("holdout", "scoring its held-out images", timeout, shapes, with_model=True)
+        query = Query(
+            "holdout",
+            "scoring its held-out images",
+            timeout,
+            shapes,
+            with_model=True,
+            is_possible=self._fits_holdout,
+        )
         answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
         for site in summary.sites:
@@ -67,6 +74,7 @@ class SiteScores:
             self._agreement_shape,
             with_model=True,
             options=lambda _: AgreementOptions(share=share, leave_one_out=leave_one_out),
+            is_possible=lambda site, said: _are_counts(said["agreement"], site.labelled),
         )
         answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
@@ -92,6 +100,9 @@ class SiteScores:
             {"scored": (), "correct": (), **layer},
             with_model=True,
             options=lambda _: AloneOptions(send_layer=tested),
+            is_possible=lambda site, said: _are_counts(
+                np.stack([said["scored"], said["correct"]])[:, None], by_name[site.name].held_out
+            ),
         )
         answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
@@ -100,14 +111,20 @@ class SiteScores:
                 head = copy.deepcopy(network.head)
                 head.load_state_dict({key: torch.tensor(report.statistics[key]) for key in layer})
                 by_name[name].alone = self.evaluator.accuracy_with(network, head)
+                by_name[name].compared_images = self.evaluator.test_images
             elif (scored := float(report.statistics["scored"])) > 0:
                 by_name[name].alone = round(100 * float(report.statistics["correct"]) / scored, 2)
+                by_name[name].compared_images = int(scored)
 
     def note_federated(self) -> None:
         """Put the final model's score beside each site's `alone`, on the same images."""
         summary, tested = self.recorder.summary, self.on_test_set
         for site in summary.sites:
             site.federated = summary.test_accuracy if tested else site.holdout_agreement
+
+    def _fits_holdout(self, site: Site, statistics: Statistics) -> bool:
+        held_out = next(s.held_out for s in self.recorder.summary.sites if s.name == site.name)
+        return all(_are_counts(counts, held_out) for counts in statistics.values())
 
     @property
     def on_test_set(self) -> bool:
@@ -124,6 +141,14 @@ class SiteScores:
     @property
     def _agreement_shape(self) -> Shapes:
         return {"agreement": (3, len(self.recorder.summary.classes))}
+
+
+def _are_counts(rows: NDArray[np.float64], most: int) -> bool:
+    """Check rows that each count the same `most` images or fewer, and a last of those right."""
+    if not ((rows >= 0) & (rows <= most) & (rows == rows.round())).all():
+        return False
+    totals = rows[:-1].sum(axis=1)
+    return bool((rows[-1] <= rows).all() and (totals == totals[0]).all() and totals[0] <= most)
 
 
 def _summed(answers: Answers, name: str) -> NDArray[np.float64]:

@@ -19,11 +19,13 @@ def regression_warning(regression: Regression, settings: Settings) -> str:
         if regression.handed_over
         else f"The better model is checkpoints/{better}.safetensors in the run's folder."
     )
-    return (
-        f"{phase} made the model worse: its {measure} with the {regression.labels} labels fell "
-        f"from {regression.better_agreement:.1f}% to {regression.agreement:.1f}%. {result}"
-        f"{cause}{'; lower that.' if cause else ''}"
-    )
+    harm = "diverged"
+    if regression.labels:
+        harm = (
+            f"made the model worse: its {measure} with the {regression.labels} labels fell from "
+            f"{regression.better_agreement:.1f}% to {regression.agreement:.1f}%"
+        )
+    return f"{phase} {harm}. {result}{cause}{'; lower that.' if cause else ''}"
 
 
 def class_warnings(summary: Summary, counts: ClassCounts) -> list[str]:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
+from fedltf_core.metrics import compare_accuracies
 from fedltf_core.storage.page import interval_text
 from server_app.records.summary import SiteSummary, Summary
 
@@ -26,16 +27,21 @@ def noise_estimate_text(sites: Sequence[SiteSummary]) -> str:
 
 
 def gain_text(sites: Sequence[SiteSummary]) -> str:
-    """Say at how many sites the shared model beats the site's own fit."""
-    gains = [
-        s.federated - s.alone for s in sites if s.federated is not None and s.alone is not None
+    """Say at how many sites the shared model clearly beats the site's own fit, or loses to it."""
+    signs = [
+        compare_accuracies(site.federated, site.alone, site.compared_images)
+        for site in sites
+        if site.federated is not None and site.alone is not None
     ]
-    if not gains:
-        return ""
-    return (
-        f"The shared model scores above a probe fitted alone at {sum(gain > 0 for gain in gains)} "
-        f"of {len(gains)} sites (by {min(gains):+.1f} to {max(gains):+.1f} points)."
-    )
+    if not any(signs):
+        return "Any gain on training alone is too small to tell from chance." if signs else ""
+    findings = [
+        f"clearly {word} than training alone at {signs.count(sign)} of {len(signs)} sites"
+        for sign, word in ((1, "better"), (-1, "worse"))
+        if sign in signs
+    ]
+    rest = " Elsewhere the difference could be chance." if 0 in signs else ""
+    return f"The shared model is {', and '.join(findings)}.{rest}"
 
 
 def leak_text(summary: Summary) -> str:
@@ -47,7 +53,8 @@ def leak_text(summary: Summary) -> str:
         return f"{found} That is all of them, so the score says nothing of new images."
     return (
         f"{found} Without them the accuracy is {leaks.test_accuracy_without:.2f}% "
-        f"(95% interval {interval_text(leaks.interval_without)}); problems.csv lists them."
+        f"(95% interval {interval_text(leaks.interval_without)}); problems.csv lists them. "
+        "The other figures include them."
     )
 
 

@@ -41,17 +41,17 @@ def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None)
 
 def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     """Sum a completed run up: its phases, warnings and score, and where its files are."""
+    phases = [each for each in summary.phases if each.rounds or each.neighbour_accuracy is not None]
     if summary.test_accuracy is None:
         header = ["Phase", "Rounds", "Holdout agreement", "Time"]
         rows = [
             [p.name, p.rounds, _percent(p.holdout_agreement), format_duration(p.seconds)]
-            for p in summary.phases
+            for p in phases
         ]
     else:
         header = ["Phase", "Rounds", "Test accuracy", "Best round", "Time"]
         rows = [
-            [p.name, p.rounds, _accuracy(p), _best(p), format_duration(p.seconds)]
-            for p in summary.phases
+            [p.name, p.rounds, _accuracy(p), _best(p), format_duration(p.seconds)] for p in phases
         ]
     lines = ["", format_table(header, rows)]
     if any(phase.neighbour_accuracy is not None for phase in summary.phases):

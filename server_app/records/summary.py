@@ -22,6 +22,7 @@ class SiteSummary(BaseModel):
     holdout_agreement: float | None = None
     alone: float | None = None
     federated: float | None = None
+    compared_images: int = 0
     rounds_missed: int = 0
 
     @property
@@ -78,7 +79,7 @@ class Regression(BaseModel):
     """The last phase made the model clearly worse than the earlier `better_phase` had left it.
 
     Attributes:
-        labels: Which given labels show it.
+        labels: Which given labels show it; None if the phase diverged, and so has no score.
         agreement, better_agreement: The two models' scores on those.
         balanced: Whether those scores count each class alike.
         handed_over: Whether the run's result is the better phase's model.
@@ -86,10 +87,10 @@ class Regression(BaseModel):
 
     phase: str
     better_phase: str
-    labels: Literal["held-out", "training"]
-    agreement: float
-    better_agreement: float
-    balanced: bool
+    labels: Literal["held-out", "training"] | None = None
+    agreement: float | None = None
+    better_agreement: float | None = None
+    balanced: bool = False
     handed_over: bool = False
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedltf_core.metrics import CONFIDENCE_BINS, wilson_interval
-from fedltf_core.storage.page import Chart, Section, Table, interval_text, percent
+from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent
 from server_app.records.diagnostics import Diagnostics
 from server_app.report.canvas import drawing, series_style
 
@@ -31,10 +31,13 @@ def coverage_section(diagnostics: Diagnostics, *, tested: bool) -> Section:
             f"{bins[at] / CONFIDENCE_BINS if at else 0:g}",
             percent(100 * shares[at], 0),
             percent(scores[at], 1),
-            interval_text(intervals[at]),
+            interval_cell(intervals[at]),
         ]
         for at in dict.fromkeys(int(np.abs(shares - share).argmin()) for share in _SHARES_LISTED)
     ]
-    text = "fedltf predict --min-confidence leaves the label blank where the model is less sure."
-    table = Table(["Least confidence", "Answered", measure, "95% interval"], rows)
+    text = (
+        "fedltf predict --min-confidence leaves the label blank where the model is less sure. The "
+        "first column gives values for it."
+    )
+    table = Table(["From", "Answered", measure, "95% interval"], rows)
     return Section(title, [text], [chart], [table])

@@ -7,11 +7,11 @@ import numpy as np
 from fedltf_core.events import format_duration
 from fedltf_core.metrics import ClassCounts, wilson_interval
 from fedltf_core.settings.schema import Settings
-from fedltf_core.storage.page import Chart, Section, Table, interval_text, percent, write_page
+from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent, write_page
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.narration import noise_text, told_text
 from server_app.records.run_folder import RunFolder
-from server_app.records.summary import Summary
+from server_app.records.summary import SiteSummary, Summary
 from server_app.report import curves, maps
 from server_app.report.coverage import coverage_section
 from server_app.report.verdict import heading, verdict
@@ -28,8 +28,12 @@ def write_report(folder: RunFolder) -> None:
         _classes(diagnostics, summary),
         coverage_section(diagnostics, tested=summary.test_accuracy is not None),
         Section("The run", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
-        Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds))),
-        Section("Sites", charts=maps.site_maps(diagnostics, classes), tables=[_sites(summary)]),
+        Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds if len(lines) > 1))),
+        Section(
+            "Sites",
+            charts=maps.site_maps(diagnostics, classes),
+            tables=[_sites(summary), *_gains(summary)],
+        ),
         Section("Features", charts=[maps.tsne(each, classes) for each in diagnostics.embeddings]),
         _cost(summary),
         _repeat(settings),
@@ -43,8 +47,9 @@ def _drawn(*charts: Chart | None) -> list[Chart]:
 
 def _setting(settings: Settings, summary: Summary) -> list[str]:
     images = sum(site.trainable for site in summary.sites)
+    network = "a pretrained backbone" if settings.model.name else settings.model.type
     sentences = [
-        f"{summary.method} trained {settings.model.type} on {images:,} images of "
+        f"{summary.method} trained {network} on {images:,} images of "
         f"{len(summary.classes)} classes (data={settings.data.type}) at {len(summary.sites)} "
         f"sites; {noise_text(settings, summary.sites)}.",
         f"Preset {settings.preset}, seed {settings.seed}, {format_duration(summary.seconds)} on "
@@ -69,6 +74,7 @@ def _phases(summary: Summary) -> Table:
             percent(phase.holdout_agreement),
         ]
         for phase in summary.phases
+        if phase.rounds
     ]
     return Table(header, rows).without_blank_columns()
 
@@ -77,7 +83,7 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
     if diagnostics.confusion:
         matrix = np.array(diagnostics.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
-        header = ["Class", "Test images", "Recall", "95% interval", "Precision"]
+        header = ["Class", "Images", "Recall", "95% interval", "Precision"]
         if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
             texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
     elif diagnostics.holdout:
@@ -92,7 +98,7 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
             name,
             f"{each['images']:,}",
             percent(each["accuracy"], 1),
-            interval_text(wilson_interval(correct, images), 0) if images else "",
+            interval_cell(wilson_interval(correct, images)) if images else "",
             percent(each["precision"], 1),
         ]
         for name, each, images, correct in zip(
@@ -107,25 +113,38 @@ def _sites(summary: Summary) -> Table:
     def rate(value: float | None) -> str:
         return percent(None if value is None else 100 * value, 1)
 
-    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Range", "Taken for"]
+    def estimate(site: SiteSummary) -> str:
+        ends = site.estimated_noise_range
+        return (
+            interval_cell((100 * ends[0], 100 * ends[1]))
+            if ends
+            else rate(site.estimated_noise_rate)
+        )
+
+    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Taken for"]
     rows = [
         [
             site.name,
             f"{site.images:,}",
             rate(site.noise_rate),
-            rate(site.estimated_noise_rate),
-            " to ".join(f"{end:.0%}" for end in site.estimated_noise_range or ()),
+            estimate(site),
             {True: "noisy", False: "clean", None: ""}[site.judged_noisy],
             percent(site.holdout_agreement, 1),
-            percent(site.alone, 1),
-            percent(None if site.alone is None else site.federated, 1),
             str(site.rounds_missed or ""),
         ]
         for site in summary.sites
     ]
-    return Table(
-        [*header, "Holdout agreement", "Alone", "Shared model", "Rounds missed"], rows
-    ).without_blank_columns()
+    return Table([*header, "Holdout agreement", "Rounds missed"], rows).without_blank_columns()
+
+
+def _gains(summary: Summary) -> list[Table]:
+    rows = [
+        [site.name, f"{site.compared_images:,}", percent(site.alone, 1), percent(site.federated, 1)]
+        for site in summary.sites
+        if site.alone is not None
+    ]
+    header = ["Site", "Images scored", "Alone", "Shared model"]
+    return [Table(header, rows, "What joining gave each site")] if rows else []
 
 
 def _cost(summary: Summary) -> Section:

@@ -13,6 +13,11 @@ def heading(summary: Summary) -> str:
     if summary.status != "completed":
         state = {"running": "has not finished", "interrupted": "was interrupted"}
         return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
+    if summary.leaks and (without := summary.leaks.test_accuracy_without) is not None:
+        return (
+            f"The model gets {without:.2f}% of the new test images right, and "
+            f"{summary.test_accuracy:.2f}% if copies of training images count too."
+        )
     if summary.test_accuracy is not None:
         return f"The model gets {summary.test_accuracy:.2f}% of the test images right."
     if summary.holdout_agreement is not None:
@@ -29,7 +34,7 @@ def verdict(summary: Summary) -> list[str]:
         return []
     estimate = noise_estimate_text(summary.sites)
     paragraphs = [
-        [*_evidence(summary), leak_text(summary), chance_text(summary), _regression(summary)],
+        [leak_text(summary), *_evidence(summary), chance_text(summary), _regression(summary)],
         [_classes(summary)],
         [f"{estimate[0].upper()}{estimate[1:]}." if estimate else "", gain_text(summary.sites)],
         ["What to do next:", *_next_steps(summary)],
@@ -41,13 +46,13 @@ def _evidence(summary: Summary) -> list[str]:
     if summary.headline is None:
         return ["No image was kept aside, so nobody knows yet how good the model is."]
     sentences = []
-    if summary.interval:
+    if summary.interval and not summary.leaks:
         sentences.append(
             f"That was measured on {summary.scored_images:,} images that were kept out of "
             f"training. On more images like them, expect {interval_text(summary.interval)} "
             "(the 95% interval)."
         )
-    if summary.balanced_headline is not None:
+    if summary.balanced_headline is not None and not _unscored(summary):
         interval = f" ({interval_text(summary.balanced_interval)})" if summary.interval else ""
         sentences.append(
             f"With every class counting alike, it is {summary.balanced_headline:.2f}%{interval}."
@@ -68,12 +73,16 @@ def _regression(summary: Summary) -> str:
     return f"{harm}, and this is the model that it left."
 
 
+def _unscored(summary: Summary) -> str:
+    return format_names([each.name for each in summary.per_class or () if each.recall is None])
+
+
 def _classes(summary: Summary) -> str:
     scored = [each for each in summary.per_class or () if each.recall is not None]
-    if len(scored) < 2:
-        return ""
-    unscored = format_names([each.name for each in summary.per_class or () if each.recall is None])
+    unscored = _unscored(summary)
     rest = f" Nothing is known of {unscored}, which had no image to score." if unscored else ""
+    if len(scored) < 2:
+        return rest.strip()
     if weak := [f"{c.name} ({c.recall:.0f}%)" for c in scored if c.name in summary.weak_classes]:
         names = format_names(weak)
         return f"The model finds far fewer of the images of {names} than of the others.{rest}"
@@ -91,6 +100,8 @@ def _next_steps(summary: Summary) -> list[str]:
         return [f"Use {better} instead, or train again with a lower {regression.phase}.lr."]
     if summary.leaks:
         steps.append("Take the near-duplicates out of the test set.")
+    if summary.test_accuracy is not None and _unscored(summary):
+        steps.append(f"Add test images of {_unscored(summary)}.")
     if summary.weak_classes:
         steps.append(
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."

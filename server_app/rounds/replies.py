@@ -7,7 +7,13 @@ from flwr.app import Message
 from fedltf_core.wire.codecs import Bf16DeltaCodec
 from fedltf_core.wire.protocol import Report
 from server_app.rounds.round import Outcome, Round
-from server_app.transport.reply_checks import ArraySpec, Expected, RefusedReply, checked_report
+from server_app.transport.reply_checks import (
+    NOT_FINITE,
+    ArraySpec,
+    Expected,
+    RefusedReply,
+    checked_report,
+)
 from server_app.transport.site_registry import Site
 
 
@@ -38,6 +44,8 @@ def accepted_reports(
             )
         except RefusedReply as refusal:
             outcome.left_out[site.name] = str(refusal)
+            if refusal.code == NOT_FINITE:
+                outcome.diverged.append(site.name)
             continue
         outcome.counted.append(site.name)
         outcome.warnings += [f"{site.name}: {note}." for note in report.notes]

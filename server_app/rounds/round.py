@@ -45,6 +45,7 @@ class Outcome:
     Attributes:
         counted: The sites whose replies were accepted.
         left_out: Why each of the others was not.
+        diverged: Those of them whose training gave values that are not finite.
         statistics: The summed outputs, as the round's reducer left them.
         by_site: The per-site outputs.
         judged_noisy: By site, if the method has just decided which sites are noisy.
@@ -52,6 +53,7 @@ class Outcome:
 
     counted: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
+    diverged: list[str] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
     by_site: dict[str, Statistics] = field(default_factory=dict)
     judged_noisy: dict[str, bool] = field(default_factory=dict)

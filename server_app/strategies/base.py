@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from fedltf_core.errors import DivergedError
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.wire.protocol import Order, Report, models_record, order_content
@@ -19,7 +20,7 @@ from server_app.rounds.replies import accepted_reports
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.rounds.state import PhaseState
 from server_app.transport.federation import Federation
-from server_app.transport.quorum import quorum, require_quorum, sites_per_round
+from server_app.transport.quorum import by_cause, quorum, require_quorum, sites_per_round
 from server_app.transport.reply_checks import ArraySpec
 from server_app.transport.site_registry import Site
 
@@ -151,9 +152,10 @@ class PhaseStrategy(Strategy):
                 half_precision=self.federation.settings.federation.half_precision,
             )
             # Here, so that no reducer draws a result from too few.
-            require_quorum(
-                len(outcome.counted), self.sites_needed(step), outcome.left_out, step.title
-            )
+            counted, needed = len(outcome.counted), self.sites_needed(step)
+            if counted < needed and outcome.diverged and outcome.diverged == list(outcome.left_out):
+                raise DivergedError(f"{step.title} failed. {by_cause(outcome.left_out)}")
+            require_quorum(counted, needed, outcome.left_out, step.title)
 
         models, outcome.statistics = step.reducer(step, reports())
         if step.trains or step.changes_state:

@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from torch import nn
 
@@ -20,7 +19,6 @@ from fedltf_core.label_noise.transition_matrix import (
 )
 from fedltf_core.label_noise.votes import VoteCounts
 from fedltf_core.models.probe import NoiseAwareProbe
-from fedltf_core.names import format_names
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.training.balance import (
@@ -40,12 +38,12 @@ from fedltf_core.wire.options import (
 from server_app.rounds.reducers import Sum
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
+from server_app.strategies.ridge_warnings import tiny_class_warnings, withheld_warnings
 from server_app.transport.federation import Federation
 from server_app.transport.site_registry import Site
 
 _Branch = Literal["always", "plain", "weighted", "balanced"]
 _LIGHT_WORK = 0.02
-_WITHHELD_WORTH_A_WARNING = 0.1
 
 
 class _RidgeState(BaseModel):
@@ -216,6 +214,9 @@ class RidgeStrategy(PhaseStrategy):
         self._keep(label_counts=counts.tolist())
         if self.settings.balance is True or is_uneven(counts):
             self._keep(balance=Balance(class_weights=class_weights(counts).tolist()))
+            outcome.warnings += tiny_class_warnings(
+                counts, self.name, self.federation.model.classes
+            )
 
     def _end_plain_fit(self, step: Round, outcome: Outcome) -> None:
         """Turn to the balanced probe after all, if wrong labels have hidden a rare class."""
@@ -241,7 +242,7 @@ class RidgeStrategy(PhaseStrategy):
         if first_fit:
             balance, classes = self._kept.balance, self.federation.model.classes
             counts = (sums.labels / balance.class_weights).round() if balance else sums.labels
-            outcome.warnings += _withheld(counts, outcome.images_counted, classes)
+            outcome.warnings += withheld_warnings(counts, outcome.images_counted, classes)
 
     def _choose_strength(self, step: Round, outcome: Outcome) -> None:
         # Of equals, the strongest.
@@ -317,16 +318,3 @@ class RidgeStrategy(PhaseStrategy):
 def _conclude_if_asked(planned: Round, step: Round, outcome: Outcome) -> None:
     if planned.conclude and outcome.counted:
         planned.conclude(step, outcome)
-
-
-def _withheld(counts: NDArray[np.float64], images: int, classes: tuple[str, ...]) -> list[str]:
-    """Warn if the sites' minimum kept many images, or a whole class, out of the sums."""
-    share = 1 - counts.sum() / images
-    unseen = format_names([classes[number] for number in np.flatnonzero(counts <= 0)])
-    if share < _WITHHELD_WORTH_A_WARNING and not (unseen and share > 0):
-        return []
-    return [
-        f"The sites withheld {share:.1%} of the images from the probe, since each has too few "
-        f"of their class{f'; it saw none of {unseen}' if unseen else ''}. "
-        "Lower federation.min_images, or use fewer sites."
-    ]

@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from flwr.app import Message
 
 from fedltf_core.wire.options import AnyOptions
-from fedltf_core.wire.protocol import DATA_CHANGED, Report, Shapes, models_record, order_content
+from fedltf_core.wire.protocol import (
+    DATA_CHANGED,
+    Report,
+    Shapes,
+    Statistics,
+    models_record,
+    order_content,
+)
 from fedltf_core.wire.weights import pack
 from server_app.transport.exchange import Exchange, FrozenInputs
 from server_app.transport.federation import Federation
@@ -25,6 +32,7 @@ class Query:
         statistics: What each reply must hold. The server reads them site by site.
         with_model: Send the last layer, and name the backbone as the frozen `encoder`.
         options: Gives what the order says to one site alone.
+        is_possible: Says whether a reply's statistics could be true. If not, it is refused.
     """
 
     task: str
@@ -33,6 +41,7 @@ class Query:
     statistics: Shapes
     with_model: bool = False
     options: Callable[[Site], AnyOptions] | None = None
+    is_possible: Callable[[Site, Statistics], bool] = lambda _site, _statistics: True
 
 
 @dataclass
@@ -92,7 +101,10 @@ class Queries:
             images = site.trainable if site.data_digest else None
             try:
                 expected = Expected(images, statistics=query.statistics)
-                answers.reports[site.name] = checked_report(reply, expected)
+                report = checked_report(reply, expected)
+                if not query.is_possible(site, report.statistics):
+                    raise RefusedReply("its counts cannot be right; check its installation")
+                answers.reports[site.name] = report
             except RefusedReply as refusal:
                 answers.failures[site.name] = str(refusal)
                 if refusal.code == DATA_CHANGED:

@@ -15,10 +15,11 @@ ValueT = TypeVar("ValueT")
 ArraySpec = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
 _NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
+NOT_FINITE = 102  # Our own code for a reply that holds such values.
 
 
 class RefusedReply(Exception):  # noqa: N818
-    """Says why a reply cannot count. `code` is that of the site's error, if it sent one."""
+    """Says why a reply cannot count. `code` is the site's error code, or NOT_FINITE."""
 
     def __init__(self, reason: str, code: int | None = None) -> None:
         super().__init__(reason)
@@ -87,5 +88,6 @@ def _check(arrays: Mapping[str, NDArray[Any]], specs: Mapping[str, ArraySpec]) -
         if not np.isfinite(array).all():
             raise RefusedReply(
                 f"{name.partition('/')[0]} has non-finite values, so training diverged; "
-                "lower this phase's lr"
+                "lower this phase's lr",
+                NOT_FINITE,
             )

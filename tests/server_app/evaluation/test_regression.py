@@ -24,6 +24,7 @@ def counts(images, correct):
         ("held-out", [5, 5], [4, 4], [3, 2], None),  # Too few to tell.
         ("held-out", [970, 30], [900, 27], [970, 0], (91.39, 50, True)),  # The rare class is lost.
         ("held-out", [970, 30], [970, 0], [870, 27], None),  # It is gained, at a price.
+        ("held-out", [297, 3], [277, 0], [0, 3], (92.33, 1, False)),  # At too high a price.
         ("training", [500, 500], [450, 450], [380, 380], None),  # Wrong labels are unlearnt.
         ("training", [500, 500], [450, 450], [250, 250], (90, 50, False)),
     ],
@@ -85,3 +86,21 @@ def test_sound_fine_tuning_is_kept(job, tmp_path):
 
     assert (summary["regression"], summary["warnings"]) == (None, [])
     assert same_weights(weights_of(folder), weights_of(folder, "checkpoints/finetune.safetensors"))
+
+
+def test_a_phase_that_diverges_hands_over_the_probe_or_names_it(job, tmp_path):
+    diverging = (*job, "finetune.optimizer=sgd", "finetune.lr=1e30")
+    summary, folder = fedltf.run(
+        *diverging, "keep_better_phase=true", f"output_dir={tmp_path / 'a'}"
+    )
+    with pytest.raises(
+        fedltf.RunError, match=r"diverged.*checkpoints/probe\.safetensors"
+    ) as caught:
+        fedltf.run(*diverging, f"output_dir={tmp_path / 'b'}")
+
+    assert same_weights(weights_of(folder), weights_of(folder, "checkpoints/probe.safetensors"))
+    assert summary["test_accuracy"] == summary["phases"][1]["test_accuracy"]
+    assert summary["warnings"][0].startswith(
+        "finetune diverged. So the result is the model of probe"
+    )
+    assert not hasattr(caught.value, "__notes__")  # A resume would only diverge again.

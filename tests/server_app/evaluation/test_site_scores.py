@@ -2,9 +2,12 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import fedltf
+from client_app.tasks import TASKS
 from fedltf_core.metrics import wilson_interval
 from tests.support.browser import opened_cleanly
 from tests.support.user_data import QUICK, cli, make_classes
@@ -48,6 +51,7 @@ def test_a_simulation_scores_each_sites_own_fit_on_the_test_set(root, tmp_path):
         assert "scan" not in page.content()
     with opened_cleanly(tmp_path / "report.html") as page:
         text = page.inner_text("body")
+        assert "clearly better than training alone at 1 of 2 sites" in text
         assert f"expect {low:.1f}% to {high:.1f}%" in text
         assert text.index("What to do next") < text.index("Accuracy against the share answered")
 
@@ -65,7 +69,7 @@ def test_without_a_test_set_both_scores_are_on_the_sites_held_out_labels(root, t
             f"{site['federated']:.1f}% from the shared model, and {site['alone']:.1f}% alone"
             in page
         )
-        assert f"the same {site['held_out']} labels" in page
+        assert f"held out of training, {site['held_out']} in all" in page
 
 
 def test_the_score_without_leaked_images_stands_beside_the_other(root, tmp_path):
@@ -102,3 +106,42 @@ def test_any_method_warns_of_a_class_far_below_the_others(root, tmp_path):
     assert any(
         f"The recall of boot ({recall:.0f}%) is far below" in text for text in summary["warnings"]
     )
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "change"),
+    [
+        ("holdout", "agreement", lambda counts: counts * np.array([[1], [1], [10]])),
+        ("holdout", "agreement", lambda counts: -counts),
+        ("holdout", "confidences", lambda counts: counts + 1e308),
+        ("alone", "correct", lambda count: count - 0.5),
+    ],
+)
+def test_counts_that_cannot_be_right_are_refused(root, tmp_path, monkeypatch, task, name, change):
+    honest = TASKS[task]
+
+    def miscounting(job):
+        report = honest(job)
+        if job.order.site == "south":
+            report.statistics[name] = change(report.statistics[name])
+        return report
+
+    monkeypatch.setitem(TASKS, task, miscounting)
+    with pytest.raises(fedltf.RunError, match="south: its counts cannot be right"):
+        fedltf.run(
+            *JOB, f"data.path={root / 'sites'}", "data.image_size=8", f"output_dir={tmp_path}"
+        )
+
+
+def test_a_stray_class_and_copies_at_another_site_are_warned_of(root, tmp_path):
+    sites = shutil.copytree(root / "sites", tmp_path / "sites")
+    make_classes(sites / "north", count=2, start=300, kinds=["bag"], names=["stray"])
+    Image.open(sites / "north/boot/scan0.png").save(sites / "south/boot/copy.jpg", quality=90)
+
+    result = fedltf.run(
+        *JOB, f"data.path={sites}", "data.holdout=0", f"output_dir={tmp_path / 'run'}"
+    )
+
+    said = " ".join(result.summary["warnings"])
+    assert "under 5 training images of stray" in said
+    assert "south/boot/copy.jpg (near-duplicate of north/boot/scan0.png)" in said
