@@ -40,10 +40,10 @@ th, td { padding: .25rem .6rem; text-align: right; border-bottom: 1px solid #e3e
 th { overflow-wrap: normal; vertical-align: bottom; border-color: #888 }
 td { white-space: nowrap }
 .text { text-align: left; white-space: normal; padding-left: 0 }
-td.text { min-width: 5.5em; max-width: 32em }
+td.text { min-width: 5em; max-width: 32em }
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 @media (min-width: 46rem) { .figures { grid-template-columns: 1fr 1fr } }
-@media (max-width: 30rem) { table { font-size: .8rem } th, td { padding: .2rem .3rem } }
+@media (max-width: 30rem) { table { font-size: .8rem } th, td { padding: .2rem } }
 @media print {
   body { font-size: 10pt; padding: 0 }
   .figures { grid-template-columns: 1fr 1fr }
