@@ -27,12 +27,14 @@ class ProbeEstimate:
         transition_matrix: The site's T[class, label], shape (classes, classes).
         scores_labels: Whether it can list the suspects: the noise was learnt, and no image's
             logits were fitted to its own label.
+        balanced: Whether the probe weighed each class alike.
     """
 
     logits: Tensor
     logit_offsets: Tensor
     transition_matrix: Tensor
     scores_labels: bool
+    balanced: bool = False
 
     @classmethod
     def of(
@@ -44,6 +46,7 @@ class ProbeEstimate:
         rare: Tensor,
         prior_shift: Tensor | float = 0.0,
         scores_labels: bool,
+        balanced: bool = False,
     ) -> Self:
         """Adjust a classifier's logits for the site's mix of classes, and for rare classes.
 
@@ -57,6 +60,7 @@ class ProbeEstimate:
             prior_shift + rare_class_logit_adjustment(rare, labels),
             transition_matrix,
             scores_labels,
+            balanced,
         )
 
     @classmethod
@@ -67,11 +71,13 @@ class ProbeEstimate:
         except DataError:
             return None
         fields = {field: tensors[stored] for field, stored in _STORED_NAMES.items()}
-        return cls(**fields, scores_labels=notes["can_judge"] == str(True))
+        scores_labels, balanced = (notes.get(key) == str(True) for key in ("can_judge", "balanced"))
+        return cls(**fields, scores_labels=scores_labels, balanced=balanced)
 
     def save(self, folder: SiteFolder) -> None:
         tensors = {stored: getattr(self, field) for field, stored in _STORED_NAMES.items()}
-        write_tensors(folder.root / _FILE, tensors, {"can_judge": str(self.scores_labels)})
+        notes = {"can_judge": str(self.scores_labels), "balanced": str(self.balanced)}
+        write_tensors(folder.root / _FILE, tensors, notes)
 
     @property
     def shared_logits(self) -> Tensor:

@@ -17,18 +17,24 @@ from fedltf_core.wire.protocol import Report
 
 
 def train_corrected(job: Job) -> Report:
-    """Minimise alpha * the forward-corrected loss + beta * CE against the probe's posterior."""
+    """Minimise alpha * the forward-corrected loss + beta * CE against the probe's estimate."""
     settings, network = job.phase(CorrectedSettings), job.models.network()
     labels, device = job.train_set.all_labels(), job.hardware.device
     estimate = ProbeEstimate.load(job.folder) or _estimate_from(network, job)
-    targets = estimate.probs(job.data.labels[: len(labels)]).to(device)
     offsets = estimate.logit_offsets.to(device)
+    if estimate.balanced:
+        # A network learns a rare class's few images by heart, and then ceases to predict it. The
+        # probe's balanced probabilities for all the other images hold the boundary in place.
+        targets = estimate.shared_logits[: len(labels)].softmax(dim=1).to(device)
+    else:
+        targets = estimate.probs(job.data.labels[: len(labels)]).to(device)
     transition_matrix = estimate.transition_matrix.to(device)
 
     def batch_loss(rows: Tensor) -> Tensor:
         features = dropout(job.train_set.forward(network.backbone, rows), settings.dropout)
         logits = network.head(features) + offsets
-        distilled = cross_entropy(logits, targets[rows], reduction="none")
+        student = logits - offsets if estimate.balanced else logits
+        distilled = cross_entropy(student, targets[rows], reduction="none")
         corrected = forward_corrected_loss(logits, labels[rows], transition_matrix)
         return settings.alpha * corrected + settings.beta * distilled
 

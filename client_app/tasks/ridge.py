@@ -119,7 +119,7 @@ def keep_estimate(job: Job) -> Report:
     probe, scores = _held_out_scores(job)
     logits, labels = probe.logit_scale * scores, job.data.labels[: len(job.train_set)]
     trained = logits[: len(labels)]
-    if job.options(LeaveOneOutOptions).balance:
+    if balanced := job.options(LeaveOneOutOptions).balance is not None:
         rare = probe.label_counts <= 0  # It finds every class that it was shown.
         transition_matrix, shift = _balanced_noise(job, trained, labels)
         shares = label_frequencies(labels, len(rare)).double()
@@ -138,6 +138,7 @@ def keep_estimate(job: Job) -> Report:
         rare=rare,
         prior_shift=shift * ~rare,
         scores_labels=job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any()),
+        balanced=balanced,
     ).save(job.folder)
     loss = forward_corrected_loss(trained, labels, transition_matrix).mean().item()
     return job.report({}, loss=loss)
