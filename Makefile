@@ -27,9 +27,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -e '.[pretrained]'
+	$(BIN)/python -m pip install -e '.[pretrained,dicom,parquet]'
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -e '.[dev,pretrained,onnx,tensorboard]'
+	$(BIN)/python -m pip install -e '.[dev,pretrained,dicom,heic,parquet,onnx,tensorboard]'
 	@touch $@ $(VENV)/.installed

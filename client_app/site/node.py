@@ -8,7 +8,7 @@ from typing import Self
 from client_app.site.folder import SiteFolder, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.schema import READER_VERSION, DataSettings
 from fedltf_core.wire.protocol import Order
 
 
@@ -61,12 +61,14 @@ class Node:
             "white_level",
             "interpolation",
             "near_duplicates",
+            "reader_version",
         }
+        values = agreed.model_dump(include=fixed) if agreed else {"reader_version": READER_VERSION}
         return DataSettings(
             type="table" if self.labels else "folder",
             path=root,
             labels=self.labels,
-            **(agreed.model_dump(include=fixed) if agreed else {}),
+            **values,
         )
 
 

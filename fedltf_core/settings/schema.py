@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -11,6 +11,7 @@ from fedltf_core.settings.phases import AnyPhase, Phase
 from fedltf_core.settings.tree import assign
 
 SMALLEST_IMAGE = 8
+READER_VERSION: Final = 2
 _GREY_DATA = ("sample", "mnist", "fashion_mnist")
 _CLEAN_DATA = (*_GREY_DATA, "cifar10", "cifar100")
 _DEPLOYED_ROUND_SECONDS = 3600
@@ -49,6 +50,9 @@ class DataSettings(Choice):
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     # Off unless the settings say so: a run that began without it must keep its holdout.
     near_duplicates: bool = False
+    # The rules by which files become images and labels. No user sets it: a run keeps the version
+    # that it began with, and so its images and classes.
+    reader_version: Literal[1, 2] = 1
     train_images: Count | None = None
     test_images: Count | None = None
 
