@@ -59,6 +59,8 @@ class Node:
             "channels",
             "fit",
             "white_level",
+            "window",
+            "float_range",
             "interpolation",
             "near_duplicates",
             "reader_version",

@@ -11,6 +11,8 @@ data:
   image_size: null
   channels: null
   white_level: null
+  window: null
+  float_range: null
   classes: null
   holdout: 0.1
   near_duplicates: true

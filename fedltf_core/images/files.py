@@ -33,7 +33,9 @@ def image_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def images_under(root: Path, *, without: Path | None = None) -> Iterator[str]:
+def images_under(
+    root: Path, *, without: Path | None = None, reader_version: int = 2
+) -> Iterator[str]:
     """Yield the POSIX path from `root` of everything that is meant as an image.
 
     That includes damaged files and unsupported formats. The folder `without` is not entered.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedltf_core.settings.blocks import Block, Choice, Count, Fraction, Names, Positive
 from fedltf_core.settings.phases import AnyPhase, Phase
@@ -33,6 +33,27 @@ def _as_number(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _as_pair(value: object) -> object:
+    if isinstance(value, str) and len(value := value.strip("[]() ").split(",")) != 2:
+        raise ValueError("Give two numbers with a comma between them")
+    return value
+
+
+def _has_width(window: tuple[float, float]) -> tuple[float, float]:
+    if window[1] < 1:
+        raise ValueError("Give a centre and a width of at least 1, as in 40,400")
+    return window
+
+
+def _rises(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("Give the value that is black, then the higher one that is white")
+    return ends
+
+
+_Pair = Annotated[tuple[float, float], BeforeValidator(_as_pair)]
+
+
 class DataSettings(Choice):
     """Which images a run reads, and their preprocessing. None is decided from the images."""
 
@@ -45,6 +66,8 @@ class DataSettings(Choice):
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     white_level: Count | None = None
+    window: Annotated[_Pair, AfterValidator(_has_width)] | None = None
+    float_range: Annotated[_Pair, AfterValidator(_rises)] | None = None
     # Copied from `model.interpolation`; no user sets it.
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
@@ -53,6 +76,8 @@ class DataSettings(Choice):
     # The rules by which files become images and labels. No user sets it: a run keeps the version
     # that it began with, and so its images and classes.
     reader_version: Literal[1, 2] = 1
+    # That of a saved model, which may be older than the rules that find images for it.
+    decoder_version: Literal[1, 2] | None = None
     train_images: Count | None = None
     test_images: Count | None = None
 

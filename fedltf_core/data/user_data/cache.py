@@ -45,10 +45,18 @@ R = TypeVar("R")
 
 @dataclass(frozen=True, slots=True)
 class FileInfo:
-    """What is known of a file without decoding it. `digest` is a hash of its bytes."""
+    """What is known of a file without decoding it.
+
+    Attributes:
+        digest: A hash of its bytes.
+        group: A DICOM's PatientID, and otherwise empty. It must never leave the site.
+        frames: How many frames or pages it has. Only the first is read.
+    """
 
     digest: str
     stats: ImageStats
+    group: str = ""
+    frames: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +73,7 @@ class ImageCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "images" / _VERSION
 
-    def inspect(self, files: Sequence[str]) -> dict[str, FileInfo | str]:
+    def inspect(self, files: Sequence[str], reader_version: int = 2) -> dict[str, FileInfo | str]:
         """Hash each file and read its header, unless it is as it was last time."""
         found: dict[str, FileInfo | str] = {}
         stamps = {}
