@@ -2,21 +2,19 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Sequence
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NUMBER = re.compile(r"-\d+(\.\d+)?")
+from fedltf_core.tables.guard import needs_guard
 
 
 def as_text(cell: str) -> str:
     """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(cell) else cell
+    return f"'{cell}" if needs_guard(cell) else cell
 
 
 def as_path(path: str) -> str:
     """Guard a path so that it still names the same file."""
-    return f"./{path}" if path.startswith(_FORMULA_STARTS) else path
+    return f"./{path}" if needs_guard(path) else path
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

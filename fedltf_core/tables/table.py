@@ -1,0 +1,142 @@
+"""A table of text, and how its header is told from the titles above it."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+
+from fedltf_core.errors import DataError
+
+MAX_TABLE_BYTES = 512 << 20
+MAX_TABLE_ROWS = 5_000_000
+MAX_TABLE_CELLS = 200_000_000
+HEADER_WITHIN_ROWS = 100
+
+_IMAGE_HEADING = re.compile(r"(image|img|file|photo|picture)?_?(id|name|path|file)?")
+
+Row = tuple[int, list[str]]
+
+
+class NoTableError(DataError):
+    """A file is not meant as a table of images and labels."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's cells. Blank rows, comments and repeats of the header are left out.
+
+    Attributes:
+        header: A table without one has the columns 1, 2 and so on.
+        rows: Each row's line or number in the file, and a cell for each column.
+        images: For each column that holds images themselves, gives their files' bytes, one for
+            each row. The column's cells are then names for those files.
+    """
+
+    header: list[str]
+    rows: list[Row]
+    notes: tuple[str, ...] = ()
+    images: Mapping[str, Callable[[], Iterator[bytes]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a caller knows of a table.
+
+    Attributes:
+        columns: A row that has all these names is the header.
+        names_image: Says whether a cell names an image. Otherwise the header is above the first.
+        as_stored: Leave merged cells blank, and keep the apostrophe that guards a formula.
+    """
+
+    columns: Collection[str] = ("path", "label")
+    names_image: Callable[[str], bool] = lambda _: False
+    as_stored: bool = False
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return set(map(column_name, self.columns)) <= set(map(column_name, cells))
+
+    def is_data(self, cells: Sequence[str]) -> bool:
+        return _filled(cells) > 1 and any(map(self.names_image, cells))
+
+
+def column_name(cell: str) -> str:
+    """Return what the spellings of a heading have in common."""
+    return re.sub(r"[\s-]+", "_", cell.strip().lstrip("#").strip().casefold())
+
+
+def locate_header(top: Sequence[Sequence[str]], hints: Hints) -> tuple[int, bool]:
+    """Return where the table starts among its first rows, and whether that row is a header."""
+    for at, cells in enumerate(top):
+        if hints.is_header(cells):
+            return at, True
+    start = next((at for at, cells in enumerate(top) if hints.is_data(cells)), None)
+    if start is None:
+        return max(range(len(top)), key=lambda at: _filled(top[at]), default=0), True
+    # Headings such as 0 and 1 can be the names of images too.
+    if (first := column_name(top[start][0])) and _IMAGE_HEADING.fullmatch(first):
+        return start, True
+    column = next(at for at, cell in enumerate(top[start]) if hints.names_image(cell))
+    for at in reversed(range(start)):
+        cell = "".join(top[at][column : column + 1]).strip()
+        if _filled(top[at]) < 2 or not cell:
+            continue
+        if not re.search(r"\d", cell):
+            return at, True
+        start = at  # A row whose file is missing.
+    return start, False
+
+
+def from_rows(file: Path, header: Sequence[str] | None, rows: Iterable[Row]) -> Table:
+    """Make a table of the rows below a header, refusing those that do not fit it."""
+    kept = list(islice(rows, MAX_TABLE_ROWS + 1))
+    if header is None:
+        width = next((len(cells) for _, cells in kept if _filled(cells) > 1), 0)
+        names = [str(number + 1) for number in range(width)]
+    else:
+        names = list(header) if _filled(header) else []
+    require_within_limits(file, rows=len(kept), columns=len(names))
+    table = Table(names, [])
+    for line, cells in kept:
+        is_comment = bool(cells) and cells[0].startswith("# ") and _filled(cells) == 1
+        if is_comment or cells == header or not "".join(cells).strip():
+            continue
+        if "".join(cells[len(names) :]).strip():
+            raise DataError(
+                f"{file}, line {line}, has {len(cells)} cells under a header of {len(names)}. "
+                "Put quotes around a path or label that holds the separator."
+            )
+        table.rows.append((line, cells[: len(names)] + [""] * (len(names) - len(cells))))
+    return table
+
+
+def as_cell(value: object) -> str:
+    """Write a stored value as a spreadsheet shows it. A list of one value is that value."""
+    if isinstance(value, float) and value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, list):
+        cells = list(map(as_cell, value))
+        return json.dumps(cells, ensure_ascii=False) if cells[1:] else "".join(cells)
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
+
+
+def require_within_limits(file: Path, *, size: int = 0, rows: int = 0, columns: int = 1) -> None:
+    """Refuse a table that is too large. `size` is in bytes, unpacked."""
+    if size > MAX_TABLE_BYTES or rows > MAX_TABLE_ROWS or rows * columns > MAX_TABLE_CELLS:
+        raise DataError(
+            f"{file} is beyond the limit of {MAX_TABLE_ROWS:,} rows, {MAX_TABLE_CELLS:,} cells or "
+            f"{MAX_TABLE_BYTES >> 20} MiB unpacked. Drop the columns or rows that the run does "
+            "not need."
+        )
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
