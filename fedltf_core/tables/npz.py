@@ -61,7 +61,9 @@ def read(source: Source, hints: Hints) -> Table:
 def _opened(file: Path) -> Iterator[Any]:
     try:
         with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
-            if max(each.file_size for each in arrays.zip.infolist()) > _memory():
+            assert arrays.zip is not None
+            largest = max((each.file_size for each in arrays.zip.infolist()), default=0)
+            if largest > psutil.virtual_memory().available:
                 raise DataError(
                     f"{file} has an array that is larger than the free memory. Save its images as "
                     "files, in a folder for each class."
@@ -72,10 +74,6 @@ def _opened(file: Path) -> Iterator[Any]:
             f"{file} cannot be read as a NumPy archive ({error}). Save it again with "
             "numpy.savez, as arrays of numbers."
         ) from error
-
-
-def _memory() -> int:
-    return int(psutil.virtual_memory().available)
 
 
 def _splits(file: Path, keys: list[str]) -> dict[str, tuple[str, str]]:
@@ -103,9 +101,9 @@ def _count_images(file: Path, arrays: Any, key: str) -> int:
         is_first = formats.read_magic(stream) == (1, 0)
         read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
         shape, _, kind = read_header(stream)
-    channels = shape[3:] or (1,)
-    kinds = {(1,): ("uint8", "uint16"), (3,): ("uint8",), (4,): ("uint8",)}.get(channels, ())
-    if len(shape) < 3 or str(kind) not in kinds:
+    is_grey = len(shape) == 3 or shape[3:] == (1,)
+    is_colour = shape[3:] in ((3,), (4,))
+    if not ((is_grey and kind == np.uint16) or ((is_grey or is_colour) and kind == np.uint8)):
         raise DataError(
             f"{file} has {key} as {kind} of shape {shape}. Save them as uint8 of shape (images, "
             "height, width) or (images, height, width, 3). Volumes are not read."
