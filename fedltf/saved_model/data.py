@@ -64,10 +64,12 @@ def settings_for_model(
     }
     if settings.data.is_user_data:
         values |= {"data.fit": spec.fit, "data.holdout": 0}
+        values["data.decoder_version"] = spec.decoder_version
         if same_classes:
             values["data.classes"] = spec.classes
-        if "data.white_level" not in given:
-            values["data.white_level"] = spec.white_level
+        for name in ("white_level", "window", "float_range"):
+            if f"data.{name}" not in given:
+                values[f"data.{name}"] = getattr(spec, name)
         if settings.noise.type == "none":  # Made-up sites would only have less to go on.
             values["partition.sites"] = 1
     return settings.with_values(values)

@@ -4,10 +4,9 @@ A module in readers/ opens it. The steps here are the same for every format.
 """
 
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,65 +19,130 @@ from fedltf_core.images.formats import (
     format_by_signature,
     unsupported_format,
 )
+from fedltf_core.images.memory import MemoryBudget
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.images.readers import READERS, Reader
+from fedltf_core.images.readers import READERS, Reader, pillow, version_1
 from fedltf_core.images.readers.arrays import from_array
-from fedltf_core.images.readers.pillow import upright_8_bit
+from fedltf_core.images.readers.opened import DAMAGED, NeedsPackageError, OpenImage
 
 ImageSource = FilePath | Image.Image | NDArray[Any]
+T = TypeVar("T")
 
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+_IN_FLIGHT = MemoryBudget(1_000_000_000)  # Shared by all threads.
+_PIXELS_AT_ONCE = 1 << 20
 
 
 class UnreadableImageError(DataError):
     """`problem` says why, without the file's name."""
 
-    def __init__(self, file: FilePath, problem: str) -> None:
-        super().__init__(file, problem)
+    def __init__(self, file: FilePath, problem: str, needs_package: bool = False) -> None:
+        super().__init__(file, problem, needs_package)
         self.problem = problem
 
     def __str__(self) -> str:
+        file, _, needs_package = self.args
+        if needs_package:
+            return f"{file} cannot be read: {self.problem}"
         return (
-            f"{self.args[0]} cannot be read as an image ({self.problem}). "
+            f"{file} cannot be read as an image ({self.problem}). "
             f"Save it again as one of {', '.join(SUPPORTED_NAMES)}, or leave it out."
         )
 
 
+@dataclass(frozen=True)
+class Description:
+    """A file's statistics, its number of frames, and a DICOM's PatientID."""
+
+    stats: ImageStats
+    frames: int
+    patient: str
+
+
 def decode(source: ImageSource, preprocessing: Preprocessing) -> NDArray[np.uint8]:
     """Return an upright square of shape (channels, side, side)."""
+    first_version = preprocessing.decoder_version == 1
     if isinstance(source, str | os.PathLike):
-        with _reader_for(source) as reader:
-            return _square(reader.read(source, preprocessing), preprocessing)
-    if isinstance(source, Image.Image):
-        return _square(upright_8_bit(source, preprocessing.white_level), preprocessing)
-    return _square(from_array(np.asarray(source), preprocessing.white_level), preprocessing)
-
-
-def image_stats(file: FilePath) -> ImageStats:
-    """Return a file's size, colour and depth, from its header where that is enough."""
-    with _reader_for(file) as reader:
-        return reader.read_stats(file)
-
-
-@contextmanager
-def _reader_for(file: FilePath) -> Iterator[Reader]:
-    """Choose by content, since a suffix may be wrong. Errors become UnreadableImageError."""
-    known = format_by_signature(file)
+        reader = _reader_for(source)
+        # No model of version 1 was trained on the later formats, so it may be shown them.
+        if first_version and version_1.knows(source):
+            reader = version_1.open_image
+        return _read(
+            source,
+            reader,
+            lambda image: _square(image.render(preprocessing), preprocessing),
+            side=preprocessing.image_size,
+        )
+    if not isinstance(source, Image.Image):
+        return _square(from_array(np.asarray(source), preprocessing), preprocessing)
+    if first_version:
+        return _square(version_1.upright_8_bit(source, preprocessing.white_level), preprocessing)
     try:
-        yield READERS[known.reader if known and known.reader else "pillow"]
+        return _square(pillow.upright_8_bit(source, preprocessing), preprocessing)
+    except ValueError as error:
+        raise UnreadableImageError("A PIL image", str(error)) from error
+
+
+def describe(file: FilePath, reader_version: int = 2) -> Description:
+    """Read a file's header. Only a deep image is decoded, for the range of its values."""
+    return _read(
+        file,
+        version_1.open_image if reader_version == 1 else _reader_for(file),
+        lambda image: Description(image.stats(), image.frames(), image.patient),
+        reader_version=reader_version,
+    )
+
+
+def _reader_for(file: FilePath) -> Reader:
+    """Choose by content, since a suffix may be wrong."""
+    known = format_by_signature(file)
+    return READERS[known.reader if known and known.reader else "pillow"]
+
+
+def _read(
+    file: FilePath,
+    reader: Reader,
+    use: Callable[[OpenImage], T],
+    *,
+    side: int | None = None,
+    reader_version: int = 2,
+) -> T:
+    """Use a file once there is memory for it. Any fault becomes an UnreadableImageError."""
+    try:
+        with reader(file, side) as image, _IN_FLIGHT.reserved(image.memory):
+            try:
+                return use(image)
+            finally:
+                image.release()  # Before the next thread takes its place.
     except UnidentifiedImageError as error:
-        name = known.name if known and not known.reader else unsupported_format(file)
-        problem = f"{name} is not supported" if name else "it is empty, damaged or no image"
-        raise UnreadableImageError(file, problem) from error
-    except _DAMAGE as error:
-        raise UnreadableImageError(file, getattr(error, "strerror", None) or str(error)) from error
+        known = format_by_signature(file, reader_version)
+        name = (
+            known.name if known and not known.reader else unsupported_format(file, reader_version)
+        )
+        raise UnreadableImageError(file, f"{name} is not supported" if name else DAMAGED) from error
+    except (OSError, ValueError) as error:
+        problem = getattr(error, "strerror", None) or str(error).strip()
+        raise UnreadableImageError(file, problem, isinstance(error, NeedsPackageError)) from error
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:  # On a damaged file, codecs raise errors of every kind.
+        raise UnreadableImageError(file, f"it is damaged: {str(error).strip()}") from error
+
+
+def _opaque(image: Image.Image, mode: str) -> Image.Image:
+    """Put an image on white. A band at a time, that takes no copies of the whole."""
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    opaque, rows = Image.new(mode, image.size), max(1, _PIXELS_AT_ONCE // image.width)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(image.height, top + rows))).convert("RGBA")
+        on_white = Image.alpha_composite(Image.new("RGBA", band.size, "white"), band)
+        opaque.paste(on_white.convert(mode), (0, top))
+    return opaque
 
 
 def _square(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-    """Put an 8-bit image on white, and give it the channels and the size that are asked for."""
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if preprocessing.channels == 1 else "RGB")
+    """Give an 8-bit image the channels and the size that are asked for."""
+    image = _opaque(image, "L" if preprocessing.channels == 1 else "RGB")
     side, resample = preprocessing.image_size, Image.Resampling[preprocessing.interpolation.upper()]
     if preprocessing.fit == "crop":
         square = ImageOps.fit(image, (side, side), resample)

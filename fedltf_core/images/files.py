@@ -7,9 +7,9 @@ from pathlib import Path
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.images.formats import (
     SUPPORTED_NAMES,
-    SUPPORTED_SUFFIXES,
     format_by_signature,
     format_by_suffix,
+    supported_suffixes,
     unsupported_format,
 )
 
@@ -39,6 +39,7 @@ def images_under(
     """Yield the POSIX path from `root` of everything that is meant as an image.
 
     That includes damaged files and unsupported formats. The folder `without` is not entered.
+    A run finds its files by the `reader_version` that it began with.
     """
 
     def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
@@ -50,7 +51,7 @@ def images_under(
         for entry in entries:
             if entry.is_dir():
                 yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif _meant_as_image(entry.path):
+            elif _meant_as_image(entry.path, reader_version):
                 yield prefix + entry.name
 
     return walk(str(root), "", frozenset([os.path.realpath(without)] if without else []))
@@ -61,10 +62,13 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _CLUTTER
 
 
-def _meant_as_image(file: str) -> bool:
-    if format_by_suffix(file):
+def _meant_as_image(file: str, reader_version: int) -> bool:
+    name = os.path.basename(file).lower()
+    if reader_version > 1 and name.startswith("dicomdir"):
+        return False  # The index of a disc, which is a DICOM file itself.
+    if format_by_suffix(file, reader_version):
         return True
-    if any(each in os.path.basename(file).lower() for each in SUPPORTED_SUFFIXES):
+    if any(each in name for each in supported_suffixes(reader_version)):
         return False  # A backup or a cut download, such as a.jpg_original or a.png.part.
     # Scanners and downloads leave files without a telling name.
-    return format_by_signature(file) is not None
+    return format_by_signature(file, reader_version) is not None

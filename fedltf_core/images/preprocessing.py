@@ -1,13 +1,15 @@
 """How images are brought to the one shape that a network takes."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["bilinear", "bicubic"]
+DecoderVersion = Literal[1, 2]
+Pair = tuple[float, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Preprocessing:
     """How any image becomes a square of bytes.
 
@@ -18,22 +20,35 @@ class Preprocessing:
         white_level: The value that is white in an image of more than 8 bits. None means the
             full 16-bit range.
         interpolation: The filter that resizes.
+        window: The centre and the width of the values that run from black to white, in a grey
+            image that is DICOM or has over 8 bits. None leaves a DICOM file its own window.
+        float_range: The values that are black and white in an image of floats or signed integers.
+        decoder_version: The rules that decode a file. A model keeps those that it was trained with.
     """
 
     channels: int
     image_size: int
     fit: Fit = "stretch"
     white_level: int | None = None
-    # Not in the repr, whose hash is stored with every stage 1.
-    interpolation: Interpolation = field(default="bilinear", repr=False)
+    interpolation: Interpolation = "bilinear"
+    window: Pair | None = None
+    float_range: Pair | None = None
+    decoder_version: DecoderVersion = 2
+
+    def __repr__(self) -> str:
+        # A hash of this is stored with every stage 1, so it must not change for those.
+        shown = (f"{k}={v!r}" for k, v in self.as_dict().items() if k != "interpolation")
+        return f"Preprocessing({', '.join(shown)})"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.image_size, self.image_size
 
     def as_dict(self) -> dict[str, object]:
-        """Describe it for a file. Bilinear is left out, as in format version 1."""
-        return {key: value for key, value in asdict(self).items() if value != "bilinear"}
+        """Describe it for a file. What format version 1 lacks is left out unless it is used."""
+        unused = {"interpolation": "bilinear", "window": None, "float_range": None}
+        unused_items = (*unused.items(), ("decoder_version", self.decoder_version))
+        return dict(item for item in asdict(self).items() if item not in unused_items)
 
 
 @dataclass(frozen=True)
@@ -42,9 +57,13 @@ class ImageStats:
 
     Attributes:
         longer_side: In pixels.
-        peak: The highest value in an image of more than 8 bits, and 0 in any other.
+        peak: The highest value in an image of unsigned integers over 8 bits, and 0 in any other.
+        float_range: The lowest and the highest value in an image of floats or signed integers.
+        takes_window: Whether a window would apply to it.
     """
 
     longer_side: int
     colour: bool
     peak: int
+    float_range: Pair | None = None
+    takes_window: bool = False

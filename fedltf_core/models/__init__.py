@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.images.preprocessing import Fit, Interpolation, Preprocessing
+from fedltf_core.images.preprocessing import DecoderVersion, Fit, Interpolation, Pair, Preprocessing
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.lenet5 import lenet5
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
@@ -49,11 +49,21 @@ class ModelSpec:
     pretrained: PretrainedSpec | None = None
     label_free_backbone: bool = False
     interpolation: Interpolation = "bilinear"
+    window: Pair | None = None
+    float_range: Pair | None = None
+    decoder_version: DecoderVersion = 1  # What a stored model has if it names none.
 
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(
-            self.channels, self.image_size, self.fit, self.white_level, self.interpolation
+            self.channels,
+            self.image_size,
+            self.fit,
+            self.white_level,
+            self.interpolation,
+            self.window,
+            self.float_range,
+            self.decoder_version,
         )
 
 

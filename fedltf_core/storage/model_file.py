@@ -13,13 +13,26 @@ MODEL_FILE = "model.safetensors"
 NEWEST_MODEL_VERSION = 2
 
 _SPEC = TypeAdapter(ModelSpec)
-_PREPROCESSING = ("channels", "image_size", "fit", "white_level", "crop", "interpolation")
-_JSON_KEYS = ("classes", "pretrained", "label_free_backbone")
+_PREPROCESSING = (
+    "channels",
+    "image_size",
+    "fit",
+    "white_level",
+    "crop",
+    "interpolation",
+    "window",
+    "float_range",
+)
+_JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "decoder_version")
 
 
 def model_version(spec: ModelSpec) -> int:
-    """Return the oldest format that can describe a model. Version 2 added `interpolation`."""
-    return 1 if spec.interpolation == "bilinear" else 2
+    """Return the oldest format that can describe a model.
+
+    Version 2 added `interpolation`, `window` and `float_range`.
+    """
+    plain = spec.interpolation == "bilinear" and not (spec.window or spec.float_range)
+    return 1 if plain else 2
 
 
 def save_model(path: Path, network: Network, spec: ModelSpec) -> None:

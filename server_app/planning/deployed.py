@@ -53,6 +53,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         "data.classes": classes.names,
         "data.channels": preprocessing.channels,
         "data.white_level": preprocessing.white_level,
+        "data.float_range": preprocessing.float_range,
     }
     if test and not settings.keep_better_phase:
         shared["data.holdout"] = 0

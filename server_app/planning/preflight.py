@@ -158,6 +158,9 @@ def first_model(
         fit=preprocessing.fit,
         white_level=preprocessing.white_level,
         interpolation=preprocessing.interpolation,
+        window=preprocessing.window,
+        float_range=preprocessing.float_range,
+        decoder_version=preprocessing.decoder_version,
         crop=training_crop(settings.data, preprocessing.image_size),
         label_free_backbone=not any(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()

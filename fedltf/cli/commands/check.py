@@ -82,6 +82,10 @@ def _as_text(findings: dict[str, Any]) -> str:
     preprocessing = findings["preprocessing"]
     white, colour = preprocessing["white_level"], preprocessing["channels"] != 1
     depth = f"; {white} is white in images of over 8 bits" if white else ""
+    if ends := preprocessing.get("float_range"):
+        depth += f"; floats and signed integers run from {ends[0]:g} to {ends[1]:g}"
+    if window := preprocessing.get("window"):
+        depth += f"; the window has centre {window[0]:g} and width {window[1]:g}"
     lines = [
         f"Images become {preprocessing['image_size']} px {'colour' if colour else 'grey'} "
         f"squares ({preprocessing['fit']}){depth}.",

@@ -5,6 +5,7 @@ stored under that hash and only ever appended, so runs can share the cache while
 """
 
 import hashlib
+import json
 import os
 import shutil
 import sqlite3
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import TypeVar
@@ -24,16 +26,16 @@ from filelock import FileLock
 from fedltf_core.data.dataset import Images, Selection
 from fedltf_core.errors import ChangedDataError, DataError
 from fedltf_core.events import Event, emit
-from fedltf_core.images.decoding import UnreadableImageError, decode, image_stats
+from fedltf_core.images.decoding import UnreadableImageError, decode, describe
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
 
-_VERSION = "v1"  # A decoder that gives other pixels needs another.
-_CHUNK = 256
+_VERSION = "v1"  # Of the layout. The decoder's version is in each row and file name.
+_CHUNK, _CHUNK_BYTES = 256, 1 << 27
 _MAX_THREADS = 8
 # `form` names a preprocessing, and `look` is a hash of the decoded pixels.
 _TABLES = """
-CREATE TABLE IF NOT EXISTS files (file BLOB PRIMARY KEY, stamp TEXT, digest TEXT,
-    longer_side INTEGER, colour INTEGER, peak INTEGER);
+CREATE TABLE IF NOT EXISTS headers (file BLOB, reader INTEGER, stamp TEXT, info TEXT,
+    PRIMARY KEY (file, reader));
 CREATE TABLE IF NOT EXISTS pixels (form TEXT, digest TEXT, slot INTEGER, look TEXT,
     PRIMARY KEY (form, digest));
 CREATE INDEX IF NOT EXISTS slots ON pixels (form, slot);
@@ -74,7 +76,10 @@ class ImageCache:
         self.folder = folder / "images" / _VERSION
 
     def inspect(self, files: Sequence[str], reader_version: int = 2) -> dict[str, FileInfo | str]:
-        """Hash each file and read its header, unless it is as it was last time."""
+        """Hash each file and read its header, unless it is as it was last time.
+
+        With `reader_version` 1, the same files are read and refused as that version's runs saw.
+        """
         found: dict[str, FileInfo | str] = {}
         stamps = {}
         with self._index() as index:
@@ -84,18 +89,20 @@ class ImageCache:
                 except (OSError, ValueError) as error:
                     found[file] = getattr(error, "strerror", None) or str(error)
                     continue
-                query = "SELECT * FROM files WHERE file = ? AND stamp = ?"
-                if row := index.execute(query, (os.fsencode(file), stamp)).fetchone():
-                    found[file] = FileInfo(row[2], ImageStats(row[3], bool(row[4]), row[5]))
+                query = "SELECT info FROM headers WHERE file = ? AND reader = ? AND stamp = ?"
+                key = os.fsencode(file), reader_version, stamp
+                if row := index.execute(query, key).fetchone():
+                    found[file] = _from_json(row[0])
                 else:
                     stamps[file] = stamp
-        for chunk in _in_parallel(_inspect, list(stamps), "Reading"):
+        inspect = partial(_inspect, reader_version=reader_version)
+        for chunk in _in_parallel(inspect, list(stamps), "Reading"):
             found |= chunk
             with self._index() as index:
                 index.executemany(
-                    "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO headers VALUES (?, ?, ?, ?)",
                     [
-                        (os.fsencode(file), stamps[file], info.digest, *astuple(info.stats))
+                        (os.fsencode(file), reader_version, stamps[file], json.dumps(astuple(info)))
                         for file, info in chunk.items()
                         if isinstance(info, FileInfo)
                     ],
@@ -116,7 +123,8 @@ class ImageCache:
             except UnreadableImageError as error:
                 return error.problem
 
-        for chunk in _in_parallel(decoded, missing, "Decoding"):
+        size = max(1, min(_CHUNK, _CHUNK_BYTES // prod(preprocessing.shape)))
+        for chunk in _in_parallel(decoded, missing, "Decoding", size):
             found |= {digest: why for digest, why in chunk.items() if isinstance(why, str)}
             found |= self._append(
                 {d: p for d, p in chunk.items() if not isinstance(p, str)}, preprocessing
@@ -145,10 +153,12 @@ class ImageCache:
         """Find images that a run has begun with, decoding again any that the cache has lost."""
         found = self.lookup(list(files), preprocessing)
         if lost := {digest: file for digest, file in files.items() if digest not in found}:
-            now = self.inspect(list(lost.values()))
-            for digest, file in lost.items():
-                if isinstance(info := now[file], str) or info.digest != digest:
-                    raise ChangedDataError(f"{file} has changed since the run began. Put it back.")
+            for chunk in _in_parallel(_digest_if_there, list(lost.values()), "Reading"):
+                for file, digest in chunk.items():
+                    if lost.get(digest) != file:
+                        raise ChangedDataError(
+                            f"{file} has changed since the run began. Put it back."
+                        )
             self.store(lost, preprocessing)
             found |= self.lookup(list(lost), preprocessing)
         return found
@@ -234,11 +244,23 @@ class ImageCache:
 
 
 def _name(preprocessing: Preprocessing) -> str:
-    """Name the pixels of one preprocessing. The default filter, bilinear, is left out."""
+    """Name the pixels of one preprocessing. What the first decoder always did is left out."""
     channels, side, _ = preprocessing.shape
-    name = f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"
-    bilinear = preprocessing.interpolation == "bilinear"
-    return name if bilinear else f"{name}-{preprocessing.interpolation}"
+    parts = [f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"]
+    if preprocessing.interpolation != "bilinear":
+        parts.append(preprocessing.interpolation)
+    for name, pair in (("window", preprocessing.window), ("range", preprocessing.float_range)):
+        if pair:
+            parts.append(f"{name}_{float(pair[0])}_{float(pair[1])}")
+    if preprocessing.decoder_version > 1:
+        parts.append(f"decoder{preprocessing.decoder_version}")
+    return "-".join(parts)
+
+
+def _from_json(text: str) -> FileInfo:
+    digest, (side, colour, peak, ends, takes_window), group, frames = json.loads(text)
+    stats = ImageStats(side, colour, peak, ends and (ends[0], ends[1]), takes_window)
+    return FileInfo(digest, stats, group, frames)
 
 
 def _stamp(file: str) -> str:
@@ -249,24 +271,34 @@ def _stamp(file: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _inspect(file: str) -> FileInfo | str:
+def _digest(file: str) -> str:
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:24]
+
+
+def _digest_if_there(file: str) -> str:
     try:
-        stats = image_stats(file)
-        with open(file, "rb") as stream:
-            digest = hashlib.sha256()
-            while block := stream.read(1 << 20):
-                digest.update(block)
-        return FileInfo(digest.hexdigest()[:24], stats)
+        return _digest(file) if os.path.isfile(file) else ""
+    except OSError:
+        return ""
+
+
+def _inspect(file: str, reader_version: int) -> FileInfo | str:
+    try:
+        described = describe(file, reader_version)
+        return FileInfo(_digest(file), described.stats, described.patient, described.frames)
     except UnreadableImageError as error:
         return error.problem
     except OSError as error:
         return error.strerror or str(error)
 
 
-def _in_parallel(work: Callable[[T], R], items: Sequence[T], activity: str) -> Iterator[dict[T, R]]:
+def _in_parallel(
+    work: Callable[[T], R], items: Sequence[T], activity: str, size: int = _CHUNK
+) -> Iterator[dict[T, R]]:
     """Yield results a chunk at a time, so that few are in memory. Pillow releases the GIL."""
     with ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads())) as pool:
-        for start in range(0, len(items), _CHUNK):
+        for start in range(0, len(items), size):
             emit(Event("tick", f"{activity} {len(items):,} images", start / len(items)))
-            chunk = items[start : start + _CHUNK]
+            chunk = items[start : start + size]
             yield dict(zip(chunk, pool.map(work, chunk), strict=True))

@@ -1,20 +1,19 @@
 """One module for each family of images. Each gives an upright Pillow image of 8 bits."""
 
-from typing import Protocol
-
-from PIL import Image
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from fedltf_core.images.formats import FilePath
-from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.images.readers import pillow
+from fedltf_core.images.readers import dicom, heic, pillow, tiff
+from fedltf_core.images.readers.opened import OpenImage
 
+# It takes a file, and the side that the image will be shrunk to, or None if it is only inspected.
+# For a bad file it raises an error that says why.
+Reader = Callable[[FilePath, int | None], AbstractContextManager[OpenImage]]
 
-class Reader(Protocol):
-    """A module that reads files. For a bad one it raises ValueError or OSError, saying why."""
-
-    def read(self, file: FilePath, preprocessing: Preprocessing) -> Image.Image: ...
-
-    def read_stats(self, file: FilePath) -> ImageStats: ...
-
-
-READERS: dict[str, Reader] = {"pillow": pillow}
+READERS: dict[str, Reader] = {
+    "pillow": pillow.open_image,
+    "tiff": tiff.open_image,
+    "dicom": dicom.open_image,
+    "heic": heic.open_image,
+}

@@ -7,21 +7,28 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedltf_core.errors import DataError
+from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.images.readers.bit_depth import FULL_16_BIT, to_uint8
+from fedltf_core.images.readers.deep import DeepImage
 
 
-def from_array(array: NDArray[Any], white_level: int | None) -> Image.Image:
+def from_array(array: NDArray[Any], preprocessing: Preprocessing) -> Image.Image:
     """Convert an array of shape (height, width), with channels first, last or not at all.
 
     Floats run from 0 to 1 and uint16 to `white_level`; other integers must lie from 0 to 255.
+    Where a window or a float range applies to such values, they are read as a file's would be.
     """
     if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
-    deep = array.dtype == np.uint16
+    deep, white_level = array.dtype == np.uint16, preprocessing.white_level
     largest = 1 if array.dtype.kind in "fb" else FULL_16_BIT if deep else 255
     shaped = array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4)))
+    ranged = preprocessing.float_range and (array.dtype.kind == "f" or array.dtype == np.int16)
+    windowed = preprocessing.window and array.ndim == 2 and (deep or array.dtype == np.int16)
+    if shaped and (ranged or windowed):
+        return DeepImage.with_channels(array).render(preprocessing)
     if not (shaped and array.dtype.kind in "fbiu" and 0 <= array.min() <= array.max() <= largest):
         raise DataError(
             f"A {array.dtype} array of shape {array.shape} is not an image. Give height x width, "

@@ -1,111 +1,141 @@
-"""The raster formats that Pillow opens, with their deep images: those of over 8 bits."""
+"""The raster formats that Pillow opens."""
 
-import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from fedltf_core.images.formats import FORMATS, FilePath
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.images.readers.bit_depth import FULL_16_BIT, to_uint8
+from fedltf_core.images.readers.deep import DeepImage
+from fedltf_core.images.readers.opened import TOO_LARGE, OpenImage
 
-MAX_PIXELS = 170_000_000  # Just under Pillow's own refusal.
-_FORMAT_NAMES = tuple(each.name for each in FORMATS if each.reader == "pillow")
+_FORMAT_NAMES = [each.name.replace(" ", "") for each in FORMATS if each.reader == "pillow"]
 _SMALLEST_DRAFT = 640  # Below this, rounding the sides would visibly shift the image.
-_PHOTOMETRIC_TAG = 262
+# The image and one copy. Some codecs also hold planes or a frame of their own.
+_BYTES_PER_PIXEL = {"JPEG2000": 28, "WEBP": 16, "AVIF": 16}
+_USUAL_BYTES_PER_PIXEL, _BYTES_PER_DEEP_PIXEL = 8, 32
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # MAX_PIXELS is the limit here, and Pillow starts to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-def read(file: FilePath, preprocessing: Preprocessing) -> Image.Image:
-    with _opened(file) as image:
-        # A large JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (max(_SMALLEST_DRAFT, 2 * preprocessing.image_size),) * 2)
-        white = preprocessing.white_level
-        if _is_deep_colour(image) and white is not None and white != FULL_16_BIT:
-            return _scaled_colour(file, image, white)
-        return upright_8_bit(image, white)
-
-
-def read_stats(file: FilePath) -> ImageStats:
-    """Read a file's header. Only an image of more than 8 bits is decoded, for its peak."""
-    with _opened(file) as image:
-        peak = 0.0
-        if _is_deep_colour(image):
-            peak = int(np.asarray(image)[..., :3].max()) * 256 + 255
-        elif image.mode.startswith("I"):
-            peak = max(1, int(np.asarray(image).max()))
-        elif image.mode == "F" and (highest := float(_finite(image).max())) > 1:
-            peak = min(highest, 2**32 - 1)
-        colour = image.mode not in ("1", "L", "LA", "F") and not image.mode.startswith("I")
-        return ImageStats(max(image.size), colour, round(peak))
-
-
-def upright_8_bit(image: Image.Image, white_level: int | None) -> Image.Image:
-    """Turn an image as its EXIF data says, and scale a deep one so that `white_level` is 255."""
-    upright = ImageOps.exif_transpose(image)
-    # Pillow's own conversion would clip deep images to white instead of scaling them.
-    if image.mode.startswith("I"):
-        scaled = Image.fromarray(to_uint8(np.asarray(upright), white=white_level or FULL_16_BIT))
-        # Pillow inverts a TIFF whose 0 is white only if it has 8 bits.
-        negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0
-        return ImageOps.invert(scaled) if negative else scaled
-    if image.mode == "F":
-        values = _finite(upright)
-        white = 1 if values.max() <= 1 else white_level or 255
-        return Image.fromarray(to_uint8(values, white=white))
-    return upright
+# It also warns of each fault in the EXIF data, without naming the file.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
 @contextmanager
-def _opened(file: FilePath) -> Iterator[ImageFile.ImageFile]:
-    too_large = f"it has over {MAX_PIXELS:,} pixels, which is the limit"
+def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
     try:
         # Opened by name, Pillow maps an uncompressed TIFF and scrambles it if it is turned.
-        with open(file, "rb") as stream, Image.open(stream, formats=_FORMAT_NAMES) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(too_large)
-            yield image
+        with (
+            open(file, "rb") as stream,
+            Image.open(stream, formats=[*_FORMAT_NAMES, "TIFF"]) as image,
+        ):
+            draft(image, side)
+            load = _deep_loader(file, stream, image)
+            yield _deep(image, load) if load else _plain(image)
     except Image.DecompressionBombError as error:
-        raise ValueError(too_large) from error
+        raise ValueError(TOO_LARGE) from error
 
 
-def _finite(image: Image.Image) -> NDArray[Any]:
-    return np.asarray(np.nan_to_num(np.asarray(image), posinf=0, neginf=0))
+def draft(image: Image.Image, side: int | None) -> None:
+    """Have a large JPEG decoded at a fraction of its size, which is several times faster."""
+    if side:
+        image.draft(None, (max(_SMALLEST_DRAFT, 2 * side),) * 2)
 
 
-def _raw_mode(arguments: object) -> str:
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+def upright_8_bit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """Turn an image as its EXIF data says, and scale a deep one."""
+    image.load()
+    orientation = _orientation(image)
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these instead of scaling them.
+        negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        image = DeepImage(np.asarray(image), negative=negative).render(preprocessing)
+    elif image.mode in ("LAB", "La"):  # These cannot be converted to every other mode.
+        image = image.convert("RGB" if image.mode == "LAB" else "LA")
+    return turned(image, orientation)
 
 
-def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
-    deep_modes = tuple(f"{mode};16{order}" for mode in ("RGB", "RGBA") for order in "BLN")
-    return bool(image.tile) and _raw_mode(image.tile[0].args) in deep_modes
+def turned(image: Image.Image, orientation: object) -> Image.Image:
+    """Apply an EXIF orientation, which some programs write as text or as a list."""
+    if isinstance(orientation, tuple | bytes) and orientation:
+        orientation = orientation[0]
+    if isinstance(orientation, str):
+        orientation = int(orientation) if orientation.strip().isdecimal() else None
+    turn = next((turn for number, turn in _TURNS.items() if number == orientation), None)
+    return image if turn is None else image.transpose(turn)
 
 
-def _scaled_colour(file: FilePath, high: ImageFile.ImageFile, white: int) -> Image.Image:
-    """Pillow keeps only the high byte of 16-bit colour, which leaves 4 bits of a 12-bit image.
+def _orientation(image: Image.Image) -> object:
+    """Read the one tag. ImageOps.exif_transpose writes all again, and fails on a mistyped one."""
+    with suppress(Exception):  # Viewers show an image with broken EXIF data as it is stored.
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
 
-    Read again in the other byte order, the file gives its low bytes.
-    """
-    with _opened(file) as low:
-        mode = _raw_mode(low.tile[0].args)
-        little = mode[-1] == "L" or (mode[-1] == "N" and sys.byteorder == "little")
-        swapped = mode[:-1] + ("B" if little else "L")
-        low.tile = [
-            tile._replace(
-                args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-            )
-            for tile in low.tile
-        ]
-        low_bytes = np.asarray(ImageOps.exif_transpose(low))
-    pixels = np.array(ImageOps.exif_transpose(high))
-    colours = pixels[..., :3].astype(np.uint16) << 8 | low_bytes[..., :3]
-    pixels[..., :3] = to_uint8(colours, white=white)
-    return Image.fromarray(pixels)
+
+def _plain(image: ImageFile.ImageFile) -> OpenImage:
+    colour = image.mode not in ("1", "L", "LA", "La")
+    return OpenImage(
+        image.size,
+        _BYTES_PER_PIXEL.get(image.format or "", _USUAL_BYTES_PER_PIXEL),
+        lambda preprocessing: upright_8_bit(image, preprocessing),
+        lambda: ImageStats(max(image.size), colour, 0),
+        lambda: _frames(image),
+        release=image.close,
+    )
+
+
+def _deep(image: ImageFile.ImageFile, load: Callable[[], NDArray[Any]]) -> OpenImage:
+    def render(preprocessing: Preprocessing) -> Image.Image:
+        return turned(DeepImage.with_channels(load()).render(preprocessing), _orientation(image))
+
+    return OpenImage(
+        image.size,
+        _BYTES_PER_DEEP_PIXEL,
+        render,
+        lambda: DeepImage.with_channels(load()).stats(),
+        lambda: _frames(image),
+        release=image.close,
+    )
+
+
+def _frames(image: ImageFile.ImageFile) -> int:
+    if image.format != "MPO":  # A phone's JPEG, whose other pictures are previews and depth maps.
+        with suppress(Exception):  # Damage after the first frame does no harm.
+            return int(getattr(image, "n_frames", 1))
+    return 1
+
+
+def _deep_loader(
+    file: FilePath, stream: IO[bytes], image: ImageFile.ImageFile
+) -> Callable[[], NDArray[Any]] | None:
+    """Pillow keeps over 8 bits only in plain grey PNG, so another library decodes the rest."""
+    if image.format == "PNG" and image.mode.startswith("I"):
+        return lambda: np.asarray(image)
+    deep_png = image.format == "PNG" and ";16" in str(image.tile[0].args)
+    if not (deep_png or (image.format == "JPEG2000" and _is_deep_jpeg_2000(stream))):
+        return None
+    import imagecodecs
+
+    codec = imagecodecs.png_decode if deep_png else imagecodecs.jpeg2k_decode
+    return lambda: np.asarray(codec(Path(file).read_bytes()))
+
+
+def _is_deep_jpeg_2000(stream: IO[bytes]) -> bool:
+    """Read the first channel's depth from the codestream's size marker. Pillow does not tell it."""
+    stream.seek(0)
+    sizes = stream.read(1 << 20).partition(b"\xff\x4f\xff\x51")[2]
+    return sizes[38:39] > b"\x07"  # The bits less one, plus 128 if the values are signed.

@@ -12,7 +12,7 @@ from PIL import Image
 from fedltf_core.data.user_data import cache
 from fedltf_core.data.user_data.assemble import read_user_data
 from fedltf_core.errors import DataError
-from fedltf_core.images.decoding import decode, image_stats
+from fedltf_core.images.decoding import decode, describe
 from fedltf_core.images.preprocessing import Preprocessing
 from tests.support.runs import settings_for
 from tests.support.user_data import make_classes, noise, pictures, save
@@ -62,10 +62,11 @@ def colour_tiff(order, compressed):
     ],
     ids=range(5),
 )
-def test_twelve_bit_colour_keeps_its_low_bits(tmp_path, content):
+@pytest.mark.parametrize(("version", "peak"), [(1, 4095), (2, DEEP.max())])
+def test_twelve_bit_colour_keeps_its_low_bits(tmp_path, content, version, peak):
     (file := tmp_path / "deep").write_bytes(content)
-    assert image_stats(file).peak == 4095
-    pixels = decode(file, Preprocessing(3, 8, white_level=4095))
+    assert describe(file, version).stats.peak == peak
+    pixels = decode(file, Preprocessing(3, 8, white_level=4095, decoder_version=version))
     assert np.array_equal(pixels.transpose(1, 2, 0), (DEEP / 4095 * 255).round())
 
 
@@ -90,7 +91,7 @@ def test_a_wide_image_follows_the_rule(fit, row, column):
 def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "huge.png").write_bytes(png(side, side, 8, 0, []))
     with pytest.raises(DataError, match="over 170,000,000 pixels"):
-        image_stats(tmp_path / "huge.png")
+        describe(tmp_path / "huge.png")
 
 
 def test_a_large_turned_jpeg_decodes_like_its_upright_original(tmp_path):

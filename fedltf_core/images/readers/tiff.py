@@ -1,0 +1,98 @@
+"""TIFF. Pillow reads the files of up to 8 bits, and tifffile the deep ones."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from fedltf_core.images.formats import CAMERA_RAW, FilePath, format_by_suffix
+from fedltf_core.images.preprocessing import Preprocessing
+from fedltf_core.images.readers import pillow
+from fedltf_core.images.readers.deep import DeepImage
+from fedltf_core.images.readers.opened import DAMAGED, OpenImage
+
+if TYPE_CHECKING:
+    from tifffile import TiffPage
+
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # Photometric interpretations.
+_PREMULTIPLIED, _ALPHA = 1, 2  # Kinds of extra samples.
+_UNSIGNED = 1
+_GDAL_NO_DATA = 42113
+
+# Else Python prints its remarks on odd tags, which name no file.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+@contextmanager
+def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
+    from tifffile import TiffFile
+
+    if format_by_suffix(file) is CAMERA_RAW:  # It is a TIFF whose first page is only a preview.
+        raise ValueError(f"{CAMERA_RAW.name} is not supported")
+    with open(file, "rb") as stream, TiffFile(stream) as tiff:
+        if not tiff.pages:
+            raise ValueError(DAMAGED)
+        page = tiff.pages.first
+        _require_a_picture(page)
+
+        def frames() -> int:
+            return 1 + sum(not each.aspage().is_reduced for each in tiff.pages[1:])
+
+        shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == _UNSIGNED
+        if shallow or (page.photometric == _CMYK and page.axes == "YXS"):
+            with pillow.open_image(file, side) as image:
+                yield replace(image, frames=frames)
+        else:
+            yield replace(_deep(page), frames=frames)
+
+
+def _require_a_picture(page: "TiffPage") -> None:
+    if page.imagedepth > 1:
+        raise ValueError("it is a volume; save its slices as images")
+    grey = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO)
+    # Old JPEG compression leaves the photometric interpretation to the JPEG stream.
+    jpeg = getattr(page.compression, "name", "") == "OJPEG"
+    if grey and not jpeg and page.samplesperpixel > 1 + (_alpha_kind(page) is not None):
+        raise ValueError(
+            f"its {page.samplesperpixel} channels are not marked as RGB; save it as grey or RGB"
+        )
+
+
+def _alpha_kind(page: "TiffPage") -> int | None:
+    kind = page.extrasamples[0] if page.extrasamples else None
+    return kind if kind in (_PREMULTIPLIED, _ALPHA) else None
+
+
+def _deep(page: "TiffPage") -> OpenImage:
+    dtype = page.dtype
+    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+        name = getattr(page.photometric, "name", page.photometric)
+        raise ValueError(f"TIFF of over 8 bits in the colour space {name} is not supported")
+    if dtype is None or dtype.kind not in "uif" or dtype == np.uint64:
+        kind = dtype or f"{page.bitspersample}-bit"
+        raise ValueError(f"TIFF with {kind} values is not supported")
+
+    def load() -> DeepImage:
+        samples = page.asarray(maxworkers=1)
+        samples = np.atleast_3d(np.moveaxis(samples, 0, 2) if page.axes == "SYX" else samples)
+        colours, alpha = 3 if page.photometric == _RGB else 1, _alpha_kind(page)
+        return replace(
+            DeepImage.with_channels(samples[..., : colours + (alpha is not None)]),
+            premultiplied=alpha == _PREMULTIPLIED,
+            negative=page.photometric == _WHITE_IS_ZERO,
+            no_data=page.nodata if _GDAL_NO_DATA in page.tags else None,
+        )
+
+    def render(preprocessing: Preprocessing) -> Image.Image:
+        orientation = page.tags.valueof(ExifTags.Base.Orientation)
+        return pillow.turned(load().render(preprocessing), orientation)
+
+    # Tiles can be far larger than the image that they hold.
+    tile_bytes = np.prod(page.chunks, dtype=float) * dtype.itemsize
+    size = page.imagewidth, page.imagelength
+    values = page.samplesperpixel * (dtype.itemsize + 4) + tile_bytes / max(1, size[0] * size[1])
+    return OpenImage(size, values + 8, render, lambda: load().stats())
