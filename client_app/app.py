@@ -14,6 +14,7 @@ from client_app.site.node import Node, folder_for
 from client_app.site.sent_log import log_sent
 from client_app.site.sources import survey_of
 from client_app.tasks import TASKS
+from fedltf_core.chunks import FEW_CLASSES
 from fedltf_core.errors import ChangedDataError, DataError, SettingsError
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
@@ -105,7 +106,9 @@ def _answer(
     frozen = {name: folder.frozen(digest) for name, digest in digests.items()}
     if lacking := [name for name, weights in frozen.items() if weights is None]:
         return protocol.lacking_content(lacking)
-    keep_freed_memory()
+    phase = order.settings.phases.get(order.phase)
+    trains_backbone = bool(phase and phase.backbone_batch_size)
+    keep_freed_memory(trains_backbone or len(order.model.classes) <= FEW_CLASSES)
     job = Job(order, models, digests, node, folder)
     if order.phase and job.min_images > 1 and len(job.train_set) < job.min_images:
         raise SettingsError(f"it trains on no fewer than {job.min_images} images")

@@ -104,17 +104,24 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(capabilities.get(name) for name in _CPU_BF16_INSTRUCTIONS)
 
 
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, for the rest of this process.
+def keep_freed_memory(keep: bool = True) -> None:
+    """Have glibc reuse large blocks from now on, or return them to the kernel again.
 
     By default it returns each activation to the kernel and faults it in again on the next step.
+    Kept blocks of many sizes leave gaps, though, which can double the memory.
     """
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, 2**31 - 1)
+    if libc := _glibc():
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
+        libc.mallopt(m_mmap_max, 0 if keep else 65536)
+        libc.mallopt(m_trim_threshold, 2**31 - 1 if keep else 2**28)
+        if not keep:
+            libc.mallopt(m_mmap_threshold, 2**24)
+            libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _present_devices() -> list[str]:

@@ -1,6 +1,7 @@
 """A site's part in the closed-form probe, and in learning the noise from it."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from client_app.job import Job
 from client_app.site.policy import in_large_class
 from client_app.site.probe_estimate import ProbeEstimate
+from fedltf_core.chunks import by_rows
 from fedltf_core.label_noise.noise_model import fit_noise_model, log_class_shares
 from fedltf_core.label_noise.rare_classes import (
     cap_rare_class_noise,
@@ -94,7 +96,7 @@ def try_logit_scales(job: Job) -> Report:
     logits, labels = probe.logit_scale * scores[rows], job.data.labels[rows]
     transition_matrix, mix = _balanced_noise(job, logits, labels)
     loss_sums = [
-        forward_corrected_loss(factor * logits + mix, labels, transition_matrix).sum().item()
+        _losses(factor * logits + mix, labels, transition_matrix).sum().item()
         for factor in SCALE_FACTORS
     ]
     return job.report({}, loss_sums=loss_sums)
@@ -107,8 +109,7 @@ def count_votes(job: Job) -> Report:
     scores, labels = scores[rows], job.data.labels[rows]
     transition_matrix = _transition_matrix(job, probe, scores, labels)
     loss_sums = [
-        forward_corrected_loss(scale * scores, labels, transition_matrix).sum().item()
-        for scale in LOGIT_SCALES
+        _losses(scale * scores, labels, transition_matrix).sum().item() for scale in LOGIT_SCALES
     ]
     votes = VoteCounts.of(scores, labels, min_images=job.min_images)
     return job.report({}, **votes.as_statistics(), loss_sums=loss_sums)
@@ -140,8 +141,13 @@ def keep_estimate(job: Job) -> Report:
         scores_labels=job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any()),
         balanced=balanced,
     ).save(job.folder)
-    loss = forward_corrected_loss(trained, labels, transition_matrix).mean().item()
+    loss = _losses(trained, labels, transition_matrix).mean().item()
     return job.report({}, loss=loss)
+
+
+def _losses(logits: Tensor, labels: Tensor, transition_matrix: Tensor) -> Tensor:
+    loss = partial(forward_corrected_loss, transition_matrix=transition_matrix)
+    return by_rows(loss, logits, labels)
 
 
 def _shared_rows(job: Job) -> Tensor:

@@ -5,12 +5,13 @@ probability T[c, y]. A weak model disagrees with the labels mostly where it is u
 also where it is sure, which tells the two apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedltf_core.chunks import row_chunks
 from fedltf_core.label_noise.transition_matrix import posterior
 
 # The priors are normal. This one turns scores with a root mean square of 1 into logits.
@@ -53,7 +54,7 @@ def fit_noise_model(logits: Tensor, labels: Tensor, *, keep_scale: bool = False)
 
     def adjusted(scores: Tensor) -> Tensor:
         scale = 1 if keep_scale else (_LOG_SCALE_SPREAD * log_scale).exp()
-        return scale * scores + log_shares + _BIAS_SPREAD * bias
+        return (scale * scores).add_(log_shares).add_(_BIAS_SPREAD * bias)
 
     def log_transition() -> Tensor:
         # Mistakes fall on a class as often as labels do, which protects a rare one. The labels may
@@ -62,9 +63,10 @@ def fit_noise_model(logits: Tensor, labels: Tensor, *, keep_scale: bool = False)
         mistakes = _USUAL_LOG_ODDS + odds + targets + _PAIR_SPREAD * pairs
         return (mistakes * (1 - torch.eye(classes))).log_softmax(dim=1)
 
-    def log_likelihood() -> Tensor:
-        joint = adjusted(known).log_softmax(dim=1) + log_transition().T[given]
-        return joint.logsumexp(dim=1).sum()
+    def log_likelihood() -> Iterator[Tensor]:
+        for some_logits, some_labels in row_chunks(known, given):
+            joint = adjusted(some_logits).log_softmax(dim=1) + log_transition().T[some_labels]
+            yield joint.logsumexp(dim=1).sum()
 
     maximise_posterior(log_likelihood, [log_scale, odds, exponent, bias, pairs])
     return NoiseModel(adjusted(logits), log_transition().exp())
@@ -75,8 +77,13 @@ def log_class_shares(counts: Tensor) -> Tensor:
     return (counts + 0.5).log().log_softmax(dim=0)
 
 
-def maximise_posterior(log_likelihood: Callable[[], Tensor], unknowns: Sequence[Tensor]) -> None:
-    """Move the unknowns, in place, to their likeliest values under a standard normal prior."""
+def maximise_posterior(
+    log_likelihood: Callable[[], Iterable[Tensor]], unknowns: Sequence[Tensor]
+) -> None:
+    """Move the unknowns, in place, to their likeliest values under a standard normal prior.
+
+    `log_likelihood` yields terms that add up to it. Only one term's graph is held at a time.
+    """
     optimiser = torch.optim.LBFGS(
         [each.requires_grad_() for each in unknowns],
         max_iter=60,
@@ -87,8 +94,11 @@ def maximise_posterior(log_likelihood: Callable[[], Tensor], unknowns: Sequence[
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = torch.stack([each.square().sum() for each in unknowns]).sum() / 2 - log_likelihood()
-        total.backward()
+        total = torch.stack([each.square().sum() for each in unknowns]).sum() / 2
+        for term in log_likelihood():
+            total = total - term
+            total.backward()
+            total = total.detach()
         return total
 
     optimiser.step(loss)

@@ -6,6 +6,7 @@ A transition matrix has shape (classes, classes), and each row sums to 1.
 import torch
 from torch import Tensor
 
+from fedltf_core.chunks import by_rows
 from fedltf_core.label_noise.rare_classes import cap_rare_class_noise
 from fedltf_core.label_noise.votes import VoteCounts
 
@@ -119,8 +120,12 @@ def posterior(logits: Tensor, labels: Tensor, transition_matrix: Tensor) -> Tens
         logits: For the class, from the image alone, shape (images, classes).
         labels: The given labels, shape (images,); negative where there is none.
     """
-    likelihood = transition_matrix.T[labels.clamp_min(0)].log()
-    return (logits + torch.where((labels >= 0)[:, None], likelihood, 0)).softmax(dim=1)
+
+    def of_rows(logits: Tensor, labels: Tensor) -> Tensor:
+        likelihood = transition_matrix.T[labels.clamp_min(0)].log()
+        return (logits + torch.where((labels >= 0)[:, None], likelihood, 0)).softmax(dim=1)
+
+    return by_rows(of_rows, logits, labels)
 
 
 def label_signal(accuracy: float, classes: int) -> float:

@@ -41,8 +41,8 @@ class VoteCounts:
             min_images: The cells of a row that rest on fewer images are pooled, and the pool is
                 shared out among them as the labels are. A pool with fewer is left out.
         """
-        classes, (top, ranked) = scores.shape[1], scores.double().topk(2)
-        vote, predicted = (top[:, 0] - top[:, 1]).square(), ranked[:, 0]
+        classes, (top, ranked) = scores.shape[1], scores.topk(2)
+        vote, predicted = (top[:, 0].double() - top[:, 1]).square(), ranked[:, 0]
         cells = predicted * classes + labels
         small = cells.bincount(minlength=classes**2) < min_images
         pooled = predicted[small[cells]].bincount(minlength=classes)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from fedltf_core.errors import SettingsError, suggestion
+from fedltf_core.settings.limits import refuse_huge_counts
 from fedltf_core.settings.parse import Overrides
 from fedltf_core.settings.plugin_code import with_code_pinned
 from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
@@ -27,6 +28,7 @@ def validate(tree: Tree, overrides: Overrides) -> Settings:
     """
     settings = _typed(tree, overrides.texts)
     if not settings.resumed:
+        refuse_huge_counts(settings)
         for name, phase in settings.phases.items():
             if derived := phase.derived_values(name, settings):
                 settings = settings.with_values({f"{name}.{k}": v for k, v in derived.items()})

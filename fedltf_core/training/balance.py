@@ -62,11 +62,11 @@ def label_trust(logits: Tensor, labels: Tensor, *, min_images: int = 1) -> Tenso
         min_images: Two fits' sums differ by the doubted images. Where those, or the trusted ones,
             add up to fewer than this in a class, its images all get their mean trust.
     """
-    given = one_hot(labels, logits.shape[1]).float()
-    trust = (fit_noise_model(logits, labels).probs(labels) * given).sum(dim=1)
+    trust = fit_noise_model(logits, labels).probs(labels).gather(1, labels[:, None])[:, 0]
     trust = trust.clamp_min(_LEAST_TRUST)
     if min_images == 1:
         return trust
+    given = torch.zeros(logits.shape).scatter_(1, labels[:, None], 1)
     counts, trusted = given.sum(dim=0), trust @ given
     too_few = torch.minimum(trusted, counts - trusted) < min_images
     return torch.where(too_few[labels], (trusted / counts)[labels], trust)

@@ -1,4 +1,4 @@
-"""Fit the batch sizes to the memory of the device that trains."""
+"""Fit the batch sizes to the memory that there is, and refuse classes that will not fit."""
 
 import copy
 from contextlib import suppress
@@ -8,7 +8,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.errors import SettingsError
+from fedltf_core.chunks import FEW_CLASSES
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.phases import Phase
 from fedltf_core.settings.schema import Settings
@@ -16,6 +17,10 @@ from fedltf_core.settings.schema import Settings
 _COPIES_OF_WEIGHTS = 10  # Gradients, moments, a target or teacher, and the server's sums.
 _TEMPORARIES = 1.5  # What the backward pass needs, as a multiple of what the forward one keeps.
 _DEFAULT_SHARE = 0.5
+_WORTH_A_WARNING = 4e9
+# In bytes: the libraries, and what goes with a class for each image, class and feature. A pair of
+# classes costs most, because L-BFGS keeps 40 tables of the transition matrix's size.
+_LIBRARIES, _PER_IMAGE, _PER_CLASS, _PER_FEATURE = 0.8e9, 32, 250, 100
 
 
 def total_memory(device: torch.device) -> int:
@@ -69,6 +74,33 @@ def with_batches_that_fit(
             notes.append(f"{key} is {batch}, not {phase.backbone_batch_size}, to fit in memory.")
             settings = settings.with_values({key: batch})
     return settings, notes
+
+
+def check_classes_fit(
+    classes: int, features: int, *, memory: float, largest_site: int
+) -> list[str]:
+    """Refuse so many classes that the probe or the search for suspects would run out of memory.
+
+    Args:
+        memory: Bytes on the smallest machine that holds a site.
+
+    Returns:
+        A warning if they take over half of it, or over 4 GB.
+    """
+    per_class = _PER_IMAGE * largest_site + _PER_CLASS * classes + _PER_FEATURE * features
+    needed = _LIBRARIES + classes * per_class
+    if classes <= FEW_CLASSES or needed <= min(_DEFAULT_SHARE * memory, _WORTH_A_WARNING):
+        return []
+    text = (
+        f"{classes:,} classes, with {largest_site:,} images at the largest site, need about "
+        f"{needed / 1e9:.1f} GB, and there are {memory / 1e9:.1f} GB."
+    )
+    if needed > memory:
+        raise DataError(
+            f"{text} Check that the labels name classes and not single images. If they do, merge "
+            "or drop the rarest classes, or use a machine with more memory."
+        )
+    return [f"{text} Other programs may leave too little."]
 
 
 def _bytes_per_image(network: Network, spec: ModelSpec) -> int:

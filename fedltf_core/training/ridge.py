@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from fedltf_core.chunks import rows_at_once
+
 # In units of the centred features' mean square length. Clean labels want the low end.
 STRENGTHS = tuple(10 ** (exponent / 4) for exponent in range(-8, 9))
 _ROWS_AT_ONCE = 4096
@@ -154,7 +156,8 @@ class RidgeFit(nn.Module):
         """
         shrinking = 1 / (self.spectrum[:, None] + strengths)
         solutions = (shrinking[:, :, None] * self.targets[:, None]).flatten(1)
-        for rows in _chunks(len(labels)):
+        at_once = rows_at_once(_ROWS_AT_ONCE, len(self.label_mean), per_class=len(strengths))
+        for rows in _chunks(len(labels), at_once):
             along = (features[rows] - self.feature_mean) @ self.axes
             leverage = weights[rows, None] * ((along * along) @ shrinking + 1 / self.images)
             scores = (along @ solutions).unflatten(1, (len(strengths), -1)) + self.label_mean
@@ -167,7 +170,9 @@ def leave_one_out(scores: Tensor, labels: Tensor, leverage: Tensor) -> Tensor:
     `scores` has shape (..., classes); `labels` and the leverage h broadcast to (...).
     """
     leverage = leverage.clamp(0, 0.999)[..., None]
-    return (scores - leverage * one_hot(labels, scores.shape[-1])) / (1 - leverage)
+    held_out, places = scores.clone(), labels[..., None].expand(*scores.shape[:-1], 1)
+    held_out.scatter_(-1, places, scores.gather(-1, places) - leverage)
+    return held_out.div_(1 - leverage)
 
 
 def _soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
@@ -178,9 +183,9 @@ def _soft_agreement(scores: Tensor, labels: Tensor) -> Tensor:
     return (_AGREEMENT_SCALE * centred).softmax(dim=2)[rows, :, labels]
 
 
-def _chunks(images: int) -> list[slice]:
+def _chunks(images: int, size: int = _ROWS_AT_ONCE) -> list[slice]:
     """Cut the rows into pieces. Without any image there is one piece, which is empty."""
-    return [slice(row, row + _ROWS_AT_ONCE) for row in range(0, max(images, 1), _ROWS_AT_ONCE)]
+    return [slice(row, row + size) for row in range(0, max(images, 1), size)]
 
 
 def _upper(width: int) -> NDArray[np.bool_]:

@@ -1,5 +1,6 @@
 """Everything that can be refused before training starts."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
@@ -20,7 +21,12 @@ from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.schema import Settings
-from fedltf_core.training.memory import total_memory, weight_bytes, with_batches_that_fit
+from fedltf_core.training.memory import (
+    check_classes_fit,
+    total_memory,
+    weight_bytes,
+    with_batches_that_fit,
+)
 from fedltf_core.wire.protocol import KEPT_ROUNDS
 from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
@@ -112,18 +118,25 @@ def finished_plan(
     label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
     check_code(settings)
     model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    largest = max(site.images for site in sites)
+    warnings = check_classes_fit(
+        len(model.classes),
+        network.features,
+        memory=min(memory or math.inf, total_memory(torch.device("cpu"))),
+        largest_site=largest,
+    )
     settings, notes = with_batches_that_fit(
         settings,
         network,
         model,
         memory=memory or total_memory(hardware.device),
-        largest_site=max(site.images for site in sites),
+        largest_site=largest,
     )
     partition = settings.partition.type if dataset.train.sites is None else "as given"
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
     )
-    return replace(plan, notes=notes, warnings=_machine_warnings(settings, hardware))
+    return replace(plan, notes=notes, warnings=[*warnings, *_machine_warnings(settings, hardware)])
 
 
 def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:

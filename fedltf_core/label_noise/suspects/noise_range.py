@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import one_hot
 
+from fedltf_core.chunks import rows_at_once
 from fedltf_core.label_noise.noise_model import NoiseModel, log_class_shares, maximise_posterior
 from fedltf_core.label_noise.rare_classes import label_frequencies
 from fedltf_core.label_noise.transition_matrix import at_noise_rates
@@ -71,10 +71,11 @@ def estimate_noise(model: NoiseModel, labels: Tensor, *, other_labels: int = 0) 
     evidence = fall[least <= max(0, least[0])].min()
     bold = max(best, float(1 - profile.mix @ model.transition_matrix.diag()))
     rate = cautious + (bold - cautious) * evidence**2 / (evidence**2 + _AMPLE_EVIDENCE**2)
-    model = profile.model_at(rate)
     if _agreement(profile.scores[labels >= 0], labels[labels >= 0]) < _BETTER_THAN_BLIND:
         # The scores may well form clusters, but not by class. They only serve to rank the labels.
         low, model = 0, profile.model_at(_NEXT_TO_NONE, scale=_BLIND_SCALE)
+    else:
+        model = profile.model_at(rate)
     return NoiseEstimate(model, max(float(low), 0.0), min(float(high), 1.0))
 
 
@@ -119,33 +120,33 @@ class _Profile:
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
         known, given = scores[rows[:_MOST_LABELS]], labels[rows[:_MOST_LABELS]]
         rates = torch.tensor([rate for rate in _RATES if rate <= 1 - 1 / classes + 1e-6]).float()
-        label_probs = at_noise_rates(model.transition_matrix, mix, rates).mT[:, given]
         spread = _SCALE_SPREAD * (_SCALE_LABELS / (_SCALE_LABELS + other_labels)) ** 0.5
-        scale, bias = torch.zeros(len(rates), 1, 1), torch.zeros(len(rates), 1, classes)
 
-        def scales() -> Tensor:
-            return torch.abs(spread * scale + max(usual_scale - least_scale, 0.1)) + least_scale
+        def fitted(some_rates: Tensor) -> tuple[Tensor, ...]:
+            label_probs = at_noise_rates(model.transition_matrix, mix, some_rates).mT[:, given]
+            scale, bias = (torch.zeros(len(some_rates), 1, width) for width in (1, classes))
 
-        def class_probs() -> Tensor:
-            return (scales() * known + log_shares + bias).softmax(dim=2)
+            def scales() -> Tensor:
+                return torch.abs(spread * scale + max(usual_scale - least_scale, 0.1)) + least_scale
 
-        def log_likelihood() -> Tensor:
-            return (class_probs() * label_probs).sum(dim=2).clamp_min(1e-12).log().sum(dim=1)
+            def class_probs() -> Tensor:
+                return (scales() * known + log_shares + bias).softmax(dim=2)
 
-        maximise_posterior(lambda: log_likelihood().sum(), [scale, bias])
-        prior = torch.cat([scale, bias], dim=2).square().sum(dim=(1, 2)) / 2
-        joint = class_probs() * label_probs
-        right = joint[:, torch.arange(len(given)), given] / joint.sum(dim=2).clamp_min(1e-30)
-        return cls(
-            scores,
-            model.transition_matrix,
-            mix,
-            rates.numpy(),
-            (log_likelihood() - prior).numpy(),
-            scales().flatten().numpy(),
-            (log_shares + bias)[:, 0].numpy(),
-            (1 - torch.stack([right, class_probs().amax(dim=2)], dim=2).mean(dim=1)).numpy(),
-        )
+            def log_likelihood() -> Tensor:
+                return (class_probs() * label_probs).sum(dim=2).clamp_min(1e-12).log().sum(dim=1)
+
+            maximise_posterior(lambda: [log_likelihood().sum()], [scale, bias])
+            prior = torch.cat([scale, bias], dim=2).square().sum(dim=(1, 2)) / 2
+            joint = class_probs() * label_probs
+            right = joint[:, torch.arange(len(given)), given] / joint.sum(dim=2).clamp_min(1e-30)
+            shares = 1 - torch.stack([right, class_probs().amax(dim=2)], dim=2).mean(dim=1)
+            return log_likelihood() - prior, scales().flatten(), (log_shares + bias)[:, 0], shares
+
+        # No rate's fit depends on another's, so with many classes a few are made at a time.
+        at_once = rows_at_once(len(rates), classes, per_class=max(len(given), classes))
+        parts = zip(*map(fitted, rates.split(at_once)), strict=True)
+        fits = (torch.cat(part).numpy() for part in parts)
+        return cls(scores, model.transition_matrix, mix, rates.numpy(), *fits)
 
     def at(
         self, rates: NDArray[np.floating] | float, values: NDArray[np.float32]
@@ -156,7 +157,7 @@ class _Profile:
     def model_at(self, rate: float, scale: float | None = None) -> NoiseModel:
         rate = max(float(rate), _RATES[0])
         biases = torch.tensor([float(self.at(rate, each)) for each in self.biases.T])
-        logits = (scale or float(self.at(rate, self.scales))) * self.scores + biases
+        logits = (self.scores * (scale or float(self.at(rate, self.scales)))).add_(biases)
         return NoiseModel(logits, at_noise_rates(self.pattern, self.mix, torch.tensor([rate]))[0])
 
 
@@ -164,8 +165,8 @@ def _agreement(scores: Tensor, labels: Tensor) -> float:
     """Return the z-score of the given labels' summed scores, against labels drawn at random."""
     shares = label_frequencies(labels, scores.shape[1])
     centred = scores - (scores @ shares)[:, None]
-    spread = (centred.square() @ shares).sum().sqrt().clamp_min(1e-6)
-    return float(centred.gather(1, labels[:, None]).sum() / spread)
+    total = centred.gather(1, labels[:, None]).sum()
+    return float(total / (centred.square_() @ shares).sum().sqrt().clamp_min(1e-6))
 
 
 def _least_scale(scores: Tensor) -> float:
@@ -175,7 +176,10 @@ def _least_scale(scores: Tensor) -> float:
     The gaps between the clusters can, and they need no labels.
     """
     top, ranked = scores.topk(2)
-    margins, members = top[:, 0] - top[:, 1], one_hot(ranked[:, 0], scores.shape[1]).float()
+    margins, members = (
+        top[:, 0] - top[:, 1],
+        torch.zeros(scores.shape).scatter_(1, ranked[:, :1], 1),
+    )
     means = members @ (margins @ members / members.sum(dim=0).clamp_min(1))
     freedom = max(1, len(scores) - int(members.any(dim=0).sum()))
     mean, variance = float(margins.mean()), float((margins - means).square().sum()) / freedom
