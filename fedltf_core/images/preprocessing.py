@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 Fit = Literal["stretch", "crop", "pad"]
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
 DecoderVersion = Literal[1, 2]
 Pair = tuple[float, float]
 

@@ -69,7 +69,7 @@ class DataSettings(Choice):
     window: Annotated[_Pair, AfterValidator(_has_width)] | None = None
     float_range: Annotated[_Pair, AfterValidator(_rises)] | None = None
     # Copied from `model.interpolation`; no user sets it.
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     # Off unless the settings say so: a run that began without it must keep its holdout.
     near_duplicates: bool = False
@@ -114,7 +114,7 @@ class ModelSettings(Choice):
 
     name: str | None = None
     input_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
-    interpolation: Literal["auto", "bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["auto", "bilinear", "bicubic", "nearest"] = "bilinear"
 
 
 class PartitionSettings(Choice):

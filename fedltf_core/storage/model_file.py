@@ -29,10 +29,10 @@ _JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "decoder_version")
 def model_version(spec: ModelSpec) -> int:
     """Return the oldest format that can describe a model.
 
-    Version 2 added `interpolation`, `window` and `float_range`.
+    Version 2 added `interpolation`, `window`, `float_range`, and a pretrained backbone's `bgr`.
     """
     plain = spec.interpolation == "bilinear" and not (spec.window or spec.float_range)
-    return 1 if plain else 2
+    return 1 if plain and not (spec.pretrained and spec.pretrained.bgr) else 2
 
 
 def save_model(path: Path, network: Network, spec: ModelSpec) -> None:

@@ -16,11 +16,15 @@ from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.models.pretrained.fetch import fetch_pretrained, processor_interpolation
+from fedltf_core.models.pretrained.fetch import (
+    fetch_pretrained,
+    processor_interpolation,
+    processor_warnings,
+)
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.plugin_code import check_code
-from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.schema import DataSettings, Settings
 from fedltf_core.training.memory import (
     check_classes_fit,
     total_memory,
@@ -94,16 +98,24 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
 
 def with_interpolation(settings: Settings) -> Settings:
     """Settle `model.interpolation=auto`, and have the decoder resize with the same filter."""
-    model, source = settings.model, source_of(settings)
+    model = settings.model
     if model.name is None:
         return settings
     if model.interpolation != "auto":
         chosen = model.interpolation
-    elif source and RunFolder(source).holds_a_run:  # Its stage 1 learnt from those pixels.
-        chosen = RunFolder(source).read_settings().data.interpolation
+    elif reused := _reused_data(settings):
+        chosen = reused.interpolation
     else:
         chosen = processor_interpolation(model.name)
     return settings.with_values({"model.interpolation": chosen, "data.interpolation": chosen})
+
+
+def _reused_data(settings: Settings) -> DataSettings | None:
+    """Describe the pixels that the stage 1 of `pretrain.from` learnt from."""
+    source = source_of(settings)
+    if source and RunFolder(source).holds_a_run:
+        return RunFolder(source).read_settings().data
+    return None
 
 
 def finished_plan(
@@ -125,6 +137,8 @@ def finished_plan(
         memory=min(memory or math.inf, total_memory(torch.device("cpu"))),
         largest_site=largest,
     )
+    if settings.model.name:
+        warnings += processor_warnings(settings.model.name)
     settings, notes = with_batches_that_fit(
         settings,
         network,
@@ -183,7 +197,9 @@ def first_model(
         if settings.model.name is None:
             return spec, Network(spec)
         described, weights = fetch_pretrained(
-            settings.model.name, settings.model.input_size or spec.crop or settings.data.image_size
+            settings.model.name,
+            settings.model.input_size or spec.crop or settings.data.image_size,
+            (_reused_data(settings) or settings.data).reader_version,
         )
         spec = replace(spec, pretrained=described)
         network = Network(spec)

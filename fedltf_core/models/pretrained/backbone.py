@@ -21,6 +21,7 @@ class PretrainedSpec:
         config: The library's own description of the network, as JSON.
         input_size: The side that the network is given, whatever the images' is.
         first_token: Take the class token, because the checkpoint has no pooling layer.
+        bgr: The channels are reversed, before `mean` and `std` apply.
     """
 
     name: str
@@ -31,6 +32,7 @@ class PretrainedSpec:
     std: tuple[float, ...]
     features: int = 0
     first_token: bool = False
+    bgr: bool = False
 
 
 class PretrainedBackbone(nn.Module):
@@ -54,7 +56,7 @@ class PretrainedBackbone(nn.Module):
             for name, values in (("mean", spec.mean), ("std", spec.std)):
                 self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
         any_size = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
-        self._options = {"interpolate_pos_encoding": True} if any_size else {}
+        self._options: dict[str, Any] = {"interpolate_pos_encoding": True} if any_size else {}
 
     def forward(self, pixels: Tensor) -> Tensor:
         spec = self._spec
@@ -62,14 +64,27 @@ class PretrainedBackbone(nn.Module):
             pixels = self._resized(pixels)
         if len(spec.mean) == 1:
             pixels = pixels.mean(dim=1, keepdim=True)
-        outputs = self.network((pixels - self.mean) / self.std, **self._options)
+        if spec.bgr:
+            pixels = pixels.flip(1)
+        options = self._options | self._patch_order(pixels)
+        outputs = self.network((pixels - self.mean) / self.std, **options)
         features: Tensor = outputs if spec.library == "timm" else self._pooled(outputs)
         return features
+
+    def _patch_order(self, pixels: Tensor) -> dict[str, Tensor]:
+        """ViT-MAE shuffles its patches even when it masks none, unless it is given their order."""
+        config: Any = getattr(self.network, "config", None)
+        if getattr(config, "model_type", None) != "vit_mae" or config.mask_ratio:
+            return {}
+        patches = (self._spec.input_size // config.patch_size) ** 2
+        return {"noise": torch.arange(patches, device=pixels.device).expand(pixels.shape[0], -1)}
 
     def _resized(self, pixels: Tensor) -> Tensor:
         size = (self._spec.input_size,) * 2
         if self._interpolation == "bilinear":
             return interpolate(pixels, size, mode="bilinear")
+        if self._interpolation == "nearest":
+            return interpolate(pixels, size, mode="nearest-exact")  # Plain "nearest" is shifted.
         # Only with `antialias` is the kernel Pillow's. It overshoots at edges, as bytes cannot.
         return interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1)
 

@@ -15,19 +15,33 @@ from fedltf_core.errors import DataError, FedLTFError, SettingsError
 from fedltf_core.extras import import_extra
 from fedltf_core.images.preprocessing import Interpolation
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
+from fedltf_core.models.pretrained.processor import Normalisation, measure_normalisation
+from fedltf_core.settings.schema import READER_VERSION
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_DEFAULT_INPUT = 224
 _HUB_SECONDS = 8
+_FILTERS: dict[str, Interpolation] = {
+    "nearest": "nearest",
+    "bicubic": "bicubic",
+    "lanczos": "bicubic",
+}
 
 
-def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
-    """Return a backbone's description and weights. Its native size is the default, up to 224."""
+def fetch_pretrained(
+    name: str, input_size: int | None, reader_version: int = READER_VERSION
+) -> tuple[PretrainedSpec, dict[str, Tensor]]:
+    """Return a backbone's description and weights. Its native size is the default, up to 224.
+
+    `reader_version` is `data.reader_version`: a run keeps the preprocessing that it began with.
+    """
     with _loading(name):
         source = _source(name)
         config = _json_file(source, "config.json")
-        load = _from_timm if "architecture" in config else _from_transformers
-        spec, network = load(source, config, input_size)
+        if "architecture" in config:
+            spec, network = _from_timm(source, config, input_size)
+        else:
+            spec, network = _from_transformers(source, input_size, reader_version)
     backbone = PretrainedBackbone(spec, network).eval()
     try:
         with torch.no_grad():
@@ -50,9 +64,21 @@ def processor_interpolation(name: str) -> Interpolation:
         if "architecture" in config:
             named = config.get("pretrained_cfg", config).get("interpolation", "bicubic")
         else:
-            resample = _processor(source).get("resample")
+            resample = getattr(_processor(source), "resample", None)
             named = "bilinear" if resample is None else Image.Resampling(resample).name.lower()
-    return "bicubic" if named in ("bicubic", "lanczos") else "bilinear"
+    return _FILTERS.get(named, "bilinear")
+
+
+def processor_warnings(name: str) -> list[str]:
+    """Warn of a backbone that does not say how its images were prepared."""
+    with _loading(name):
+        source = _source(name)
+        if "architecture" in _json_file(source, "config.json") or _processor(source):
+            return []
+    return [
+        f"model.name={name} has no image processor, so ImageNet's normalisation is a guess, and a "
+        "wrong one costs accuracy. Save its processor beside it, with save_pretrained."
+    ]
 
 
 @contextmanager
@@ -87,11 +113,40 @@ def _json_file(source: str, name: str) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes()))
 
 
-def _processor(source: str) -> dict[str, Any]:
+def _processor(source: str) -> Any:
+    """Return the library's own image processor, or None for a model that came without one."""
+    transformers = _transformers()
+    # Without a network, the hub's client would retry for a minute on a file that it never had.
+    offline = Path(source).is_absolute() or not hub_answers(source)
     try:
-        return _json_file(source, "preprocessor_config.json")
-    except FileNotFoundError:
-        return {}
+        transformers.ImageProcessingMixin.get_image_processor_dict(source, local_files_only=offline)
+    except OSError as error:
+        if error.__context__:  # A file is there, and cannot be read.
+            raise
+        return None
+    return transformers.AutoImageProcessor.from_pretrained(
+        source, local_files_only=offline, trust_remote_code=False
+    )
+
+
+def _transformers() -> Any:
+    transformers = import_extra("transformers", "pretrained")
+    transformers.logging.set_verbosity_error()  # It would list the classifier's unused weights.
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _normalisation(source: str, channels: int, reader_version: int) -> Normalisation:
+    written: dict[str, Any] = {}
+    if reader_version == 1:  # Those runs went by two keys of one file.
+        with suppress(FileNotFoundError):
+            written = _json_file(source, "preprocessor_config.json")
+    elif processor := _processor(source):
+        return measure_normalisation(processor, channels)
+    return Normalisation(
+        tuple(written.get("image_mean", _IMAGENET_MEAN)),
+        tuple(written.get("image_std", _IMAGENET_STD)),
+    )
 
 
 def _from_timm(
@@ -115,15 +170,16 @@ def _from_timm(
 
 
 def _from_transformers(
-    source: str, config: dict[str, Any], input_size: int | None
+    source: str, input_size: int | None, reader_version: int
 ) -> tuple[PretrainedSpec, nn.Module]:
-    transformers = import_extra("transformers", "pretrained")
-    transformers.logging.set_verbosity_error()  # It would list the classifier's unused weights.
-    transformers.logging.disable_progress_bar()
+    transformers = _transformers()
     full_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = getattr(full_config, "vision_config", full_config)
+    if reader_version > 1 and hasattr(config, "mask_ratio"):
+        config.mask_ratio = 0.0  # Masking is for its pretraining, yet stays on in eval mode.
     network, loading = transformers.AutoModel.from_pretrained(
         source,
-        config=getattr(full_config, "vision_config", full_config),
+        config=config,
         dtype=torch.float32,
         output_loading_info=True,
         trust_remote_code=False,
@@ -131,7 +187,7 @@ def _from_transformers(
     )
     if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
         raise ValueError(f"its weights lack {min(missing)}")
-    processor = _processor(source)
+    normalisation = _normalisation(source, getattr(config, "num_channels", 3), reader_version)
     native_size = getattr(network.config, "image_size", None)
     described = {
         key: value
@@ -144,8 +200,9 @@ def _from_transformers(
         config=json.dumps(described),
         input_size=input_size
         or min(_LARGEST_DEFAULT_INPUT, native_size if isinstance(native_size, int) else 224),
-        mean=tuple(processor.get("image_mean", _IMAGENET_MEAN)),
-        std=tuple(processor.get("image_std", _IMAGENET_STD)),
+        mean=normalisation.mean,
+        std=normalisation.std,
+        bgr=normalisation.bgr,
         first_token=bool(loading["missing_keys"]),
     )
     return spec, network
