@@ -1,8 +1,9 @@
 """One name for each class, however it was typed."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,20 +22,42 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", clean_name(name)).casefold())
 
 
+@lru_cache(maxsize=1 << 16)
+def class_key(name: str) -> str:
+    """Like `name_key`, but doubled and invisible spaces do not count either, and 1.0 is 1."""
+    return _tidy(name_key(name))
+
+
+class ClassKeys:
+    """Gives the spellings of a class one key, but keeps the named classes apart, as A from a."""
+
+    def __init__(self, named: Iterable[str] = (), key: Callable[[str], str] = class_key) -> None:
+        self._key = key
+        self._shared = {each for each, count in Counter(map(key, named)).items() if count > 1}
+
+    def __call__(self, name: str) -> str:
+        key = self._key(name)
+        return f"{key}\0{clean_name(name)}" if key in self._shared else key
+
+
 @dataclass(frozen=True)
 class ClassList:
     """The classes in order, and a sentence for each merge of spellings."""
 
     names: tuple[str, ...]
     merges: tuple[str, ...]
+    key: Callable[[str], str] = class_key
 
     def numbers(self) -> dict[str, int]:
-        """Map each class's `name_key` to its number."""
-        return {name_key(name): number for number, name in enumerate(self.names)}
+        """Map each class's key to its number."""
+        return {self.key(name): number for number, name in enumerate(self.names)}
 
 
 def merge_class_names(
-    trained: Mapping[str, int], tested: Iterable[str] = (), fixed: Sequence[str] | None = None
+    trained: Mapping[str, int],
+    tested: Iterable[str] = (),
+    fixed: Sequence[str] | None = None,
+    key: Callable[[str], str] = class_key,
 ) -> ClassList:
     """Make one list from the spellings in training, with their counts, and those in the test set.
 
@@ -42,16 +65,13 @@ def merge_class_names(
     """
     spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, count in [*trained.items(), *((name, 0) for name in tested)]:
-        spellings[name_key(name)][name] += count
+        spellings[key(name)][name] += count
     if fixed is None:
-        names = {
-            key: clean_name(min(counts, key=lambda name: (-counts[name], clean_name(name))))
-            for key, counts in sorted(spellings.items())
-        }
+        names = {each: _usual_spelling(each, counts) for each, counts in sorted(spellings.items())}
     else:
-        names = {name_key(name): name for name in fixed}
+        names = {key(name): name for name in fixed}
         if others := sorted(
-            clean_name(min(spellings[key])) for key in spellings.keys() - names.keys()
+            clean_name(min(spellings[each])) for each in spellings.keys() - names.keys()
         ):
             raise UnknownClassesError(
                 f"The data has classes that data.classes lacks: {format_names(others)}. "
@@ -60,11 +80,21 @@ def merge_class_names(
                 others,
             )
     merges = [
-        f"Merged {', '.join(map(_shown, sorted(counts)))} into the class {names[key]!r}."
-        for key, counts in sorted(spellings.items())
-        if set(counts) != {names[key]}
+        f"Merged {', '.join(map(_shown, sorted(counts)))} into the class {names[each]!r}."
+        for each, counts in sorted(spellings.items())
+        if set(counts) != {names[each]}
     ]
-    return ClassList(tuple(names.values()), tuple(merges))
+    return ClassList(tuple(names.values()), tuple(merges), key)
+
+
+def _usual_spelling(key: str, counts: Counter[str]) -> str:
+    """Take the commonest, but one with stray spaces or a needless .0 only if there is no other."""
+    return clean_name(min(counts, key=lambda n: (name_key(n) != key, -counts[n], clean_name(n))))
+
+
+def _tidy(name: str) -> str:
+    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", " ".join(visible.split()))
 
 
 class UnknownClassesError(DataError):

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +18,7 @@ from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.shares import Share
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
+from fedltf_core.events import printable
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
 from fedltf_core.storage.files import JsonFile, write_text
@@ -35,10 +38,11 @@ class Manifest(JsonFile):
     trainable: int
     files: list[str]
     digests: list[str]
+    votes: tuple[str, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
-        content = json.dumps([run_id, self.model_dump(exclude={"files"})])
+        content = json.dumps([run_id, self.model_dump(exclude={"files", "votes"})])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
     def by_path(self) -> dict[str, str]:
@@ -56,6 +60,7 @@ class SiteData:
     paths: list[str]
     labelled: int
     trainable: int
+    votes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -87,6 +92,11 @@ def write_manifest(
     if findings.problems:
         write_text(folder.root / "problems.csv", problems_csv(findings.problems))
         notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
+    if said := [*findings.notes, *(f"Warning: {each}" for each in findings.warnings)]:
+        write_text(folder.root / "notes.txt", "".join(f"{line}\n" for line in said))
+        print(printable("\n".join(said)), file=sys.stderr, flush=True)
+    if findings.warnings:
+        notes.append(f"its notes.txt has {len(findings.warnings)} warnings about its data")
     manifest.write(folder.manifest)
     return manifest
 
@@ -106,7 +116,9 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     else:
         pixels = folder.cached("data", public_images)["images"].numpy()
     labels = torch.tensor(manifest.labels)
-    return SiteData(pixels, labels, manifest.paths, manifest.labelled, manifest.trainable)
+    return SiteData(
+        pixels, labels, manifest.paths, manifest.labelled, manifest.trainable, votes=manifest.votes
+    )
 
 
 def _manifest(train: Split, share: Share) -> Manifest:
@@ -122,4 +134,5 @@ def _manifest(train: Split, share: Share) -> Manifest:
         trainable=int(trained.sum()),
         files=listed(train.files),
         digests=listed(train.digests),
+        votes=tuple(listed(train.votes)),
     )

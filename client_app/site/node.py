@@ -1,14 +1,17 @@
 """Where a site keeps things. A deployed one takes that from its own node config alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+
+from pydantic import ValidationError
 
 from client_app.site.folder import SiteFolder, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.schema import READER_VERSION, DataSettings
+from fedltf_core.settings.schema import READER_VERSION, DataSettings, TableSettings
+from fedltf_core.settings.tree import Tree, assign
 from fedltf_core.wire.protocol import Order
 
 
@@ -22,6 +25,7 @@ class Node:
     labels: Path | None
     device: str | None
     min_images: int = 1
+    table: TableSettings = field(default_factory=TableSettings)
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self | None:
@@ -40,6 +44,7 @@ class Node:
             path("labels"),
             str(device) if device else None,
             _min_images(config.get("min-images", 1)),
+            _table_settings(config),
         )
 
     @property
@@ -66,12 +71,30 @@ class Node:
             "reader_version",
         }
         values = agreed.model_dump(include=fixed) if agreed else {"reader_version": READER_VERSION}
+        marks = (*(self.table.unlabelled or ()), *((agreed and agreed.unlabelled) or ()))
         return DataSettings(
             type="table" if self.labels else "folder",
             path=root,
             labels=self.labels,
+            columns=self.table.columns,
+            encoding=self.table.encoding,
+            unlabelled=marks or None,
             **values,
         )
+
+
+def _table_settings(config: Mapping[str, object]) -> TableSettings:
+    tree: Tree = {"columns": {}}
+    try:
+        for key, value in config.items():
+            if key.startswith("data."):
+                assign(tree, key.removeprefix("data."), str(value))
+        return TableSettings.model_validate(tree)
+    except (ValidationError, KeyError, TypeError) as error:
+        raise SettingsError(
+            "its node config has a data key that is not allowed; the keys are data.columns.path "
+            "and the like, data.encoding and data.unlabelled"
+        ) from error
 
 
 def _min_images(value: object) -> int:

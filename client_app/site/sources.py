@@ -25,6 +25,7 @@ def survey_of(node: Node) -> DataSurvey:
     return DataSurvey(
         images=len(survey.train),
         labels=Counter(entry.label for entry in survey.train if entry.label),
+        several_labels=survey.several_labels,
         traits=survey.stats(),
         usual_white=median_white_level(
             [survey.inspected[entry.file].stats for entry in survey.train]

@@ -38,7 +38,9 @@ def close(job: Job) -> Report:
         network.head = job.models.head(network.features)
         save_model(job.folder.root / MODEL_FILE, network, spec)
     scores = _label_scores(job)
-    suspects = suspects_of(scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes)
+    suspects = suspects_of(
+        scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes, data.votes
+    )
     write_suspects(job.folder.root / "suspects.csv", suspects, data.pixels, owner=job.order.site)
     _write_report(job, suspects, scores)
     may_tell = data.labelled >= job.min_images

@@ -13,7 +13,10 @@ data:
   white_level: null
   window: null
   float_range: null
+  columns: {path: null, label: null, site: null, group: null, split: null, annotator: null, true_label: null}
+  encoding: null
   classes: null
+  unlabelled: null
   holdout: 0.1
   near_duplicates: true
   train_images: null

@@ -1,5 +1,5 @@
 # @package _global_
-# Your images, with their labels in the CSV, TSV or xlsx file data.labels
+# Your images, with their labels in the table data.labels
 defaults:
   - override /noise: none
 
@@ -14,7 +14,10 @@ data:
   white_level: null
   window: null
   float_range: null
+  columns: {path: null, label: null, site: null, group: null, split: null, annotator: null, true_label: null}
+  encoding: null
   classes: null
+  unlabelled: null
   holdout: 0.1
   near_duplicates: true
   train_images: null

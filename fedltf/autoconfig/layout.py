@@ -1,20 +1,19 @@
 """Recognise how a user's images and labels are laid out."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedltf_core.data.user_data.folders import holds_sites
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.user_data.folders import folder_kind
+from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.survey import Survey
-from fedltf_core.data.user_data.table_file import read_records
+from fedltf_core.data.user_data.table.reader import TableReader
+from fedltf_core.data.user_data.table.search import several_tables_error, tables_beside_classes
 from fedltf_core.errors import DataError, readable_paths
-from fedltf_core.images.files import images_under, is_clutter
 from fedltf_core.images.formats import SUPPORTED_SUFFIXES
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import format_names
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
 from fedltf_core.settings.schema import DataSettings
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".csv.gz", ".tsv.gz")
 
 
 @readable_paths()
@@ -25,8 +24,8 @@ def data_overrides(path: Path, given: Mapping[str, str]) -> dict[str, str]:
     if not path.is_dir():
         if path.suffix.lower() in (*SUPPORTED_SUFFIXES, ".zip", ".tar", ".tgz"):
             raise DataError(
-                f"{path} is not a table of labels. Name a folder of images, unpacked, or a CSV, "
-                "TSV or xlsx table."
+                f"{path} is not a table of labels. Name a folder of images, unpacked, or a table "
+                "such as a CSV or xlsx file."
             )
         return {"data": "table", "data.labels": str(path)}
     folder = {"data.path": str(path)}
@@ -34,45 +33,32 @@ def data_overrides(path: Path, given: Mapping[str, str]) -> dict[str, str]:
         return {"data": given["data"], **folder}
     if "data.labels" in given:
         return {"data": "table", **folder}
-    if table := _label_table(path):
-        return {"data": "table", "data.labels": str(table), **folder}
-    known = folder | {key: given[key] for key in ("data.test", "data.classes") if key in given}
+    known = {key: text for key, text in given.items() if key.startswith("data.")} | folder
     trial = ["data=folder", *(f"{key}={value}" for key, value in known.items()), NO_RUN_FOLDER]
-    sites = holds_sites(resolve_settings(trial, base_dir=Path.cwd()).data)
-    return {"data": "sites" if sites else "folder", **folder}
+    settings = resolve_settings(trial, base_dir=Path.cwd()).data
+    kind = folder_kind(settings)
+    if kind != "images" and (table := _label_table(path, settings)):
+        return {"data": "table", "data.labels": str(table), **folder}
+    return {"data": "sites" if kind == "sites" else "folder", **folder}
 
 
 def layout_text(data: DataSettings, survey: Survey) -> str:
     """Say what was found, so that a wrong guess is seen before any training."""
-    classes = sorted({name_key(e.label): e.label for e in survey.train if e.label}.values())
+    key = LabelRules(data).key
+    classes = sorted({key(e.label): e.label for e in survey.train if e.label}.values())
     found = f"Found {len(survey.train):,} training images of {format_names(classes) or 'no class'}"
     if sites := sorted({entry.site for entry in survey.train} - {""}):
         found += f", at {format_names(sites)}"
     if survey.test:
         found += f", and {len(survey.test):,} test images"
-    return f"{found}. The labels are from {data.labels or 'the names of the folders'}."
+    source = data.labels or format_names(survey.tables) or "the names of the folders"
+    return f"{found}. The labels are from {source}."
 
 
-def _label_table(folder: Path) -> Path | None:
-    """Find the one label table that lies directly in a folder. It wins over class folders."""
-    tables, faults = [], []
-    for file in sorted(folder.iterdir()):
-        is_lock = file.name.startswith("~$")  # Excel's, while a workbook is open.
-        if file.name.lower().endswith(_TABLE_SUFFIXES) and not (is_lock or is_clutter(file.name)):
-            try:
-                next(read_records(file), None)
-                tables.append(file)
-            except DataError as fault:
-                faults.append(fault)
-    if len(tables) > 1:
-        raise DataError(
-            f"{folder} holds several label tables: {format_names([t.name for t in tables])}. "
-            "Name one of them instead of the folder, or add data=folder to use none."
-        )
-    if faults and not tables and not _has_class_folders(folder):
-        raise faults[0]  # Nothing else could give the labels.
+def _label_table(folder: Path, settings: DataSettings) -> Path | None:
+    """Find a table that wins over class folders: one whose column of labels is no guess."""
+    columns = settings.columns.model_copy(update={"label": settings.columns.label or "label"})
+    reader = TableReader(settings.model_copy(update={"columns": columns}), folder, cache_folder())
+    if (tables := tables_beside_classes(reader))[1:]:
+        raise DataError(f"{several_tables_error(folder, tables)} Or add data=folder to use none.")
     return tables[0] if tables else None
-
-
-def _has_class_folders(folder: Path) -> bool:
-    return len({os.path.dirname(image) for image in images_under(folder)} - {""}) > 1

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from fedltf_core.errors import DataError, LaterFormatError, SettingsError
+from fedltf_core.settings.schema import TableSettings
 
 DEPLOYMENT_FORMAT = 1
 DEFAULT_PORT = 9443
@@ -58,6 +59,7 @@ class SiteFile(BaseModel):
     work_dir: str = "work"
     device: str = ""
     min_images: PositiveInt = 1
+    data: TableSettings = TableSettings()
 
 
 @dataclass(frozen=True)

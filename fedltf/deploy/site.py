@@ -93,6 +93,11 @@ def _node_config(
     if not (paths["data-path"] or paths["labels"]):
         say("No images are named, so this site can only take a share of a public data set.")
     given = {key: str(path.resolve()) for key, path in paths.items() if path}
+    table = settings.data
+    given |= {f"data.columns.{role}": name for role, name in table.columns if name}
+    given |= {"data.encoding": table.encoding} if table.encoding else {}
+    if table.unlabelled:
+        given["data.unlabelled"] = ",".join(f'"{mark}"' for mark in table.unlabelled)
     return {
         "site": settings.site,
         **given,

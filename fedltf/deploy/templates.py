@@ -26,8 +26,11 @@ format_version = {DEPLOYMENT_FORMAT}
 # Relative paths start from this file's folder.
 # Your images, as <class>/<image>. They are only read.
 data-path = ''
-# A table with the columns path and label, if the folders are not the classes.
+# A table of the images and their labels, if the folders are not the classes.
 labels = ''
+# Its own names for its columns, where they have to be said:
+# data.columns.label = 'diagnosis'
+# data.columns.group = 'patient_id'
 # Gets the decoded images, and each run's model and suspect labels.
 work-dir = 'work'
 # Apart from counts of labels, send nothing that rests on fewer images, whatever a run asks for.

@@ -66,5 +66,6 @@ def _suspects(
             labels.tolist(),
             share.rows.tolist(),
             spec.classes,
+            () if train.votes is None else train.votes[share.rows].tolist(),
         )
     return suspects

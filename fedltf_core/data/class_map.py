@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 
 from fedltf_core.errors import SettingsError
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import ClassKeys, format_names
 
 
 def read_class_map(pairs: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
     """Read `true:given` pairs. A class goes by its name or, if none has that name, its number."""
+    key = ClassKeys(classes)
     numbers = {str(number): number for number in range(len(classes))}
-    numbers |= {name_key(name): number for number, name in enumerate(classes)}
+    numbers |= {key(name): number for number, name in enumerate(classes)}
     class_map: dict[int, int] = {}
     for pair in pairs:
         # A name may hold a colon too.
         cuts = [(pair[:at], pair[at + 1 :]) for at, mark in enumerate(pair) if mark == ":"]
         readings = [
-            (numbers[name_key(true)], numbers[name_key(given)])
+            (numbers[key(true)], numbers[key(given)])
             for true, given in cuts
-            if name_key(true) in numbers and name_key(given) in numbers
+            if key(true) in numbers and key(given) in numbers
         ]
         if len(readings) != 1 or readings[0][0] == readings[0][1]:
             raise SettingsError(

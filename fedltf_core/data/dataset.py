@@ -44,6 +44,7 @@ class Split:
         files, digests: Where an image that was decoded came from, and that file's hash.
         sites: The owner, if the source names it.
         groups: Images with the same value stay on one side of every split.
+        votes: How several raters voted, in words; empty where there was one.
         clusters: Near-duplicates have the same number, and stay on one side of the holdout.
         leaked: In a test set, the images that have a near-duplicate among the training images.
             None if there are none, or if none were looked for.
@@ -57,6 +58,7 @@ class Split:
     digests: Texts | None = None
     sites: Texts | None = None
     groups: Texts | None = None
+    votes: Texts | None = None
     clusters: Rows | None = None
     leaked: NDArray[np.bool_] | None = None
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fedltf_core.names import clean_name, name_key
+from fedltf_core.names import clean_name
 
 _NAME = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*))\s*(?:,|$)""")
 
@@ -18,7 +18,7 @@ def split_names(value: object) -> object:
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
     names = [name for groups in _NAME.findall(text) if (name := clean_name("".join(groups)))]
-    if not names or len(set(map(name_key, names))) < len(names):
+    if not names or len(set(names)) < len(names):
         raise ValueError("Give different names, with commas between them")
     return names
 

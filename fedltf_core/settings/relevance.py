@@ -103,6 +103,9 @@ def _requirement(key: str, settings: Settings) -> str | None:
         return "report.draw=true"
     if block == "ray" and settings.runtime != "ray":
         return "runtime=ray"
+    if key.startswith(("data.columns.", "data.encoding")) and settings.data.type == "sites":
+        where = "the site's own site.toml" if settings.sites_bring_data else "data=table"
+        return None if settings.data.test else f"a table as data.test, or {where}"
     if key == "data.train_images" and settings.sites_bring_data:
         return "a simulation, or a public data set"
     if key == "partition.sites" and settings.runtime == "deploy":

@@ -54,6 +54,37 @@ def _rises(ends: tuple[float, float]) -> tuple[float, float]:
 _Pair = Annotated[tuple[float, float], BeforeValidator(_as_pair)]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("Give a name that Python knows, such as cp1250 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class ColumnSettings(Block):
+    """A table's own names for its columns. `label` and `annotator` may list several."""
+
+    path: str | None = None
+    label: str | None = None
+    site: str | None = None
+    group: str | None = None
+    split: str | None = None
+    annotator: str | None = None
+    true_label: str | None = None
+
+
+class TableSettings(Block):
+    """What a deployed site says of its own table, under `data` in its site.toml."""
+
+    columns: ColumnSettings = ColumnSettings()
+    encoding: Encoding | None = None
+    unlabelled: Names = None
+
+
 class DataSettings(Choice):
     """Which images a run reads, and their preprocessing. None is decided from the images."""
 
@@ -61,7 +92,10 @@ class DataSettings(Choice):
     labels: Path | None = None
     test: Path | None = None
     label_set: str | None = None
+    columns: ColumnSettings = ColumnSettings()
+    encoding: Encoding | None = None
     classes: Names = None
+    unlabelled: Names = None
     image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"

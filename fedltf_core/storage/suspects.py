@@ -51,6 +51,7 @@ change a label. This page holds copies of the images; guard it as you guard them
 <figure><img alt="" src="data:image/jpeg;base64,{{ thumbnail(row) }}"><figcaption>
 {% if row.given %}Given: <bdi>{{ row.given }}</bdi><br>{% endif %}
 Suggested: <b><bdi>{{ row.suggested }}</bdi></b><br>
+{% if row.votes %}Votes: <bdi>{{ row.votes }}</bdi><br>{% endif %}
 <small>{% if row.given %}Score {{ "%.2f"|format(row.score) }}<br>{% endif %}
 <bdi>{{ row.path }}</bdi></small>
 </figcaption></figure>
@@ -71,6 +72,7 @@ class Suspect:
     suggested: str
     score: float
     row: int
+    votes: str = ""
 
     @property
     def flagged(self) -> bool:
@@ -83,19 +85,21 @@ def suspects_of(
     labels: Iterable[int],
     rows: Iterable[int],
     classes: Sequence[str],
+    votes: Sequence[str] = (),
 ) -> list[Suspect]:
-    """Pair each score with its image's path, given label, and row among the pixels."""
+    """Pair each score with its image's path, given label, row among the pixels, and any votes."""
     columns = zip(
         paths,
         labels,
         label_scores.suggested.tolist(),
         label_scores.scores.tolist(),
         rows,
+        votes or [""] * len(label_scores.scores),
         strict=True,
     )
     return [
-        Suspect(path, classes[label] if label >= 0 else "", classes[suggested], score, row)
-        for path, label, suggested, score, row in columns
+        Suspect(path, classes[label] if label >= 0 else "", classes[suggested], score, row, tally)
+        for path, label, suggested, score, row, tally in columns
     ]
 
 
@@ -120,9 +124,10 @@ def write_suspects(
     return page
 
 
-def _csv(suspects: Iterable[Suspect]) -> str:
+def _csv(suspects: Sequence[Suspect]) -> str:
+    has_votes = any(each.votes for each in suspects)
     return csv_text(
-        ["path", "given_label", "suggested_label", "score", "flagged"],
+        ["path", "given_label", "suggested_label", "score", "flagged", *["votes"] * has_votes],
         (
             [
                 as_path(s.path),
@@ -130,6 +135,7 @@ def _csv(suspects: Iterable[Suspect]) -> str:
                 as_text(s.suggested),
                 f"{s.score:.6f}",
                 str(s.flagged).lower(),
+                *[as_text(s.votes)] * has_votes,
             ]
             for s in worst_first(suspects)
         ),

@@ -27,10 +27,14 @@ KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a si
 
 
 class DataSurvey(BaseModel):
-    """What a deployed site says of its images. `labels` counts each spelling."""
+    """What a deployed site says of its images. `labels` counts each spelling.
+
+    `several_labels` are those of `labels` that look like several in one cell.
+    """
 
     images: NonNegativeInt = 0
     labels: dict[str, NonNegativeInt] = {}
+    several_labels: list[str] = []
     traits: ImageStats = ImageStats(0, False, 0)
     usual_white: NonNegativeInt = 0
 

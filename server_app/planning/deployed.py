@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 from fedltf_core.data.checks import problems_text, too_many_unreadable
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.data.user_data.labels import LabelRules, class_list, mark_warnings
 from fedltf_core.data.user_data.preprocessing import (
     choose_preprocessing,
     combined_stats,
@@ -15,7 +17,7 @@ from fedltf_core.data.user_data.preprocessing import (
 )
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
-from fedltf_core.names import format_names, merge_class_names
+from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
 from server_app.planning.plan import Plan
@@ -38,8 +40,17 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
     settings = with_interpolation(settings)
     surveys = {name: hello.holdings or DataSurvey() for name, hello in hellos.items()}
     spellings = sum((Counter(each.labels) for each in surveys.values()), Counter[str]())
-    test = survey_data(settings.data, ImageCache(cache_folder())).test
-    classes = merge_class_names(spellings, {entry.label for entry in test}, settings.data.classes)
+    on_server = survey_data(settings.data, ImageCache(cache_folder()))
+    test, rules = on_server.test, LabelRules(settings.data)
+    joined = chain(on_server.several_labels, *(each.several_labels for each in surveys.values()))
+    classes = class_list(
+        {label: count for label, count in spellings.items() if not rules.means_no_label(label)},
+        {entry.label for entry in test},
+        settings.data,
+        fixed=settings.data.classes,
+        several_labels=[label for label in joined if not rules.means_no_label(label)],
+    )
+    warnings = [*on_server.warnings, *mark_warnings(classes.names, settings.data)]
     if len(classes.names) < 2:
         raise DataError(
             f"The sites have no class but {format_names(classes.names) or 'none'}, and a "
@@ -63,7 +74,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
     dataset = load_dataset(sized.data)
     if refusal := too_many_unreadable(dataset.findings):
         raise DataError(f"data.test: {refusal}")
-    warnings = depth_warnings(
+    warnings += depth_warnings(
         {name: each.usual_white for name, each in surveys.items()}, preprocessing
     )
     if problems := dataset.findings.problems:
@@ -75,6 +86,6 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         plan,
         settings=plan.settings.with_values({"data.image_size": preprocessing.image_size}),
         partition="each with its own data",
-        notes=[*classes.merges, *plan.notes],
+        notes=[*classes.merges, *on_server.notes, *plan.notes],
         warnings=[*warnings, *plan.warnings],
     )

@@ -1,7 +1,7 @@
 """Decode a survey's images, and make a data set of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem, Split, texts
 from fedltf_core.data.leaks import mark_near_duplicates
 from fedltf_core.data.user_data.cache import CachedImage, ImageCache
+from fedltf_core.data.user_data.labels import class_list, mark_warnings
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing, depth_warnings
 from fedltf_core.data.user_data.survey import survey_data
-from fedltf_core.names import ClassList, format_names, merge_class_names, name_key
+from fedltf_core.names import ClassList, format_names
 from fedltf_core.settings.schema import DataSettings
 
 
@@ -21,8 +22,17 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     """Decode a source into the cache. Files that cannot be read become problems, not errors."""
     survey = survey_data(settings, cache, site)
     preprocessing = choose_preprocessing(settings, survey.stats())
-    fixed = LAYOUTS[settings.type].fixed_classes(settings)
-    _class_list(survey.train, survey.test, fixed)  # Refuses unknown classes before the slow part.
+
+    def classes_of(train: Sequence[Entry], test: Sequence[Entry]) -> ClassList:
+        return class_list(
+            Counter(entry.label for entry in train if entry.label),
+            {entry.label for entry in test},
+            settings,
+            fixed=LAYOUTS[settings.type].fixed_classes(settings),
+            several_labels=survey.several_labels,
+        )
+
+    classes_of(survey.train, survey.test)  # Refuses wrong classes before the slow part.
 
     digest_of = {file: info.digest for file, info in survey.inspected.items()}
     results = cache.store({digest: file for file, digest in digest_of.items()}, preprocessing)
@@ -35,8 +45,7 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
         if entry.file not in cached
     ]
     train, test = ([e for e in part if e.file in cached] for part in (survey.train, survey.test))
-    classes = _class_list(train, test, fixed)
-    numbers = classes.numbers()
+    classes = classes_of(train, test)
 
     def split(entries: Sequence[Entry]) -> Split:
         def column(name: str) -> list[str]:
@@ -45,23 +54,29 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
         known = any(column("true_label"))
         return Split(
             images=cache.pixels([cached[entry.file].slot for entry in entries], preprocessing),
-            labels=_numbered(column("label"), numbers),
-            true_labels=_numbered(column("true_label"), numbers) if known else None,
+            labels=_numbered(column("label"), classes),
+            true_labels=_numbered(column("true_label"), classes) if known else None,
             paths=texts(column("path")),
             files=texts(column("file")),
             digests=texts([digest_of[entry.file] for entry in entries]),
             sites=texts(column("site")) if any(column("site")) else None,
             groups=texts(column("group")) if any(column("group")) else None,
+            votes=texts(column("votes")) if any(column("votes")) else None,
         )
 
     findings = Findings(
         files=survey.tried,
-        problems=(*survey.problems, *unreadable, *_duplicates(train, test, cached)),
+        problems=(*survey.problems, *unreadable, *_duplicates(train, test, cached, classes.key)),
         notes=(*classes.merges, *survey.notes),
-        warnings=tuple(depth_warnings(survey.white_levels_by_site(), preprocessing)),
+        warnings=(
+            *survey.warnings,
+            *mark_warnings(classes.names, settings),
+            *depth_warnings(survey.white_levels_by_site(), preprocessing),
+        ),
     )
+    numbers = classes.numbers()
     test = [
-        replace(e, label=e.true_label) if name_key(e.true_label) in numbers else e for e in test
+        replace(e, label=e.true_label) if classes.key(e.true_label) in numbers else e for e in test
     ]
     dataset = Dataset(classes.names, split(train), split(test), preprocessing, findings)
     if not settings.near_duplicates:
@@ -71,23 +86,20 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     return mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
 
 
-def _class_list(
-    train: Sequence[Entry], test: Sequence[Entry], fixed: Sequence[str] | None
-) -> ClassList:
-    trained = Counter(entry.label for entry in train if entry.label)
-    return merge_class_names(trained, {entry.label for entry in test}, fixed)
-
-
-def _numbered(labels: Sequence[str], numbers: Mapping[str, int]) -> Labels:
+def _numbered(labels: Sequence[str], classes: ClassList) -> Labels:
     """A true label that is no class of the run gets a number that no given label has."""
+    numbers = classes.numbers()
     return np.array(
-        [numbers.get(name_key(label), len(numbers)) if label else NO_LABEL for label in labels],
+        [numbers.get(classes.key(label), len(numbers)) if label else NO_LABEL for label in labels],
         np.int64,
     )
 
 
 def _duplicates(
-    train: Sequence[Entry], test: Sequence[Entry], cached: Mapping[str, CachedImage]
+    train: Sequence[Entry],
+    test: Sequence[Entry],
+    cached: Mapping[str, CachedImage],
+    key: Callable[[str], str],
 ) -> list[Problem]:
     """Report training images that recur in the test set, or under another label."""
     tested = {cached[entry.file].pixel_hash: entry for entry in test}
@@ -96,14 +108,14 @@ def _duplicates(
         by_pixels[cached[entry.file].pixel_hash].append(entry)
     problems = []
     for pixel_hash, entries in by_pixels.items():
-        by_label = {name_key(entry.label): entry for entry in entries if entry.label}
+        by_label = {key(entry.label): entry for entry in entries if entry.label}
         for entry in entries:
             if pixel_hash in tested:
                 problems.append(
                     Problem(entry.path, f"duplicate of the test image {tested[pixel_hash].path}")
                 )
             if entry.label and len(by_label) > 1:
-                others = [e.path for key, e in by_label.items() if key != name_key(entry.label)]
+                others = [e.path for each, e in by_label.items() if each != key(entry.label)]
                 problems.append(
                     Problem(
                         entry.path, f"duplicate of {format_names(others, 3)}, under another label"

@@ -73,7 +73,7 @@ class ImageCache:
     """Where a method returns text for a file, that is why the file cannot be read."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder / "images" / _VERSION
+        self.root, self.folder = folder, folder / "images" / _VERSION
 
     def inspect(self, files: Sequence[str], reader_version: int = 2) -> dict[str, FileInfo | str]:
         """Hash each file and read its header, unless it is as it was last time.

@@ -24,7 +24,7 @@ def clothing1m_classes(settings: DataSettings) -> tuple[str, ...]:
     return tuple(_lines(settings.path / "category_names_eng.txt"))
 
 
-def list_clothing1m(settings: DataSettings) -> Listing:
+def list_clothing1m(settings: DataSettings, cache: Path) -> Listing:
     """Draw the training images before any is opened, since there are a million."""
     root = settings.path
     assert root is not None

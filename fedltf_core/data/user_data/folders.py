@@ -1,25 +1,31 @@
-"""Trees whose folder names are the labels."""
+"""Folders of images, whose subfolders' names are the labels unless a table there gives them."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.user_data.listing import (
     SPLIT_NAMES,
-    UNLABELLED_FOLDERS,
-    Entry,
     Listing,
     SplitName,
     require_folder,
+    split_named_in,
 )
+from fedltf_core.data.user_data.table.reader import TableReader
+from fedltf_core.data.user_data.table.search import (
+    list_tables_in,
+    tables_beside_classes,
+    unused_table_warning,
+)
+from fedltf_core.data.user_data.tree import Tree
 from fedltf_core.errors import DataError
-from fedltf_core.images.files import images_under, is_clutter
 from fedltf_core.images.formats import SUPPORTED_NAMES
 from fedltf_core.names import clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
+from fedltf_core.tables import format_by_suffix
 
 _SITE_LIKE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|institution)([ _-].*|\d+|[a-z])")
 # Subfolders such as 2023 or batch-2 recur in every class without being classes themselves.
@@ -28,88 +34,36 @@ _BATCH_LIKE = re.compile(
     r"|(batch|part|set|day|week|scan|session|run|folder|sub|shard|patient|case)([ _-]?\d+|[ _-].)"
 )
 _SPLIT_PADDING = re.compile(r"^(seg|data|images?)[ _-]|[ _-]?(set|data|images|split)$")
+# Names that say only that a folder holds images, or one part of them.
+_PLAIN_NAME = re.compile(
+    r"images?|imgs?|data|media|originals?|files|uploads?|jpe?g|png|dicom"
+    r"|(.*[ _-])?(images?|imgs?|part|batch|folder)[ _-]?\d+"
+)
 _OVERRULE_HINT = "If they really are the classes, name them in data.classes."
 
 
-class _Tree:
-    """A folder, and the paths of the images under it. `loose` ones are in no subfolder."""
-
-    def __init__(self, root: Path, images: Sequence[str], prefix: str = "") -> None:
-        self.root, self.prefix = root, prefix
-        self.loose = [image for image in images if "/" not in image]
-        self._inside = defaultdict(list)
-        for image in images:
-            folder, slash, rest = image.partition("/")
-            if slash:
-                self._inside[folder].append(rest)
-
-    @property
-    def folders(self) -> list[str]:
-        """Name the folders that hold images, apart from the one for unlabelled images."""
-        return sorted(name for name in self._inside if name_key(name) not in UNLABELLED_FOLDERS)
-
-    def inside(self, folder: str) -> "_Tree":
-        return _Tree(self.root / folder, self._inside[folder], f"{self.prefix}{folder}/")
-
-    def add_classes(self, listing: Listing, split: SplitName = "train", site: str = "") -> None:
-        """List each folder as a class."""
-        for folder in self.folders:
-            listing.entries += self._entries(folder, folder, split, site)
-        self.add_the_rest(listing, "class", split, site)
-
-    def add_the_rest(
-        self, listing: Listing, kind: str, split: SplitName = "train", site: str = ""
-    ) -> None:
-        """List the unlabelled images, the loose ones and the empty folders."""
-        for folder in self._inside.keys() - set(self.folders):
-            listing.entries += self._entries(folder, "", split, site)
-        listing.problems += [
-            Problem(self.prefix + image, f"skipped: it is in no {kind} folder")
-            for image in sorted(self.loose)
-        ]
-        with os.scandir(self.root) as scan:
-            others = [e.name for e in scan if e.is_dir() and e.name not in self._inside]
-        listing.problems += [
-            Problem(self.prefix + name, f"empty {kind}: the folder holds no image")
-            for name in sorted(others)
-            if not is_clutter(name)
-            and name_key(name) not in UNLABELLED_FOLDERS
-            and next(images_under(self.root / name), None) is None  # Else it is data.test.
-        ]
-
-    def _entries(self, folder: str, label: str, split: SplitName, site: str) -> list[Entry]:
-        on_disk = os.path.join(self.root, folder)
-        return [
-            Entry(
-                f"{self.prefix}{folder}/{rest}",
-                os.path.join(on_disk, rest),
-                "" if _is_unlabelled(rest) else label,
-                split,
-                site,
-            )
-            for rest in self._inside[folder]
-        ]
-
-
-def list_folder(settings: DataSettings) -> Listing:
-    """List `<class>/<image>`, or `train/`, `val/` and `test/` of that form."""
-    tree, listing = _tree(settings), Listing()
-    splits = {name: _split_of(name) for name in tree.folders}
-    if all(splits.values()) and any(tree.inside(name).folders for name in splits):
-        for name, split in splits.items():
-            assert split is not None
-            _refuse_wrong_layout(tree.inside(name), settings)
-            tree.inside(name).add_classes(listing, split)
-        tree.add_the_rest(listing, "class")
-    else:
-        _refuse_wrong_layout(tree, settings)
-        tree.add_classes(listing)
+def list_folder(settings: DataSettings, cache: Path) -> Listing:
+    """List `<class>/<image>`, `train/`, `val/` and `test/` of that form, or a table's images."""
+    root, listing = settings.path, Listing()
+    assert root is not None
+    if root.is_file() and (packed := format_by_suffix(root)) and packed.holds_images:
+        return TableReader(settings, root.parent, cache).read(root)
+    tree, reader = _tree(settings, listing), TableReader(settings, root, cache)
+    if settings.reader_version > 1 and _has_class_folders(tree, settings):
+        listing.warnings += map(unused_table_warning, tables_beside_classes(reader))
+    elif settings.reader_version > 1 and (found := list_tables_in(reader, listing.warnings)):
+        return found
+    try:
+        _add_class_folders(tree, settings, listing)
+    except DataError as error:  # What was said of a table may be the real cause.
+        raise DataError(" ".join([str(error), *listing.warnings])) from None
     return listing
 
 
-def list_sites(settings: DataSettings) -> Listing:
+def list_sites(settings: DataSettings, cache: Path) -> Listing:
     """List `<site>/<class>/<image>`."""
-    tree, listing = _tree(settings), Listing()
+    tree = _tree(settings, listing := Listing())
+    _require_folders(tree)
     sites = {name: tree.inside(name) for name in tree.folders}
     if splits := [name for name in sites if _split_of(name)]:
         raise DataError(
@@ -145,49 +99,83 @@ def list_sites(settings: DataSettings) -> Listing:
     return listing
 
 
-def holds_sites(settings: DataSettings) -> bool:
-    """Tell `<site>/<class>/<image>` from the trees that `list_folder` reads."""
-    tree = _tree(settings)
+def folder_kind(settings: DataSettings) -> Literal["sites", "classes", "images"]:
+    """Say what the folders of `data.path` stand for. Those of `images` give no labels."""
+    tree = _tree(settings, Listing())
+    if not _has_class_folders(tree, settings):
+        return "sites" if len(tree.folders) == 1 and _shared_subfolders(tree) else "images"
     if _named_as_classes(tree, settings) or all(map(_split_of, tree.folders)):
-        return False
-    return bool(_shared_subfolders(tree))
+        return "classes"
+    return "sites" if _shared_subfolders(tree) else "classes"
 
 
-def list_test_folder(folder: Path, root: Path | None) -> Listing:
-    """List `data.test`. Its paths are from the data's root if it lies there."""
+def list_test_folder(settings: DataSettings, cache: Path) -> Listing:
+    """List `data.test` as a folder. Its paths are from the data's root if it lies there."""
+    folder, root, listing = settings.test, settings.path, Listing()
+    assert folder is not None
     require_folder(folder, "data.test")
     shown = folder.relative_to(root) if root and folder.is_relative_to(root) else folder
-    tree, listing = _Tree(folder, list(images_under(folder)), f"{shown.as_posix()}/"), Listing()
+    tree = Tree.of(folder, settings, listing, f"{shown.as_posix()}/")
+    if settings.reader_version > 1 and not _has_class_folders(tree, settings):
+        reader = TableReader(settings, folder, cache, lenient=True)
+        if found := list_tables_in(reader, listing.warnings):
+            return found.as_test_set(tree.prefix)
     if not tree.folders or _are_splits(tree.folders):
         raise DataError(
             f"data.test={folder} has no class folders with images. "
-            "Name a folder of the form <class>/<image>."
+            "Name a folder of the form <class>/<image>, or a table."
         )
     tree.add_classes(listing, "test")
     return listing
 
 
-def _tree(settings: DataSettings) -> _Tree:
-    root = settings.path
-    assert root is not None
-    require_folder(root, "data.path")
-    if settings.test == root:
+def _tree(settings: DataSettings, listing: Listing) -> Tree:
+    assert settings.path is not None
+    require_folder(settings.path, "data.path")
+    if settings.test == settings.path:
         raise DataError("data.test is data.path itself. Name other images, or drop data.test.")
-    tree = _Tree(root, list(images_under(root, without=settings.test)))
+    return Tree.of(settings.path, settings, listing)
+
+
+def _add_class_folders(tree: Tree, settings: DataSettings, listing: Listing) -> None:
+    _require_folders(tree)
+    splits = {name: _split_of(name) for name in tree.folders}
+    if all(splits.values()) and any(tree.inside(name).folders for name in splits):
+        for name, split in splits.items():
+            assert split is not None
+            _refuse_wrong_layout(tree.inside(name), settings)
+            tree.inside(name).add_classes(listing, split)
+        tree.add_the_rest(listing, "class")
+    else:
+        _refuse_wrong_layout(tree, settings)
+        tree.add_classes(listing)
+
+
+def _require_folders(tree: Tree) -> None:
     if tree.loose and not tree.folders:
         raise DataError(
-            f"{root} holds images but no class folders. Put each image in a folder named after "
-            "its class, or give the labels in a table with data=table data.labels=FILE."
+            f"{tree.root} holds images but no class folders. Put each image in a folder named "
+            "after its class, or give the labels in a table with data=table data.labels=FILE."
         )
     if not tree.folders:
         raise DataError(
-            f"{root} holds no class folder with a {', '.join(SUPPORTED_NAMES)} image. "
+            f"{tree.root} holds no class folder with a {', '.join(SUPPORTED_NAMES)} image. "
             "Name a folder that does."
         )
-    return tree
 
 
-def _refuse_wrong_layout(tree: _Tree, settings: DataSettings) -> None:
+def _has_class_folders(tree: Tree, settings: DataSettings) -> bool:
+    """Tell whether there are several folders, here or in a split, whose names could be labels."""
+    splits = [name for name in tree.folders if split_named_in(name)]
+    others = [name for name in tree.folders if name not in splits]
+    if tree.folders and _named_as_classes(tree, settings):
+        return True
+    if len(tree.folders) > 1 and not all(_PLAIN_NAME.fullmatch(name_key(name)) for name in others):
+        return True
+    return any(_has_class_folders(tree.inside(name), settings) for name in splits)
+
+
+def _refuse_wrong_layout(tree: Tree, settings: DataSettings) -> None:
     """Refuse to take a folder's splits or sites for its classes."""
     if _named_as_classes(tree, settings):
         return
@@ -224,7 +212,7 @@ def _split_of(folder: str) -> SplitName | None:
     return SPLIT_NAMES.get(_SPLIT_PADDING.sub("", name_key(folder)))
 
 
-def _shared_subfolders(tree: _Tree) -> list[str]:
+def _shared_subfolders(tree: Tree) -> list[str]:
     """Name what recurs inside the folders as classes do inside sites, if they hold little else."""
     children = [tree.inside(name) for name in tree.folders]
     if sum(not child.loose for child in children) <= len(children) / 2:
@@ -242,10 +230,6 @@ def _are_splits(folders: Sequence[str]) -> bool:
     return len({_split_of(name) for name in folders} - {None}) > 1
 
 
-def _named_as_classes(tree: _Tree, settings: DataSettings) -> bool:
+def _named_as_classes(tree: Tree, settings: DataSettings) -> bool:
     named = set(map(name_key, settings.classes or ()))
     return bool(named) and named.issuperset(map(name_key, tree.folders))
-
-
-def _is_unlabelled(path: str) -> bool:
-    return any(name_key(folder) in UNLABELLED_FOLDERS for folder in path.split("/")[:-1])

@@ -1,6 +1,8 @@
 """What a source says it holds, before any image is opened."""
 
-from dataclasses import dataclass, field
+import re
+from collections import Counter
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +16,6 @@ SPLIT_NAMES: dict[str, SplitName] = {
     "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
 }  # fmt: skip
-UNLABELLED_FOLDERS = ("_unlabelled", "_unlabeled")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +29,44 @@ class Entry:
     site: str = ""
     group: str = ""
     true_label: str = ""
+    votes: str = ""
 
 
 @dataclass
 class Listing:
-    """A source's images, the files that it passes over (`problems`), and notes for the plan."""
+    """A source's images, and what is to be said of them.
+
+    Attributes:
+        problems: The files that it passes over.
+        marks: How many images bore each mark that means no label.
+        several_labels: The labels that look like several in one cell.
+        tables: Those that were found in a folder, and give its labels.
+    """
 
     entries: list[Entry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    marks: Counter[str] = field(default_factory=Counter)
+    several_labels: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+
+    def extend(self, other: "Listing") -> None:
+        for each in fields(self):
+            setattr(self, each.name, getattr(self, each.name) + getattr(other, each.name))
+
+    def as_test_set(self, prefix: str = "") -> "Listing":
+        """Take the test split if there is one, and otherwise all. `prefix` starts each path."""
+        chosen = [entry for entry in self.entries if entry.split == "test"] or self.entries
+        entries = [replace(each, path=prefix + each.path, split="test") for each in chosen]
+        return replace(self, entries=entries, tables=[])
+
+
+def split_named_in(name: str) -> SplitName | None:
+    """Find the one split that a file or folder is named after, as trainLabels.csv is."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = {SPLIT_NAMES[word] for word in map(str.lower, words) if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def require_folder(path: Path, key: str) -> None:

@@ -1,7 +1,8 @@
 """List a source and read its files' headers: all that is known before decoding."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.subset import subset_rows
@@ -10,9 +11,10 @@ from fedltf_core.data.user_data.folders import list_test_folder
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry, Listing
 from fedltf_core.data.user_data.preprocessing import combined_stats, median_white_level
+from fedltf_core.data.user_data.table.reader import list_test_table
 from fedltf_core.errors import readable_paths
 from fedltf_core.images.preprocessing import ImageStats
-from fedltf_core.names import name_key
+from fedltf_core.names import format_names, name_key
 from fedltf_core.settings.schema import DataSettings
 
 
@@ -26,6 +28,9 @@ class Survey:
     tried: int
     problems: list[Problem]
     notes: list[str]
+    warnings: list[str]
+    several_labels: list[str]
+    tables: list[str]
 
     def stats(self) -> ImageStats:
         """Sum up the training images' size, colour and bit depth."""
@@ -45,11 +50,14 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
 
     With `site`, pass over the test images, and the rows that a table gives to other sites.
     """
-    listing = LAYOUTS[settings.type].list_images(settings) if settings.path else Listing()
+    layout = LAYOUTS[settings.type]
+    listing = layout.list_images(settings, cache.root) if settings.path else Listing()
+    if listing.tables:
+        listing.notes.insert(0, f"The labels are from {format_names(listing.tables)}.")
     if site:
         wanted = ("", name_key(site))
         listing.entries = [entry for entry in listing.entries if name_key(entry.site) in wanted]
-    train, test = _train_and_test(listing, settings)
+    train, test = _train_and_test(listing, settings, cache.root)
     if site and test:
         listing.problems.append(
             Problem(
@@ -62,7 +70,7 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     if test:
         test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]
     tried = len(train) + len(test) + sum(problem.unreadable for problem in listing.problems)
-    found = cache.inspect([entry.file for entry in (*train, *test)])
+    found = cache.inspect([entry.file for entry in (*train, *test)], settings.reader_version)
     inspected = {file: info for file, info in found.items() if isinstance(info, FileInfo)}
     listing.problems += [
         Problem(entry.path, f"unreadable: {found[entry.file]}", unreadable=True)
@@ -70,17 +78,67 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         if entry.file not in inspected
     ]
     train, test = ([e for e in part if e.file in inspected] for part in (train, test))
-    return Survey(train, test, inspected, tried, listing.problems, listing.notes)
+    if not any(entry.group for entry in train):
+        train = _grouped_by_patient(train, test, inspected, listing)
+    if several := [e.path for e in (*train, *test) if inspected[e.file].frames > 1]:
+        listing.notes.append(
+            f"Only the first frame is read of {len(several):,} files that have several, such as "
+            f"{several[0]}."
+        )
+    if marks := listing.marks:
+        listing.notes.append(
+            f"{format_names([repr(mark) for mark in sorted(marks)])} is taken to mean no label, "
+            f"{marks.total():,} times. To make it a class, name all the classes in data.classes."
+        )
+    used = {entry.label for entry in (*train, *test)}
+    joined = [label for label in listing.several_labels if label in used]
+    return Survey(
+        train,
+        test,
+        inspected,
+        tried,
+        listing.problems,
+        listing.notes,
+        listing.warnings,
+        joined,
+        listing.tables,
+    )
 
 
-def _train_and_test(listing: Listing, settings: DataSettings) -> tuple[list[Entry], list[Entry]]:
+def _grouped_by_patient(
+    train: list[Entry], test: list[Entry], inspected: dict[str, FileInfo], listing: Listing
+) -> list[Entry]:
+    """Make DICOM's PatientID the group. No message may quote it."""
+    counts = Counter(inspected[entry.file].group for entry in (*train, *test))
+    if not (patients := counts.keys() - {""}):
+        return train
+    if max(counts[each] for each in patients) > max(counts.total() / 2, 1):
+        listing.warnings.append(
+            "Most of the DICOM files have the same PatientID, so it is not taken as the group. A "
+            "patient's images can then be on both sides of a split. Give a table with a group."
+        )
+        return train
+    listing.notes.append(f"PatientID is the group. There are {len(patients):,} patients.")
+    tested = {inspected[entry.file].group for entry in test} - {""}
+    listing.problems += [
+        Problem(entry.path, "its patient has test images too; left out of training")
+        for entry in train
+        if inspected[entry.file].group in tested
+    ]
+    grouped = (replace(entry, group=inspected[entry.file].group) for entry in train)
+    return [entry for entry in grouped if entry.group not in tested]
+
+
+def _train_and_test(
+    listing: Listing, settings: DataSettings, cache: Path
+) -> tuple[list[Entry], list[Entry]]:
     """Take `data.test` as the test set, or else the test split, or else the val split."""
     splits = defaultdict(list)
     for entry in listing.entries:
         splits[entry.split].append(entry)
     if settings.test:
-        named = list_test_folder(settings.test, settings.path)
-        listing.problems += named.problems
+        named = (list_test_table if settings.test.is_file() else list_test_folder)(settings, cache)
+        listing.extend(named)
         test, source = named.entries, "data.test"
     else:
         source = "test" if splits["test"] else "val"

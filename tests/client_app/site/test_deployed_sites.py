@@ -264,6 +264,30 @@ def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(node
     assert summary_of(folder)["sites"][1]["estimated_noise_rate"] is None
 
 
+def test_a_site_reads_its_table_by_its_own_columns_and_marks(nodes, tmp_path):
+    rows = [
+        {"scan": row["path"], "finding": row["label"], "side": n % 2, "patient_id": f"P{n // 2}"}
+        for n, row in enumerate(rows_for(tmp_path / "images/north"))
+    ]
+    rows[0]["finding"], rows[1]["finding"], rows[2]["finding"] = "-1", "?", "bag|boot"
+    nodes.configs[10] |= {
+        "labels": str(write_table(tmp_path / "north.csv", rows)),
+        "data.columns.label": "finding",
+        "data.unlabelled": "?",
+    }
+    job = ("method=fedavg", "train.rounds=1")
+    with pytest.raises(fedltf.DataError, match=r"several labels in one cell: 'bag\|boot'"):
+        nodes.train(*job, "output_dir=refused")
+
+    summary = summary_of(nodes.train(*job, "data.unlabelled=-1,bag|boot"))
+
+    assert summary["classes"] == ["bag", "boot", "trouser"]
+    (results,) = (tmp_path / "north/runs").iterdir()
+    assert [row["given_label"] for row in read_csv(results / "suspects.csv")].count("") == 3
+    assert "Warning: The column 'patient_id'" in (results / "notes.txt").read_text()
+    assert "P1" not in (tmp_path / "north/sent.jsonl").read_text()
+
+
 def test_a_minimum_that_is_no_number_is_named(nodes):
     nodes.configs[10]["min-images"] = "five"
     with pytest.raises(fedltf.FedLTFError, match=r"north.*min-images=five"):

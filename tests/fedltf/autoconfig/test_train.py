@@ -102,12 +102,20 @@ def test_each_layout_is_recognised(tmp_path):
     assert "several label tables: held.csv" in refusal("train", sites)
 
 
+def test_a_table_whose_labels_are_a_guess_does_not_win_over_class_folders(images):
+    rows = [{"file": row["path"], "camera": n % 2} for n, row in enumerate(rows_for(images))]
+    write_table(images / "cameras.csv", rows)
+
+    assert chosen_for(images)["data"] == "folder"
+    assert chosen_for(images, "data.columns.label=camera")["data"] == "table"
+
+
 def test_a_path_that_cannot_be_used_is_refused_with_the_remedy(images, tmp_path):
     assert "does not exist" in refusal("train", tmp_path / "lost")
     assert "Name a folder of images" in refusal("train", images / "bag/scan0.png")
     assert "no class folders" in refusal("train", images / "bag")
-    (images / "bag/labels.csv").write_text("file,kind\nscan0.png,bag\n")
-    assert "Name the column of image files path" in refusal("train", images / "bag")
+    (images / "bag/labels.csv").write_text("file,kind,size\nscan0.png,bag,big\nscan1.png,hat,small")
+    assert "data.columns.label=kind" in refusal("train", images / "bag")
     assert "use `fedltf run`" in refusal("train", images, "data=cifar10")
     assert "Did you mean seed?" in refusal("train", images, "sed=1")
     assert not (tmp_path / "runs").exists()

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.names import merge_class_names, name_key
+from fedltf_core.names import class_key, merge_class_names
 from fedltf_core.settings.blocks import split_names
 from tests.support.runs import BIN, command, settings_for
 from tests.support.user_data import (
@@ -97,7 +97,7 @@ def test_the_class_list_ignores_order_padding_and_unicode_form(names, random):
     mixed = merge_class_names(dict.fromkeys(names, 1), others)
 
     assert mixed.names == plain.names
-    assert {name_key(name) for name in others} == mixed.numbers().keys()
+    assert {class_key(name) for name in others} == mixed.numbers().keys()
 
 
 @given(st.lists(st.from_regex(r"[a-zé=][a-z, ]*[a-z]", fullmatch=True), min_size=2, unique=True))
@@ -223,7 +223,7 @@ def test_a_run_skips_a_few_unreadable_files_and_stops_at_more(tmp_path):
         ("data=folder data.path=images noise=asymmetric", "no class map"),
         ("data=folder data.path=images data.test=images", "data.path itself"),
         ("data=folder data.path=images data.test=images/bag", "no class folders"),
-        ("data=folder data.path=images data.classes=a,A", "different names"),
+        ("data=folder data.path=images data.classes=a,a", "different names"),
         ("data=folder data.path=images data.channels=2", "1 or 3"),
         ("data=folder data.path=images partition.sites=5", "4 or fewer"),
         ("data=sites data.path=images partition=dirichlet", "not yet at sites"),

@@ -8,12 +8,14 @@ import zipfile
 
 import openpyxl
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from fedltf_core.data.user_data import table_file
-from fedltf_core.data.user_data.table import list_table
+from fedltf_core.data.user_data.table.reader import list_table
 from fedltf_core.errors import DataError
+from fedltf_core.names import class_key
+from fedltf_core.storage.spreadsheet import as_text
+from fedltf_core.tables import table
 from tests.support.runs import settings_for
 from tests.support.user_data import check, make_classes, problems, refusal, rows_for, write_table
 
@@ -95,7 +97,7 @@ def listed(root):
 
     def read(content):
         (root / "labels").write_bytes(content)
-        return list_table(settings)
+        return list_table(settings, root / ".cache")
 
     return read
 
@@ -128,7 +130,7 @@ def test_a_file_listed_twice_counts_once_and_loses_a_disputed_label(listed):
     ("content", "message"),
     [
         (b"", "It is empty"),
-        (b"file,class\n4.png,a\n", "'file', 'class'"),
+        (b"file,class\nfour,a\n", "'file' (four), 'class' (a)"),
         (b"path,label\n", "no rows"),
         (b"path,label,Label\n4.png,a,b\n", "two columns named label"),
         (b"path,label\n4.png,a\n5.png,cat, big\n", "line 3, has 3 cells"),
@@ -136,7 +138,7 @@ def test_a_file_listed_twice_counts_once_and_loses_a_disputed_label(listed):
         (b'path,label,note\n4.png,a,"5 inch\n5.png,b,\n', "line 2, has a line break"),
         (b'path,label,note\n4.png,a,"5 inch\n', "never closed"),
         (b'path,label,note\n4.png,a,"\n5.png,b,"\n', "line 2, has a line break"),
-        ("path,label\n4.png,é\n".encode() + "5.png,é".encode("cp1252"), "first line 3"),
+        (bytes(range(256)), "is not text, nor a table"),
         (b"path,label,split\n4.png,a,tset\n", "Did you mean test?"),
         (b"path,label,site\n4.png,a,north\n5.png,a,\n", "line 3, names no site"),
         (SAVED["gzip"][:-9], "is damaged"),
@@ -153,8 +155,8 @@ def test_an_ambiguous_table_is_refused_with_the_cause(listed, content, message):
 
 
 def test_a_table_beyond_the_limits_is_refused_however_it_is_packed(listed, monkeypatch):
-    monkeypatch.setattr(table_file, "MAX_TABLE_BYTES", 50_000)
-    monkeypatch.setattr(table_file, "MAX_TABLE_ROWS", 10)
+    monkeypatch.setattr(table, "MAX_TABLE_BYTES", 50_000)
+    monkeypatch.setattr(table, "MAX_TABLE_ROWS", 10)
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", bytes(60_000))
     for content in (
@@ -184,8 +186,24 @@ def test_a_damaged_table_is_read_or_refused_but_never_crashes(listed, form, posi
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_any_label_survives_any_separator_and_encoding(listed, label, delimiter, encoding):
-    (entry,) = listed(text([("4.png", label)], delimiter=delimiter).encode(encoding)).entries
+    assume(class_key(label))
+    (entry,) = listed(
+        text([("4.png", as_text(label))], delimiter=delimiter).encode(encoding)
+    ).entries
     assert entry.label == label
+
+
+def test_an_encoding_other_than_unicode_is_printed_and_can_be_named(listed, root):
+    assert listed(SAVED["utf-16"]).notes == []
+    assert listed(SAVED["cp1252"]).notes[0].startswith("labels is read as cp1252.")
+    (root / "labels").write_bytes(text([("4.png", "кошка")]).encode("cp1251"))
+    data = ("data=table", f"data.labels={root / 'labels'}")
+
+    listing = list_table(settings_for(*data, "data.encoding=cp1251").data, root / ".cache")
+
+    assert listing.entries[0].label == "кошка"
+    assert "not text in utf-8" in refusal("check", *data, "data.encoding=utf-8")
+    assert "a name that Python knows" in refusal("check", *data, "data.encoding=hex")
 
 
 def test_sites_splits_and_groups_come_from_their_columns(tmp_path):

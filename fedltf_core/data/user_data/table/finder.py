@@ -1,0 +1,157 @@
+"""Find the image file that a table's cell means."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache, cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from fedltf_core.data.user_data.listing import split_named_in
+from fedltf_core.data.user_data.masks import masks_among
+from fedltf_core.images.files import images_under
+from fedltf_core.images.formats import format_by_suffix
+from fedltf_core.names import format_names, name_key
+
+# A URL, or one of Label Studio's addresses. Only its last parts are used; nothing is fetched.
+_ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+://|/?data/(upload|local-files)/)", re.IGNORECASE)
+_LOCAL_FILE = re.compile(r"[?&]d=([^&#]*)")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(\.0+)?")
+
+Index = dict[str, list[str]]
+
+
+class FileFinder:
+    """Gives paths from the root, in POSIX form. It lists the whole folder once, if it has to."""
+
+    def __init__(self, root: Path, *, search: bool = True) -> None:
+        """Without `search`, a cell must spell out its file's path."""
+        self._root, self._search = root.as_posix(), search
+        self._names_in = cache(self._list)
+
+    def at_path(self, written: str, folder: str = "") -> str | None:
+        """Take a cell as a path from the root or from `folder`, perhaps typed on another system."""
+        found = self._at_path(written)
+        if found is None and folder and self._search:
+            return self._at_path(posixpath.join(folder, written.strip()))
+        return found
+
+    def by_name(self, written: str) -> list[str]:
+        """Return the images that an id, a bare name, an address or another machine's path fits."""
+        text = written.strip().replace("\\", "/")
+        if not (self._search and text) or self._lies_outside(text):
+            return []
+        if is_address := bool(_ADDRESS.match(text)):
+            local = _LOCAL_FILE.search(text)
+            text = unquote(local[1] if local else re.split("[?#]", text)[0])
+        parts = name_key(text).split("/")
+        by_ending, by_path = self._indexes
+        found = by_ending.get("/".join(part for part in parts if part not in ("", ".")))
+        for start in range(1, len(parts)):
+            found = found or by_path.get("/".join(parts[start:]))
+        if not found and is_address:
+            found = by_ending.get(parts[-1]) or self._uploads.get(_UPLOAD_PREFIX.sub("", parts[-1]))
+        if not found and (number := _WHOLE_NUMBER.fullmatch(text)):  # A spreadsheet drops zeros.
+            found = self._numbers.get(number[1])
+        return found or []
+
+    def why_not(self, written: str, fitting: list[str]) -> str:
+        """Say why a cell has no file, given the files that fit it."""
+        if not written:
+            return "the path is blank"
+        if fitting:
+            return f"several files fit: {format_names(sorted(fitting), 3)}"
+        if _ADDRESS.match(written):
+            return f"no such file in {self._root}, and an address is never fetched"
+        if self._from_root(written):
+            return f"no such file in {self._root}"
+        return f"the file is outside data.path, {self._root}"
+
+    def _at_path(self, written: str) -> str | None:
+        for spelling in dict.fromkeys((written, written.strip())):
+            path = self._from_root(spelling)
+            if path and os.path.isfile(posixpath.join(self._root, path)):
+                return path
+        found = ""
+        for part in (path or "..").split("/"):
+            matches = self._names_in(found).get(name_key(part), [])
+            if len(matches) != 1 and part not in matches:
+                return None
+            found = posixpath.join(found, part if part in matches else matches[0])
+        return found if os.path.isfile(posixpath.join(self._root, found)) else None
+
+    def _from_root(self, written: str) -> str | None:
+        path = posixpath.normpath(written.replace("\\", "/"))
+        if self._search and path.startswith("../"):  # It may lead back in.
+            path = posixpath.normpath(posixpath.join(self._root, path))
+        if os.path.isabs(path) and "\0" not in path:
+            if not path.startswith(f"{self._root}/"):  # The root has had its links resolved.
+                folder, name = posixpath.split(path)
+                path = (Path(os.path.realpath(folder)) / name).as_posix()
+            path = path.removeprefix(f"{self._root.rstrip('/')}/")
+        return None if os.path.isabs(path) or path.partition("/")[0] == ".." else path
+
+    def _lies_outside(self, text: str) -> bool:
+        """A file that is really elsewhere must not be taken for one of the same name in here."""
+        return not self._from_root(text) and os.path.isfile(posixpath.join(self._root, text))
+
+    def _list(self, folder: str) -> Index:
+        try:
+            names = os.listdir(posixpath.join(self._root, folder))
+        except OSError:
+            return {}
+        return _index((name_key(name), name) for name in names)
+
+    @cached_property
+    def _images(self) -> list[str]:
+        images = list(images_under(Path(self._root)))
+        masks = masks_among(images)
+        return [image for image in images if image not in masks]
+
+    @cached_property
+    def _indexes(self) -> tuple[Index, Index]:
+        """The images by the last parts of their paths and by whole path, with or without suffix."""
+        spellings = [(s, path) for path in self._images for s in {name_key(path), _stem(path)}]
+        endings = (
+            (spelling[cut.end() :], path)
+            for spelling, path in spellings
+            for cut in re.finditer("^|/", spelling)
+        )
+        return _index(endings), _index(spellings)
+
+    @cached_property
+    def _uploads(self) -> Index:
+        """The images by the names that Label Studio gives them when they are uploaded."""
+        names = ((name_key(posixpath.basename(path)), path) for path in self._images)
+        return _index((re.sub(r"[^-\w.]", "", n.replace(" ", "_")), path) for n, path in names)
+
+    @cached_property
+    def _numbers(self) -> Index:
+        stems = ((_WHOLE_NUMBER.fullmatch(posixpath.basename(_stem(p))), p) for p in self._images)
+        return _index((number[1], path) for number, path in stems if number)
+
+
+def narrow(fitting: list[str], *, folder: str, split: str, site: str) -> list[str]:
+    """Of several files, prefer those in the table's own folder, the row's split and its site."""
+    for suits in (
+        lambda path: path.startswith(f"{folder}/"),
+        lambda path: any(split_named_in(each) == split for each in path.split("/")[:-1]),
+        lambda path: name_key(site) in name_key(path).split("/")[:-1],
+    ):
+        if len(fitting) > 1:
+            fitting = list(filter(suits, fitting)) or fitting
+    return fitting
+
+
+def _stem(path: str) -> str:
+    return name_key(posixpath.splitext(path)[0] if format_by_suffix(path) else path)
+
+
+def _index(pairs: Iterable[tuple[str, str]]) -> Index:
+    index = defaultdict(list)
+    for key, value in pairs:
+        index[key].append(value)
+    return index

@@ -1,0 +1,43 @@
+"""Make one label of all that a table gives an image."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fedltf_core.data.dataset import Problem
+from fedltf_core.data.user_data.listing import Entry
+from fedltf_core.names import format_names
+
+
+@dataclass(frozen=True, slots=True)
+class Vote:
+    """One label for an image. `entry` has it, or none; `rater` is None if the table names none."""
+
+    line: int
+    entry: Entry
+    rater: str | None
+
+
+def merge_votes(
+    votes: Sequence[Vote], key: Callable[[str], str], problems: list[Problem], *, by_majority: bool
+) -> Entry:
+    """Take the commonest label, and none on a tie. Without `by_majority`, any dispute is a tie."""
+    entry = votes[0].entry
+    if len(votes) == 1:
+        return entry
+    given = [vote for vote in votes if vote.entry.label]
+    spelling = {key(vote.entry.label): vote.entry.label for vote in given}
+    # A rater whose row is repeated has still one vote.
+    cast = dict.fromkeys((vote.rater or vote.line, key(vote.entry.label)) for vote in given)
+    ranked = Counter(label for _, label in cast).most_common()
+    is_tie = len(ranked) > 1 and (ranked[0][1] == ranked[1][1] or not by_majority)
+    label = "" if is_tie or not ranked else spelling[ranked[0][0]]
+    if votes[0].rater is None:
+        lines = f"lines {format_names([str(vote.line) for vote in votes])} of the table"
+        names = " and ".join(map(repr, spelling.values()))
+        used = f"used as {label!r}" if label else "used without a label"
+        how = f"{lines} label it {names}; {used}" if ranked[1:] else f"it is on {lines}; used once"
+        problems.append(Problem(entry.path, f"duplicate: {how}"))
+    shown = by_majority and (votes[0].rater is not None or len(ranked) > 1)
+    tally = "; ".join(f"{spelling[each]}: {count}" for each, count in ranked) if shown else ""
+    return replace(entry, label=label, votes=tally)
