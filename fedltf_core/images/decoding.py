@@ -114,11 +114,7 @@ def _read(
             finally:
                 image.release()  # Before the next thread takes its place.
     except UnidentifiedImageError as error:
-        known = format_by_signature(file, reader_version)
-        name = (
-            known.name if known and not known.reader else unsupported_format(file, reader_version)
-        )
-        raise UnreadableImageError(file, f"{name} is not supported" if name else DAMAGED) from error
+        raise UnreadableImageError(file, _why_unidentified(file, reader_version)) from error
     except (OSError, ValueError) as error:
         problem = getattr(error, "strerror", None) or str(error).strip()
         raise UnreadableImageError(file, problem, isinstance(error, NeedsPackageError)) from error
@@ -126,6 +122,14 @@ def _read(
         raise
     except Exception as error:  # On a damaged file, codecs raise errors of every kind.
         raise UnreadableImageError(file, f"it is damaged: {str(error).strip()}") from error
+
+
+def _why_unidentified(file: FilePath, reader_version: int) -> str:
+    known = format_by_signature(file, reader_version)
+    if known and known.reader:
+        return f"it is damaged, or a kind of {known.name} that is not supported"
+    name = known.name if known else unsupported_format(file, reader_version)
+    return f"{name} is not supported" if name else DAMAGED
 
 
 def _opaque(image: Image.Image, mode: str) -> Image.Image:

@@ -1,5 +1,6 @@
 """The raster formats that Pillow opens."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,7 @@ _TURNS = {
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # It also warns of each fault in the EXIF data, without naming the file.
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 @contextmanager
@@ -126,7 +128,8 @@ def _deep_loader(
     if image.format == "PNG" and image.mode.startswith("I"):
         return lambda: np.asarray(image)
     deep_png = image.format == "PNG" and ";16" in str(image.tile[0].args)
-    if not (deep_png or (image.format == "JPEG2000" and _is_deep_jpeg_2000(stream))):
+    jpeg_2000 = image.format == "JPEG2000" and image.mode != "CMYK"
+    if not (deep_png or (jpeg_2000 and _is_deep_jpeg_2000(stream))):
         return None
     import imagecodecs
 

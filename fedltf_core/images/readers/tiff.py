@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedltf_core.images.formats import CAMERA_RAW, FilePath, format_by_suffix
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.images.readers import pillow
 from fedltf_core.images.readers.deep import DeepImage
-from fedltf_core.images.readers.opened import DAMAGED, OpenImage
+from fedltf_core.images.readers.opened import DAMAGED, MAX_PIXELS, TOO_LARGE, OpenImage
 
 if TYPE_CHECKING:
     from tifffile import TiffPage
@@ -75,6 +76,11 @@ def _deep(page: "TiffPage") -> OpenImage:
     if dtype is None or dtype.kind not in "uif" or dtype == np.uint64:
         kind = dtype or f"{page.bitspersample}-bit"
         raise ValueError(f"TIFF with {kind} values is not supported")
+    if len(page.dataoffsets) < prod(page.chunked):  # tifffile would fill the gaps with 0.
+        raise ValueError(DAMAGED)
+    # Tiles can be far larger than the image that they hold.
+    if max(prod(page.chunks), prod(page.shape)) > 4 * MAX_PIXELS:
+        raise ValueError(TOO_LARGE)
 
     def load() -> DeepImage:
         samples = page.asarray(maxworkers=1)
@@ -83,7 +89,7 @@ def _deep(page: "TiffPage") -> OpenImage:
         return replace(
             DeepImage.with_channels(samples[..., : colours + (alpha is not None)]),
             premultiplied=alpha == _PREMULTIPLIED,
-            negative=page.photometric == _WHITE_IS_ZERO,
+            negative=page.tags.valueof(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO,
             no_data=page.nodata if _GDAL_NO_DATA in page.tags else None,
         )
 
@@ -91,8 +97,6 @@ def _deep(page: "TiffPage") -> OpenImage:
         orientation = page.tags.valueof(ExifTags.Base.Orientation)
         return pillow.turned(load().render(preprocessing), orientation)
 
-    # Tiles can be far larger than the image that they hold.
-    tile_bytes = np.prod(page.chunks, dtype=float) * dtype.itemsize
-    size = page.imagewidth, page.imagelength
-    values = page.samplesperpixel * (dtype.itemsize + 4) + tile_bytes / max(1, size[0] * size[1])
-    return OpenImage(size, values + 8, render, lambda: load().stats())
+    # The values as stored and as decoded, their masks, and the 8-bit image.
+    per_pixel = page.samplesperpixel * (2 * dtype.itemsize + 3) + 8
+    return OpenImage((page.imagewidth, page.imagelength), per_pixel, render, lambda: load().stats())

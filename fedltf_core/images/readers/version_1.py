@@ -4,6 +4,7 @@ It must keep giving the same pixels, even for the files that it misreads.
 """
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,7 +20,7 @@ from fedltf_core.images.readers.opened import MAX_PIXELS, TOO_LARGE, OpenImage
 from fedltf_core.images.readers.pillow import draft
 
 _FORMAT_NAMES = tuple(each.name for each in FORMATS_1 if each.reader)
-_PHOTOMETRIC_TAG = 262
+_BITS_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG = 258, 262, 284
 _BYTES_PER_PIXEL, _BYTES_PER_DEEP_PIXEL = 12, 32
 
 
@@ -43,6 +44,12 @@ def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
         deep = _is_deep_colour(image) or image.mode[0] in "IF"
 
         def render(preprocessing: Preprocessing) -> Image.Image:
+            if kind := _misread_kind(image):
+                warnings.warn(
+                    f"This model began in a release of FedLTF that misreads {kind}, and it gets "
+                    "such files as it did in training. Train again to have them read correctly.",
+                    stacklevel=1,
+                )
             white = preprocessing.white_level
             if _is_deep_colour(image) and white is not None and white != FULL_16_BIT:
                 return _scaled_colour(file, image, white)
@@ -50,6 +57,20 @@ def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
 
         per_pixel = _BYTES_PER_DEEP_PIXEL if deep else _BYTES_PER_PIXEL
         yield OpenImage(image.size, per_pixel, render, lambda: _stats(image), release=image.close)
+
+
+def _misread_kind(image: ImageFile.ImageFile) -> str | None:
+    raw_mode, tags = (
+        _raw_mode(image.tile[0].args) if image.tile else "",
+        getattr(image, "tag_v2", {}),
+    )
+    if raw_mode == "LA;16B":
+        return "deep grey with alpha"
+    if tags.get(_PLANAR_TAG) == 2 and np.max(tags.get(_BITS_TAG, 1)) > 8:
+        return "deep planar TIFF"
+    if image.mode in ("I", "F") and "B" in raw_mode and image.info.get("compression") != "raw":
+        return "compressed big-endian TIFF"
+    return "many TIFF files of floats" if image.mode == "F" else None
 
 
 def _stats(image: ImageFile.ImageFile) -> ImageStats:
