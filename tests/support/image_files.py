@@ -6,6 +6,7 @@ from pydicom import Dataset, FileMetaDataset, uid
 
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
+from tests.support.user_data import KINDS, pictures
 
 
 def item(**elements):
@@ -39,3 +40,13 @@ def shown(source, side=8, channels=1, **options):
 
 def furthest(first, second):
     return np.abs(np.asarray(first, float) - second).max()
+
+
+def make_ct_classes(root, count=14, start=0, **elements):
+    """Write the pictures of `make_classes` from -600 to -345 HU, with a window that hides them."""
+    header = {"RescaleSlope": 1, "RescaleIntercept": -1000, "WindowCenter": 40, "WindowWidth": 400}
+    for kind in KINDS:
+        for number in range(start, start + count):
+            stored = pictures(kind)[number].astype(np.int16) + 400
+            save_dicom(root / kind / f"scan{number}", stored, **header, **elements)
+    return root

@@ -49,13 +49,17 @@ class DeepImage:
 
     def stats(self) -> ImageStats:
         side, grey = max(self.values.shape[:2]), self.values.ndim == 2
+        if self.values.dtype == np.uint8:
+            return ImageStats(side, not grey, 0)
         if self.values.dtype.kind == "u":
             return ImageStats(side, not grey, max(1, int(self.values.max())), None, grey)
         return ImageStats(side, not grey, 0, self._extremes(self._measured()), grey)
 
     def render(self, preprocessing: Preprocessing) -> Image.Image:
         measured = None if self.values.dtype.kind == "u" else self._measured()
-        if preprocessing.window and self.values.ndim == 2:
+        if self.values.dtype == np.uint8:  # In a layout that Pillow cannot read.
+            black, white = 0.0, 255.0
+        elif preprocessing.window and self.values.ndim == 2:
             black, white = window_ends(preprocessing.window)
         elif measured is None:
             black, white = 0, preprocessing.white_level or FULL_16_BIT

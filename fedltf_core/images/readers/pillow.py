@@ -31,6 +31,9 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# glibc keeps freed blocks of up to 32 MB for the thread that used them, so with Pillow's 16 MB each
+# thread would hold on to its largest image.
+Image.core.set_block_size(64 << 20)
 # MAX_PIXELS is the limit here, and Pillow starts to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # It also warns of each fault in the EXIF data, without naming the file.

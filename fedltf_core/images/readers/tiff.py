@@ -1,4 +1,4 @@
-"""TIFF. Pillow reads the files of up to 8 bits, and tifffile the deep ones."""
+"""TIFF. Pillow reads the usual files of up to 8 bits, and tifffile the rest."""
 
 import logging
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tifffile import TiffPage
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # Photometric interpretations.
+_GREY_OR_RGB = _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB
 _PREMULTIPLIED, _ALPHA = 1, 2  # Kinds of extra samples.
 _UNSIGNED = 1
 _GDAL_NO_DATA = 42113
@@ -43,12 +44,20 @@ def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
         def frames() -> int:
             return 1 + sum(not each.aspage().is_reduced for each in tiff.pages[1:])
 
-        shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == _UNSIGNED
-        if shallow or (page.photometric == _CMYK and page.axes == "YXS"):
+        if _suits_pillow(page):
             with pillow.open_image(file, side) as image:
                 yield replace(image, frames=frames)
         else:
             yield replace(_deep(page), frames=frames)
+
+
+def _suits_pillow(page: "TiffPage") -> bool:
+    if page.dtype == np.uint8 and page.bitspersample == 8 and page.photometric in _GREY_OR_RGB:
+        # Pillow loses the alpha of planar grey, and cannot open a big-endian BigTIFF.
+        big = page.parent.is_bigtiff and page.parent.byteorder == ">"
+        return not (big or (page.axes == "SYX" and page.samplesperpixel == 2))
+    shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == _UNSIGNED
+    return bool(shallow or (page.photometric == _CMYK and page.axes == "YXS"))
 
 
 def _require_a_picture(page: "TiffPage") -> None:
@@ -70,7 +79,7 @@ def _alpha_kind(page: "TiffPage") -> int | None:
 
 def _deep(page: "TiffPage") -> OpenImage:
     dtype = page.dtype
-    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+    if page.photometric not in _GREY_OR_RGB:
         name = getattr(page.photometric, "name", page.photometric)
         raise ValueError(f"TIFF of over 8 bits in the colour space {name} is not supported")
     if dtype is None or dtype.kind not in "uif" or dtype == np.uint64:

@@ -5,6 +5,7 @@ import shutil
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from flwr.app import Context, RecordDict
 
@@ -16,6 +17,7 @@ from server_app.launch import Launch, run_method
 from server_app.records.run_folder import RunFolder
 from server_app.transport import reply_poller
 from tests.support.backbones import transformers_model
+from tests.support.image_files import make_ct_classes, save_dicom, save_tiff
 from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weights_of
 from tests.support.user_data import (
     QUICK,
@@ -292,6 +294,29 @@ def test_a_minimum_that_is_no_number_is_named(nodes):
     nodes.configs[10]["min-images"] = "five"
     with pytest.raises(fedltf.FedLTFError, match=r"north.*min-images=five"):
         nodes.train()
+
+
+def test_sites_share_a_window_and_a_range_and_no_header_value_leaves(nodes, tmp_path, monkeypatch):
+    images, replies, honest = tmp_path / "images", [], nodes._reply_to
+    make_ct_classes(images / "north", 1, 30, PatientID="SECRET1", PatientName="SECRET^NAME")
+    cut = save_dicom(images / "north/bag/cut", pictures("bag")[40], PatientID="SECRET2")
+    cut.write_bytes(cut.read_bytes()[:-99])
+    for site, number, most in (("south", 41, 20.123), ("west", 42, 40.456)):
+        colour = np.dstack([pictures("bag")[number] / 255 * most] * 3)  # A window is for grey.
+        save_tiff(images / site / "bag/a.tif", colour, photometric="rgb")
+    monkeypatch.setattr(
+        nodes, "_reply_to", lambda sent: replies.append(honest(sent)) or replies[-1]
+    )
+    job = "method=fedavg", "data.window=-472,256", "data.channels=1"
+
+    folder, expected = nodes.train(*job), simulated(nodes, *job)
+
+    assert same_weights(weights_of(folder), weights_of(expected.folder))
+    assert RunFolder(folder).read_settings().data.float_range == (0, 41)
+    said = str([each.content.config_records for each in replies])
+    assert "float_range" in said
+    assert not any(value in said for value in ("SECRET", "20.1", "40.4"))
+    assert not any(b"SECRET" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
 
 
 def test_sites_resize_with_the_filter_of_the_pretrained_backbone(nodes, tmp_path):

@@ -91,6 +91,14 @@ def test_twelve_bits_with_alpha_keep_their_brightness(tmp_path, picture, opaque)
     assert np.array_equal(as_trained(tmp_path / "a.png")[0], expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"compression": "lzw"}, {"bigtiff": True}])
+def test_8_bit_planar_grey_keeps_its_alpha(tmp_path, options):
+    planes = np.stack([GREY, GREY.T])
+    layout = {"photometric": "minisblack", "planarconfig": "separate", "byteorder": ">"}
+    file = save_tiff(tmp_path / "a", planes, extrasamples=["unassalpha"], **layout, **options)
+    assert np.array_equal(as_trained(file)[0], shown(Image.fromarray(np.dstack(planes)), 20))
+
+
 def test_premultiplied_alpha_is_put_on_white(tmp_path):
     half = np.dstack([np.full((8, 8), 0.2, "f4"), np.full((8, 8), 0.6, "f4")])
     file = save_tiff(tmp_path / "a", half, photometric="minisblack", extrasamples=["assocalpha"])
@@ -138,6 +146,12 @@ def test_a_far_value_is_warned_of_and_a_named_range_mends_it(tmp_path):
     for named in ({"float_range": "0,20"}, {"white_level": 20}):
         found, warnings = as_trained(file, **named)
         assert (np.array_equal(found, GREY), warnings) == (True, [])
+
+
+def test_a_deep_tiff_is_turned_and_its_white_zero_is_white(tmp_path):
+    values = np.rot90(deepened(255 - GREY, "f4"))
+    file = save_tiff(tmp_path / "a", values, photometric="miniswhite", extratags=[(274, 3, 1, 6)])
+    assert np.array_equal(as_trained(file)[0], GREY)
 
 
 def test_a_window_applies_to_deep_grey_and_a_useless_one_is_warned_of(tmp_path):

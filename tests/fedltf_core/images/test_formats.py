@@ -111,7 +111,9 @@ def test_a_lab_tiff_can_become_grey(tmp_path):
 
 
 def test_a_kind_that_pillow_lacks_is_refused_by_its_formats_name(tmp_path):
-    (tmp_path / "a").write_bytes(imagecodecs.jpeg8_encode(noise((8, 8), dtype="u2"), bitspersample=12))
+    (tmp_path / "a").write_bytes(
+        imagecodecs.jpeg8_encode(noise((8, 8), dtype="u2"), bitspersample=12)
+    )
     with pytest.raises(UnreadableImageError, match="a kind of JPEG that is not supported"):
         describe(tmp_path / "a")
 
@@ -122,6 +124,11 @@ def test_a_tiff_that_lacks_strips_is_not_filled_with_black(tmp_path):
     file.write_bytes(file.read_bytes().replace(length + b"\x08", length + b"\x10"))
     with pytest.raises(UnreadableImageError, match="damaged"):
         shown(file)
+
+
+def test_a_big_endian_bigtiff_of_8_bits_is_read(tmp_path):
+    file = save_tiff(tmp_path / "a", np.asarray(PHOTO), bigtiff=True, byteorder=">")
+    assert (describe(file).stats.peak, difference(file, PHOTO)) == (0, 0)
 
 
 def test_a_camera_raw_file_is_not_taken_for_its_preview(tmp_path):

@@ -19,16 +19,16 @@ from tests.support.user_data import pictures, save
 RAMP = (np.arange(8 * 8 * 3).reshape(8, 8, 3) * 21).astype("u2")
 # The peak, and a hash of the pixels, as the first release gave them.
 FIRST_RELEASE = {
-    "DICOMDIR": 'DICOM',
-    "IM1": 'DICOM',
-    "a.avif": 'AVIF',
-    "a.dcm.bak": 'DICOM',
-    "alpha.png": (0, '073b3ae9'),
-    "colour.tif": (4095, 'adf47558'),
-    "double.tif": 'it',
-    "float.tif": (1, '5d89f056'),
-    "planar.tif": (0, 'a82d88cf'),
-    "signed.tif": (2969, '7f449e07'),
+    "DICOMDIR": "DICOM",
+    "IM1": "DICOM",
+    "a.avif": "AVIF",
+    "a.dcm.bak": "DICOM",
+    "alpha.png": (0, "073b3ae9"),
+    "colour.tif": (4095, "adf47558"),
+    "double.tif": "it",
+    "float.tif": (1, "5d89f056"),
+    "planar.tif": (0, "a82d88cf"),
+    "signed.tif": (2969, "7f449e07"),
 }
 OLD = Preprocessing(3, 8, white_level=4095, decoder_version=1)
 
@@ -63,7 +63,9 @@ def test_version_1_finds_refuses_and_misreads_what_the_first_release_did(tmp_pat
 
     inspected = cache.inspect(files, reader_version=1)
     with pytest.warns(UserWarning, match="misreads") as caught:
-        found = {name: outcome(file, inspected[file]) for name, file in zip(names, files, strict=True)}
+        found = {
+            name: outcome(file, inspected[file]) for name, file in zip(names, files, strict=True)
+        }
 
     assert found == FIRST_RELEASE
     assert len(caught) == 3  # The floats, the planes and the alpha.
