@@ -25,7 +25,8 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 def recognises(source: Source) -> bool:
-    return bool(_START.match(source.text))
+    is_named = {".json", ".jsonl"} & set(source.file.suffixes) and "{" in source.text
+    return bool(is_named or _START.match(source.text))
 
 
 def read(source: Source, hints: Hints) -> Table:
@@ -59,8 +60,8 @@ def _values(text: str) -> Iterator[Any]:
 
 def _records(file: Path, value: Any, hints: Hints) -> list[Any]:
     """Find the list of rows in a file's one value."""
-    if isinstance(value, list):
-        return value
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
     parts = list(value.values())
     if any(map(hints.names_image, map(str, list(value)[:100]))):  # {path: label}
         return [

@@ -79,14 +79,22 @@ def locate_header(top: Sequence[Sequence[str]], hints: Hints) -> tuple[int, bool
     if (first := column_name(top[start][0])) and _IMAGE_HEADING.fullmatch(first):
         return start, True
     column = next(at for at, cell in enumerate(top[start]) if hints.names_image(cell))
-    for at in reversed(range(start)):
-        cell = "".join(top[at][column : column + 1]).strip()
-        if _filled(top[at]) < 2 or not cell:
-            continue
-        if not re.search(r"\d", cell):
+    above = [at for at in range(start) if _filled(top[at]) > 1 and _filled(top[at][column:][:1])]
+    for at in reversed(above):
+        is_heading = not re.search(r"\d", top[at][column])
+        if is_heading and (at == above[0] or not _is_like_data(top[at], top[start:], column)):
             return at, True
         start = at  # A row whose file is missing.
     return start, False
+
+
+def _is_like_data(cells: Sequence[str], below: Sequence[Sequence[str]], image_column: int) -> bool:
+    """Say whether a row has a value that recurs below it, or nothing but units beside its image."""
+    others = [(at, cell) for at, cell in enumerate(cells) if at != image_column and cell.strip()]
+    if not any(re.search(r"\w", cell) for _, cell in others):
+        return True
+    is_headed = _IMAGE_HEADING.fullmatch(column_name(cells[image_column]))
+    return not is_headed and any(row[at : at + 1] == [cell] for at, cell in others for row in below)
 
 
 def from_rows(file: Path, header: Sequence[str] | None, rows: Iterable[Row]) -> Table:

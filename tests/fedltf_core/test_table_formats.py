@@ -156,6 +156,11 @@ def test_what_cannot_be_read_is_refused_by_name(read, content, message):
         read(content)
 
 
+def test_a_json_file_that_starts_with_a_comment_is_called_invalid(tmp_path):
+    with pytest.raises(DataError, match="not valid JSON"):
+        listing_of(tmp_path, '// exported\n[{"path": "1.png", "label": "a"}]', name="labels.json")
+
+
 def test_label_studio_gives_the_majority_without_cancelled_annotations(tmp_path):
     tasks = [task("1.png", "a", "b", "b"), task("2.png", "a", was_cancelled=True), task("3.png")]
     listing = listing_of(touch(tmp_path, "1.png", "2.png", "3.png"), json.dumps(tasks))

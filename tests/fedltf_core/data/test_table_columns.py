@@ -41,6 +41,7 @@ def one_hot(n, on="1", off="0"):
         table("Trees of 2020\nBy:,Ann\n\nphoto,species", lambda n, y: (n, y)),
         table("image,oak,elm,ash,fir", lambda n, y: (n, *one_hot(n, "1.0", "0.0"), 0)),
         table("image,oak,elm,ash", lambda n, y: (n, *one_hot(n, "x", ""))),
+        table("image,oak,elm,ash", lambda n, y: (n, *one_hot(n, "1.000e+00", "0.0E+00"))),
         table("image,choice", lambda n, y: (n, f"['{y}']")),
         table("", lambda n, y: (f"{n}.png", y)),
         table("", lambda n, y: (f"{n}.png {y}",)),
@@ -65,11 +66,31 @@ def test_classes_that_are_numbers_are_not_taken_for_the_ids_of_files(root):
         assert labels_of(listing_of(root, content)) == by_number
 
 
-def test_a_first_row_whose_file_is_missing_is_not_the_header(root):
-    listing = listing_of(root, csv_of("code,species", (99, "fir"), (1, "elm"), (2, "ash")))
+@pytest.mark.parametrize(
+    ("header", "row", "first", "last"),
+    [
+        ("code,species", lambda n, y: (n, y), "99,fir", ""),
+        ("code,species", lambda n, y: (n, y), "lost,elm", ""),
+        ("code,oak,elm,ash", lambda n, y: (n, *one_hot(n)), "lost,1,0,0", ""),
+        ("code,oak,elm,ash", lambda n, y: (n, *one_hot(n)), "-,-,-,-", "Total,8,8,8"),
+        ("path,label,site", lambda n, y: (n, y, "north"), "", "Total,24,"),
+    ],
+    ids=range(5),
+)
+def test_a_first_or_last_row_without_a_file_is_only_a_problem(root, header, row, first, last):
+    listing = listing_of(root, table(f"{header}\n{first}", row) + f"\n{last}")
 
-    assert [problem.path for problem in listing.problems] == ["99"]
-    assert "'species'" in listing.notes[0]
+    assert labels_of(listing) == EXPECTED
+    without_file = [each.split(",")[0] for each in (first, last) if each]
+    assert [problem.path for problem in listing.problems] == without_file
+
+
+@pytest.mark.parametrize("columns", [{}, {"label": "oak,elm,ash"}])
+def test_a_stray_cell_among_one_hot_columns_is_named(root, columns):
+    content = table("file,oak,elm,ash", lambda n, y: (n, *one_hot(n, "n/a" if n == 4 else "1")))
+
+    with pytest.raises(DataError, match="line 6, has 'n/a' in the column 'elm'"):
+        listing_of(root, content, columns=columns)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +200,7 @@ def test_a_rater_whose_row_is_repeated_has_one_vote(root):
     assert (entry.label, entry.votes) == ("", "oak: 1; elm: 1")
 
 
+@pytest.mark.slow
 def test_the_suspects_show_the_votes(tmp_path):
     rows = [
         {"path": row["path"], "rater1": row["label"], "rater2": row["label"], "rater3": "boot"}

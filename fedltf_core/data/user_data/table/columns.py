@@ -57,7 +57,7 @@ class ColumnChooser:
     def __init__(self, file: Path, table: Table, files_for: Callable[[str], Sequence[str]]) -> None:
         """`files_for` gives the image files that fit a cell."""
         self._file, self._table, self._files_for = file, table, files_for
-        self._names = list(map(column_name, table.header))
+        self._names, self._rows = list(map(column_name, table.header)), table.rows
         self._values = cache(self._read_values)
         self._taken: set[int] = set()
 
@@ -72,6 +72,7 @@ class ColumnChooser:
         self._taken.update(*found.values())
         (path,) = found.get("path") or [self._infer_path(root)]
         self._taken.add(path)
+        self._ignore_units_and_totals(path)
         if "annotator" not in found and len(self._free()) + ("label" in found) > 1:
             found["annotator"] = self._matching(_ANNOTATOR, self._free())[:1]
             self._taken.update(found["annotator"])
@@ -139,6 +140,12 @@ class ColumnChooser:
             raise self._several("path", "name the images", fitting)
         return fitting[0]
 
+    def _ignore_units_and_totals(self, path: int) -> None:
+        """Judge the columns without a first or last row that names no image."""
+        if self._table.header[path] not in self._table.images:
+            first, last = (not self._files_for(self._rows[end][1][path]) for end in (0, -1))
+            self._rows = self._rows[first : len(self._rows) - last] or self._rows
+
     def _infer_labels(self) -> tuple[list[int], LabelForm]:
         free = [
             at
@@ -149,6 +156,7 @@ class ColumnChooser:
         if len(raters := self._matching(_RATER, free)) > 1:
             return raters, "raters"
         plausible = [at for at in free if self._could_be_classes(at)]
+        self._refuse_stray_cell(plausible)
         binary = [at for at in plausible if self._is_binary(at) and self._values(at) - IS_SET]
         if len(binary) > 1 and not self._first_with_several(binary):
             others = [at for at in plausible if at not in binary and len(self._values(at)) > 1]
@@ -173,11 +181,33 @@ class ColumnChooser:
     def _form_of(self, labels: list[int]) -> LabelForm:
         if len(labels) == 1:
             return "one_column"
-        if self._matching(_RATER, labels) == labels or not all(map(self._is_binary, labels)):
+        if self._matching(_RATER, labels) == labels:
+            return "raters"
+        if not all(map(self._is_binary, labels)):
+            self._refuse_stray_cell(labels)
             return "raters"
         if self._first_with_several(labels):
             raise self._not_one_hot(labels)
         return "one_hot"
+
+    def _refuse_stray_cell(self, positions: list[int]) -> None:
+        """Refuse columns that would be one-hot but for a few cells."""
+        if not positions[1:] or self._first_with_several(positions):
+            return
+        stray = [
+            (line, at, cells[at])
+            for at in positions
+            if not self._is_binary(at) and self._values(at) & IS_SET
+            for line, cells in self._rows
+            if class_key(cells[at]) not in IS_SET | _IS_NOT_SET
+        ]
+        if 0 < len(stray) <= 1 + len(self._rows) // 20:
+            line, at, cell = min(stray)
+            raise DataError(
+                f"{self._file}, line {line}, has {cell!r} in the column {self._quoted([at])}. "
+                "With a column for each class, each cell must be 0 or 1. Correct it, or name one "
+                "column with data.columns.label."
+            )
 
     def _warnings(self, columns: Columns) -> Iterable[str]:
         for at in self._free():
@@ -196,7 +226,7 @@ class ColumnChooser:
 
     def _spans_groups(self, at: int, columns: Columns) -> bool:
         group = columns.optional.get("group", columns.path)
-        pairs = {(cells[at], cells[group]) for _, cells in self._table.rows if cells[at].strip()}
+        pairs = {(cells[at], cells[group]) for _, cells in self._rows if cells[at].strip()}
         return len(pairs) > len({value for value, _ in pairs})
 
     def _free(self) -> list[int]:
@@ -206,12 +236,12 @@ class ColumnChooser:
         return [at for at in positions if pattern.fullmatch(self._names[at])]
 
     def _read_values(self, at: int) -> set[str]:
-        return set(map(class_key, {cells[at] for _, cells in self._table.rows}))
+        return set(map(class_key, {cells[at] for _, cells in self._rows}))
 
     def _could_be_classes(self, at: int) -> bool:
         """Classes recur, and are neither measurements nor dates."""
         values = self._values(at) - {""}
-        filled = sum(bool(cells[at].strip()) for _, cells in self._table.rows)
+        filled = sum(bool(cells[at].strip()) for _, cells in self._rows)
         recur = 0 < len(values) <= max(filled / 2, _FEW_VALUES)
         measured = sum(bool(_FRACTION_OR_DATE.fullmatch(each)) for each in values)
         return recur and (len(values) <= _FEW_VALUES < filled / 2 or measured <= len(values) / 2)
@@ -230,12 +260,12 @@ class ColumnChooser:
         return self._values(at) <= IS_SET | _IS_NOT_SET
 
     def _pair_one_to_one(self, one: int, other: int) -> bool:
-        pairs = {(class_key(cells[one]), class_key(cells[other])) for _, cells in self._table.rows}
+        pairs = {(class_key(cells[one]), class_key(cells[other])) for _, cells in self._rows}
         return len(pairs) == len(self._values(one)) == len(self._values(other))
 
     def _first_with_several(self, positions: list[int]) -> tuple[int, list[int]] | None:
         """Return the first line on which several of those columns are set, and which they are."""
-        for line, cells in self._table.rows:
+        for line, cells in self._rows:
             if len(marked := [at for at in positions if class_key(cells[at]) in IS_SET]) > 1:
                 return line, marked
         return None
@@ -270,7 +300,7 @@ class ColumnChooser:
 
     def _described(self, positions: Iterable[int]) -> str:
         def samples(at: int) -> str:
-            cells = dict.fromkeys(cells[at].strip()[:30] for _, cells in self._table.rows[:1000])
+            cells = dict.fromkeys(cells[at].strip()[:30] for _, cells in self._rows[:1000])
             return ", ".join([cell for cell in cells if cell][:3])
 
         described = [f"{self._table.header[at][:40]!r} ({samples(at)})" for at in positions]

@@ -177,13 +177,13 @@ class TableReader:
         for row, place in zip(rows, self._locate(file, rows, near), strict=True):
             own_split, site = _split_of(file, row), clean_name(row.optional.get("site", ""))
             own_split = own_split or split or "train"
-            if has_sites and not site and own_split == "train" and not self._lenient:
-                raise DataError(
-                    f"{file}, line {row.line}, names no site. Fill the site in on every row."
-                )
             if isinstance(place, str):
                 problem = f"line {row.line} of the table: {place}"
                 listing.problems.append(Problem(row.written.strip(), problem, unreadable=True))
+            elif has_sites and not site and own_split == "train" and not self._lenient:
+                raise DataError(
+                    f"{file}, line {row.line}, names no site. Fill the site in on every row."
+                )
             elif not is_clutter(posixpath.basename(place[0])):
                 true_label = row.optional.get("true_label", "")
                 yield (
