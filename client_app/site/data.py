@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,8 @@ class SiteData:
     paths: list[str]
     labelled: int
     trainable: int
+    files: Sequence[str] = ()
+    digests: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -106,7 +109,15 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     else:
         pixels = folder.cached("data", public_images)["images"].numpy()
     labels = torch.tensor(manifest.labels)
-    return SiteData(pixels, labels, manifest.paths, manifest.labelled, manifest.trainable)
+    return SiteData(
+        pixels,
+        labels,
+        manifest.paths,
+        manifest.labelled,
+        manifest.trainable,
+        manifest.files,
+        manifest.digests,
+    )
 
 
 def _manifest(train: Split, share: Share) -> Manifest:

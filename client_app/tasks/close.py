@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from client_app.job import Job
 from client_app.site.probe_estimate import ProbeEstimate
@@ -21,6 +22,7 @@ from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import build_uninitialised
 from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 from fedltf_core.wire.options import CloseOptions, Comparison
 from fedltf_core.wire.protocol import Report
@@ -37,9 +39,10 @@ def close(job: Job) -> Report:
         network.backbone = job.frozen.encoder()
         network.head = job.models.head(network.features)
         save_model(job.folder.root / MODEL_FILE, network, spec)
-    scores = _label_scores(job)
+    scores, logits = _label_scores(job)
     suspects = suspects_of(scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes)
     write_suspects(job.folder.root / "suspects.csv", suspects, data.pixels, owner=job.order.site)
+    _write_predictions(job, scores, logits)
     _write_report(job, suspects, scores)
     may_tell = data.labelled >= job.min_images
     report = job.report(
@@ -49,6 +52,31 @@ def close(job: Job) -> Report:
     )
     job.folder.clear_working_files()
     return report
+
+
+def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
+    data, settings = job.data, job.order.settings
+    held_out = torch.arange(len(data)) >= data.trainable
+    # A spot check scores the model that is handed over, and not the probe or shifted copies.
+    logits = logits.float().clone()
+    logits[held_out] = shared_logits(job, held_out.nonzero()[:, 0]).float()
+    top = logits.nan_to_num().topk(2, dim=1)
+    own = job.node and settings.sites_bring_data and job.node.data_settings(settings.data)
+    Predictions(
+        classes=list(job.order.model.classes),
+        source=(own or settings.data).model_dump(mode="json"),
+        sites=[job.order.site] * len(data),
+        paths=data.paths,
+        files=list(data.files) or [""] * len(data),
+        digests=list(data.digests) or [""] * len(data),
+        given=data.labels.numpy(),
+        suggested=scores.suggested.numpy(),
+        predicted=top.indices[:, 0].numpy(),
+        runner_up=top.indices[:, 1].numpy(),
+        scores=scores.scores.float().numpy(),
+        gaps=(top.values[:, 0] - top.values[:, 1]).numpy(),
+        held_out=held_out.numpy(),
+    ).save(job.folder.root)
 
 
 def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) -> None:
@@ -74,14 +102,16 @@ def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) ->
     )
 
 
-def _label_scores(job: Job) -> LabelScores:
+def _label_scores(job: Job) -> tuple[LabelScores, Tensor]:
+    """Also return the logits that the scores rest on, shape (images, classes)."""
     data, estimate = job.data, ProbeEstimate.load(job.folder)
     trained_on = job.options(CloseOptions).trained_on
     if estimate and estimate.scores_labels:
         probe = NoiseModel(estimate.logits, estimate.transition_matrix)
-        return score_labels_by_probe(
+        scores = score_labels_by_probe(
             probe, data.labels, lambda: job.frozen.features().cpu(), trained_on=trained_on
         )
+        return scores, estimate.shared_logits
     if job.order.model.label_free_backbone:
         features = job.frozen.features()  # The probe has computed them already.
     else:
@@ -90,6 +120,7 @@ def _label_scores(job: Job) -> LabelScores:
         )
     with torch.no_grad():
         logits = job.models.head(features.shape[1])(features.to(job.hardware.device))
-    return score_labels(
+    scores = score_labels(
         features.cpu(), logits.cpu(), data.labels, trained_on=trained_on, seen=data.labelled
     )
+    return scores, logits.cpu()

@@ -1,0 +1,1 @@
+"""`fedltf review`: a page on which a person checks labels."""

@@ -1,0 +1,80 @@
+"""What a finished run made of each of a site's images. It stays at the site, for the review."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedltf_core.errors import DataError
+from fedltf_core.storage.files import read_tensors, write_tensors
+
+PREDICTIONS_FILE = "predictions.safetensors"
+
+_TEXTS = ("sites", "paths", "files", "digests")
+_ARRAYS = ("given", "suggested", "predicted", "runner_up", "scores", "gaps", "held_out")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Every array has shape (images,), and classes are numbers into `classes`.
+
+    Attributes:
+        source: The `data` settings by which the site read its images.
+        sites, paths: Each image's owner, and its path from the data's root.
+        files, digests: Each image's absolute file and its hash; "" in a public data set.
+        given: The label in the data, before any review; negative where there is none.
+        suggested: The likeliest class, given the image and its label.
+        predicted, runner_up: The top two classes, from the image alone. For a held-out image they
+            are the final model's.
+        scores: The probability that the label is wrong.
+        gaps: The logit of `predicted` less that of `runner_up`.
+    """
+
+    classes: list[str]
+    source: dict[str, Any]
+    sites: list[str]
+    paths: list[str]
+    files: list[str]
+    digests: list[str]
+    given: NDArray[np.int64]
+    suggested: NDArray[np.int64]
+    predicted: NDArray[np.int64]
+    runner_up: NDArray[np.int64]
+    scores: NDArray[np.float32]
+    gaps: NDArray[np.float32]
+    held_out: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def save(self, folder: Path) -> None:
+        # As bytes, since a header's size is limited. JSON escapes names that are not valid text.
+        texts = json.dumps({name: getattr(self, name) for name in ("classes", "source", *_TEXTS)})
+        tensors = {name: torch.tensor(getattr(self, name)) for name in _ARRAYS}
+        tensors["texts"] = torch.frombuffer(bytearray(texts.encode()), dtype=torch.uint8)
+        write_tensors(folder / PREDICTIONS_FILE, tensors)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Read one site's."""
+        tensors, _ = read_tensors(file := folder / PREDICTIONS_FILE)
+        try:
+            fields = json.loads(tensors["texts"].numpy().tobytes())
+            return cls(**(fields | {name: tensors[name].numpy().copy() for name in _ARRAYS}))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(f"{file} is damaged. Train again to write it anew.") from error
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Put the sites of one run end to end."""
+        columns: dict[str, Any] = {
+            **{name: list(chain(*(getattr(part, name) for part in parts))) for name in _TEXTS},
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS},
+        }
+        return replace(parts[0], **columns)
