@@ -143,6 +143,8 @@ def _record_plan(plan: Plan, recorder: RunRecorder) -> None:
     plan.inventory.write(folder.inventory)
     if plan.fingerprint:
         plan.fingerprint.write(folder.fingerprint)
+    if plan.settings.data.reviews and plan.reviews is not None:
+        folder.keep_reviews(plan.reviews)
     if plan.problems:
         folder.write_problems(plan.problems)
     emit(Event("note", plan_text(plan)))

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +22,14 @@ from fedltf_core.errors import ChangedDataError
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
 from fedltf_core.storage.files import JsonFile, write_text
+from fedltf_core.storage.reviews import Review, read_reviews, write_reviews
 from fedltf_core.wire.protocol import Order
+
+
+class ReviewedRow(NamedTuple):
+    row: int
+    label_before: int
+    spot_checked: bool
 
 
 class Manifest(JsonFile):
@@ -36,10 +45,11 @@ class Manifest(JsonFile):
     trainable: int
     files: list[str]
     digests: list[str]
+    reviewed: tuple[ReviewedRow, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
-        content = json.dumps([run_id, self.model_dump(exclude={"files"})])
+        content = json.dumps([run_id, self.model_dump(exclude={"files"}, exclude_defaults=True)])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
     def by_path(self) -> dict[str, str]:
@@ -59,9 +69,30 @@ class SiteData:
     trainable: int
     files: Sequence[str] = ()
     digests: Sequence[str] = ()
+    reviews: Sequence[ReviewedRow] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @cached_property
+    def reviewed(self) -> Tensor:
+        """Marks the labels that a person has confirmed or corrected, shape (images,)."""
+        return self._marked([each.row for each in self.reviews])
+
+    @cached_property
+    def spot_checked(self) -> Tensor:
+        """Marks the reviewed images that were drawn at random. All of them are held out."""
+        return self._marked([each.row for each in self.reviews if each.spot_checked])
+
+    @cached_property
+    def labels_before(self) -> Tensor:
+        """The labels before any review, shape (images,)."""
+        labels = self.labels.clone()
+        labels[self.reviewed] = labels.new_tensor([each.label_before for each in self.reviews])
+        return labels
+
+    def _marked(self, rows: list[int]) -> Tensor:
+        return torch.zeros(len(self), dtype=torch.bool).index_fill_(0, torch.tensor(rows).long(), 1)
 
     def held_out_rows(self) -> Tensor:
         """Return the rows that are held out and have a label."""
@@ -81,17 +112,36 @@ def write_manifest(
     order: Order, node: Node | None, folder: SiteFolder, notes: list[str]
 ) -> Manifest:
     """Read the site's data as it is now, and refuse it if the run began with other data."""
-    train, share, findings = share_of(order, node)
-    manifest = _manifest(train, share)
-    if order.data_digest not in (None, manifest.digest(order.run_id)):
+    for reviews in _reviews_it_may_have(order, node, folder):
+        train, share, findings = share_of(order, node, reviews)
+        manifest = _manifest(train, share)
+        if order.data_digest in (None, manifest.digest(order.run_id)):
+            break
+    else:
         before = Manifest.read(folder.manifest)
         changes = changes_between(before.by_path(), manifest.by_path()) if before else ""
         raise ChangedDataError(f"The data has changed since the run began. {changes}")
+    if reviews:
+        write_reviews(folder.applied_reviews, reviews)
     if findings.problems:
         write_text(folder.root / "problems.csv", problems_csv(findings.problems))
         notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
     manifest.write(folder.manifest)
     return manifest
+
+
+def _reviews_it_may_have(
+    order: Order, node: Node | None, folder: SiteFolder
+) -> Iterator[list[Review]]:
+    """Yield the reviews that a deployed site's run may have begun with, likeliest first."""
+    if not (node and node.reviews and order.settings.sites_bring_data):
+        yield []
+        return
+    if order.data_digest:
+        applied = folder.applied_reviews
+        yield read_reviews(applied) if applied.is_file() else []
+    # For a run that has begun, in case the work folder was emptied.
+    yield read_reviews(node.reviews) if node.reviews.is_file() else []
 
 
 def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
@@ -117,6 +167,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.trainable,
         manifest.files,
         manifest.digests,
+        manifest.reviewed,
     )
 
 
@@ -133,4 +184,9 @@ def _manifest(train: Split, share: Share) -> Manifest:
         trainable=int(trained.sum()),
         files=listed(train.files),
         digests=listed(train.digests),
+        reviewed=tuple(
+            ReviewedRow(row, int(share.labels_before[index]), bool(share.spot_checked[index]))
+            for row, index in enumerate(order.tolist())
+            if share.reviewed[index]
+        ),
     )

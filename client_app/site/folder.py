@@ -27,6 +27,7 @@ class SiteFolder:
         self.manifest = root / "state" / "manifest.json"
         # Not among the working files: a run that is stopped while it closes reports again.
         self.alone = root / "alone.safetensors"
+        self.applied_reviews = root / "applied-reviews.csv"
 
     def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
         """Return the tensors kept under a key that names all they derive from."""

@@ -22,6 +22,7 @@ class Node:
     labels: Path | None
     device: str | None
     min_images: int = 1
+    reviews: Path | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self | None:
@@ -40,6 +41,7 @@ class Node:
             path("labels"),
             str(device) if device else None,
             _min_images(config.get("min-images", 1)),
+            path("reviews"),
         )
 
     @property

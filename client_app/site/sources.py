@@ -1,6 +1,7 @@
 """Find a site's images: its share of a data set that all can read, or its own folder."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from client_app.site.node import Node
@@ -8,6 +9,7 @@ from fedltf_core.data.checks import too_many_unreadable
 from fedltf_core.data.dataset import Dataset, Findings, Split, texts
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
 from fedltf_core.data.public.locate import is_in_folder
+from fedltf_core.data.reviewed import ReviewedImages
 from fedltf_core.data.shares import Share, split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.assemble import read_user_data
@@ -15,6 +17,7 @@ from fedltf_core.data.user_data.preprocessing import median_white_level
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
 from fedltf_core.settings.schema import DataSettings
+from fedltf_core.storage.reviews import Review
 from fedltf_core.wire.protocol import DataSurvey, Order
 
 
@@ -32,22 +35,29 @@ def survey_of(node: Node) -> DataSurvey:
     )
 
 
-def share_of(order: Order, node: Node | None) -> tuple[Split, Share, Findings]:
-    """Return a split, the site's part of it, and what only the site knows to be wrong there."""
-    settings, findings = order.settings, Findings()
+def share_of(
+    order: Order, node: Node | None, site_reviews: Sequence[Review] = ()
+) -> tuple[Split, Share, Findings]:
+    """Return a split, the site's part of it, and what only the site knows to be wrong there.
+
+    `site_reviews` are those of a deployed site's own images. A simulation's are in its settings.
+    """
+    settings, findings, reviews = order.settings, Findings(), None
     if node and settings.sites_bring_data:
         dataset = read_user_data(node.data_settings(settings.data), node.cache, site=node.name)
         findings = dataset.findings
         _require_usable(findings, len(dataset.train))
         train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
         dataset = replace(dataset, train=train)
+        reviews = ReviewedImages.of(dataset, site_reviews)
+        findings = replace(findings, problems=(*findings.problems, *reviews.problems()))
     elif node:
         dataset = _public_data(settings.data, node)
     else:
         dataset = load_dataset(settings.data)
     return (
         dataset.train,
-        split_among_sites(dataset, settings, only=order.site)[order.site],
+        split_among_sites(dataset, settings, only=order.site, reviews=reviews)[order.site],
         findings,
     )
 

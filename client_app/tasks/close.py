@@ -69,7 +69,7 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
         paths=data.paths,
         files=list(data.files) or [""] * len(data),
         digests=list(data.digests) or [""] * len(data),
-        given=data.labels.numpy(),
+        given=data.labels_before.numpy(),
         suggested=scores.suggested.numpy(),
         predicted=top.indices[:, 0].numpy(),
         runner_up=top.indices[:, 1].numpy(),

@@ -2,5 +2,6 @@
 type: cifar10
 path: null
 image_size: null
+reviews: null
 train_images: null
 test_images: null

@@ -9,5 +9,6 @@ data:
   labels: null
   label_set: noisy
   image_size: null
+  reviews: null
   train_images: null
   test_images: null

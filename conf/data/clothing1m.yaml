@@ -10,5 +10,6 @@ data:
   fit: crop
   image_size: 256
   channels: 3
+  reviews: null
   train_images: null
   test_images: null

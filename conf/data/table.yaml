@@ -15,5 +15,6 @@ data:
   classes: null
   holdout: 0.1
   near_duplicates: true
+  reviews: null
   train_images: null
   test_images: null

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,8 @@ def plan_run(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
         return run, None
     truth = dataset.train.true_labels
     data = [plan.inventory.images, hashed(None if truth is None else truth.tolist())]
+    if plan.reviews:
+        data.append(hashed([astuple(review) for review in plan.reviews]))
     weights = digest(pack(plan.network)) if plan.model.pretrained else ""
     stamp = hashed(
         [cell.identity, data, dataset.train.labels.tolist(), weights, run_fingerprint()]

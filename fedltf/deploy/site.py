@@ -11,6 +11,7 @@ from fedltf.deploy.layout import SiteFile, read_toml
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
 from fedltf.processes import free_port, start, stop_processes_of
 from fedltf_core.errors import DataError
+from fedltf_core.storage.reviews import REVIEWS_FILE
 
 _RETRY_SECONDS = 5
 # Lines of Flower's log after which the SuperNode has to start again, and what each means.
@@ -96,6 +97,7 @@ def _node_config(
     return {
         "site": settings.site,
         **given,
+        "reviews": str(folder / REVIEWS_FILE),
         "min-images": str(settings.min_images),
         **({"device": settings.device} if settings.device else {}),
     }

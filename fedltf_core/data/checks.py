@@ -1,16 +1,18 @@
 """The checks on partitioned data that `fedltf check` prints and every run makes first."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem
 from fedltf_core.data.partition import MIN_IMAGES_PER_SITE
+from fedltf_core.data.reviewed import ReviewedImages, reviews_for
 from fedltf_core.data.shares import Share, group_numbers, split_among_sites
 from fedltf_core.errors import IdleOverrideError
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.reviews import Review
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 MAX_UNREADABLE = 0.05
@@ -25,17 +27,22 @@ class DataCheck:
     problems: list[Problem]
     warnings: list[str]
     refusal: str | None
+    notes: list[str]
+    reviews: list[Review] = field(default_factory=list)
 
 
 def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
     """Partition the data among the sites, and collect its problems and warnings."""
     problems, warnings = list(dataset.findings.problems), list(dataset.findings.warnings)
+    notes = list(dataset.findings.notes)
     refusal = too_many_unreadable(dataset.findings) or _nothing_to_learn(dataset)
     if not len(dataset.train) or len(dataset.classes) < 2:
-        return DataCheck(settings, {}, problems, warnings, refusal)
+        return DataCheck(settings, {}, problems, warnings, refusal, notes)
     _refuse_idle_overrides(dataset, settings)
     settings = _with_sites_that_fit(dataset, settings)
-    shares = split_among_sites(dataset, settings)
+    reviewed = ReviewedImages.of(dataset, reviews := reviews_for(settings))
+    notes, warnings = notes + reviewed.notes(), warnings + reviewed.warnings()
+    shares = split_among_sites(dataset, settings, reviews=reviewed)
     if dataset.train.files is not None:
         counts = {name: per_class(s.given_labels, dataset.classes) for name, s in shares.items()}
         tested = per_class(dataset.test.labels, dataset.classes)
@@ -50,7 +57,7 @@ def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
             for name, share in shares.items()
             if len(share.rows) < MIN_IMAGES_PER_SITE
         ]
-    return DataCheck(settings, shares, problems, warnings, refusal)
+    return DataCheck(settings, shares, problems, warnings, refusal, notes, reviews)
 
 
 def per_class(labels: Labels, classes: Sequence[str]) -> dict[str, int]:

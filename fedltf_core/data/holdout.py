@@ -39,6 +39,15 @@ def held_out(
     return held
 
 
+def with_their_units(split: Split, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Also mark the copies, near-duplicates and groups of the marked images."""
+    if split.digests is None or not marked.any():
+        return marked
+    units = _units(split)
+    wanted = set(units[marked])
+    return np.array([unit in wanted for unit in units])
+
+
 def _units(split: Split) -> Texts:
     """Name what each image must stay with, in a way that does not depend on other sites."""
     assert split.digests is not None

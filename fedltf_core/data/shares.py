@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from fedltf_core.data import noise
 from fedltf_core.data.class_map import read_class_map
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split
-from fedltf_core.data.holdout import held_out
+from fedltf_core.data.holdout import held_out, with_their_units
 from fedltf_core.data.noise import LabelSpace
 from fedltf_core.data.partition import partition, partition_groups
 from fedltf_core.data.public.classes import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
-from fedltf_core.errors import SettingsError
+from fedltf_core.data.reviewed import ReviewedImages, reviews_for
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.pixels import Pixels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
@@ -26,15 +27,21 @@ class Share:
 
     Attributes:
         rows: Its images' rows in the split.
-        given_labels: What it trains on, after any synthetic noise.
+        given_labels: What it trains on, after any synthetic noise and any review.
         true_labels: For scoring only; NO_LABEL where they are unknown.
         held_out: The images that it scores instead of training on.
+        labels_before: The labels before any review.
+        reviewed: The images whose label a person has confirmed or corrected.
+        spot_checked: Those of them that were drawn at random. They are held out.
     """
 
     rows: Rows
     given_labels: Labels
     true_labels: Labels
     held_out: NDArray[np.bool_]
+    labels_before: Labels
+    reviewed: NDArray[np.bool_]
+    spot_checked: NDArray[np.bool_]
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -60,12 +67,19 @@ class _SiteLabels:
 
 
 def split_among_sites(
-    dataset: Dataset, settings: Settings, only: str | None = None
+    dataset: Dataset,
+    settings: Settings,
+    only: str | None = None,
+    reviews: ReviewedImages | None = None,
 ) -> dict[str, Share]:
-    """Partition, choose the holdout and add label noise.
+    """Partition, choose the holdout, add label noise, and apply the reviews.
+
+    The reviews come last, so that they move no image to another site or out of the holdout. They
+    are the run's own unless others are given.
 
     Returns shares by site name: all of them, or that of the site `only`.
     """
+    reviews = reviews or ReviewedImages.of(dataset, reviews_for(settings))
     train, space = dataset.train, label_space(dataset.classes, settings)
     truth = train.true_labels
     if truth is None:  # Noise that we add is measured against the labels as they were.
@@ -77,6 +91,7 @@ def split_among_sites(
         held = np.zeros(len(train), bool)
     else:
         held = held_out(train, parts, settings.data.holdout, settings.seed)
+    held |= with_their_units(train, reviews.spot_checked)
     positions = {name: n for n, name in enumerate(settings.partition.names or parts)}
     shares = {}
     for name, rows in parts.items():
@@ -88,7 +103,21 @@ def split_among_sites(
         generator = numpy_generator(settings.seed, "noise", name)
         site = _SiteLabels(given[known], images, positions[name], len(positions), space, generator)
         given[known] = NOISE_MODELS[settings.noise.type](site, settings)
-        shares[name] = Share(rows, given, truth[rows], held[rows])
+        if len(rows) and reviews.excluded[rows].all():
+            error = DataError(f"The reviews exclude every image of {name}. Remove the site.")
+            error.without_names = "its reviews exclude all its images"
+            raise error
+        kept, given = rows[~reviews.excluded[rows]], given[~reviews.excluded[rows]]
+        reviewed = reviews.labels[kept] != NO_LABEL
+        shares[name] = Share(
+            kept,
+            np.where(reviewed, reviews.labels[kept], given),
+            truth[kept],
+            held[kept],
+            labels_before=given,
+            reviewed=reviewed,
+            spot_checked=reviews.spot_checked[kept],
+        )
     return shares
 
 

@@ -11,7 +11,10 @@ from pathlib import Path
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import GROUPS
 
-PATH_KEYS = ("output_dir", "data.path", "data.labels", "data.test", "config_dir", "pretrain.from")
+PATH_KEYS = (
+    *("output_dir", "config_dir", "pretrain.from"),
+    *(f"data.{key}" for key in ("path", "labels", "test", "reviews")),
+)
 RESUME_KEYS = (
     *("runtime", "device", "precision"),
     *(

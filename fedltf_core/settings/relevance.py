@@ -42,6 +42,11 @@ def _refuse_data_conflicts(settings: Settings) -> None:
             f"{data.type} has no data.label_set={data.label_set}. "
             + suggestion(data.label_set or "", LABEL_SETS[data.type])
         )
+    if settings.runtime == "deploy" and data.reviews:
+        raise SettingsError(
+            "Reviews never leave a deployed site: each applies the reviews.csv beside its "
+            "site.toml. Drop data.reviews."
+        )
     if not data.is_user_data:
         return
     if settings.runtime == "deploy" and (data.type != "sites" or data.path):

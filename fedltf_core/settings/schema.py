@@ -40,6 +40,7 @@ class DataSettings(Choice):
     labels: Path | None = None
     test: Path | None = None
     label_set: str | None = None
+    reviews: Path | None = None
     classes: Names = None
     image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None

@@ -6,6 +6,7 @@ from fedltf_core.data.dataset import Problem, Split
 from fedltf_core.hardware import Hardware
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.reviews import Review
 from server_app.planning.reuse import ReusedStage1, Stage1Fingerprint
 from server_app.records.inventory import Inventory
 from server_app.records.summary import SiteSummary
@@ -24,6 +25,7 @@ class Plan:
         loss_samples: Samples of rightly and wrongly labelled training images, for the loss curves.
         fingerprint: All that stage 1's weights depend on, if the run has a stage 1.
         reused: Stage 1 of another run, if `pretrain.from` names one.
+        reviews: Those of `data.reviews`, as they were when the plan was made. None on a resume.
     """
 
     settings: Settings
@@ -37,6 +39,7 @@ class Plan:
     loss_samples: dict[str, Split] = field(default_factory=dict)
     fingerprint: Stage1Fingerprint | None = None
     reused: ReusedStage1 | None = None
+    reviews: list[Review] | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

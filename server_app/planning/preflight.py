@@ -66,7 +66,7 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
             f"The data has problems: {problems_text(review.problems)}. "
             "The run folder's problems.csv lists them all."
         )
-    notes = [*dataset.findings.notes, *plan.notes]
+    notes = [*review.notes, *plan.notes]
     fingerprint = Stage1Fingerprint.of(
         plan.settings, plan.model, plan.network, dataset.train, review.shares
     )
@@ -81,6 +81,7 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
         fingerprint=fingerprint,
         reused=reused,
         problems=review.problems,
+        reviews=review.reviews,
         notes=notes,
         warnings=warnings,
     )

@@ -13,11 +13,13 @@ import yaml
 
 from fedltf_core.data.checks import problems_csv
 from fedltf_core.data.dataset import Problem
+from fedltf_core.data.reviewed import APPLIED_REVIEWS
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, write_json, write_text
 from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from fedltf_core.storage.reviews import REVIEWS_FILE, Review, write_reviews
 from server_app.records.checkpoints import Checkpoints
 from server_app.records.run_lock import holder_of, holding, refuse_held_folder
 from server_app.records.summary import Summary
@@ -90,6 +92,12 @@ class RunFolder:
 
     def write_problems(self, problems: Sequence[Problem]) -> None:
         write_text(self.path / "problems.csv", problems_csv(problems))
+
+    def keep_reviews(self, reviews: Sequence[Review]) -> None:
+        """Fix the reviews for this run, and start the file that its own review will add to."""
+        write_reviews(self.path / APPLIED_REVIEWS, reviews)
+        if not (self.path / REVIEWS_FILE).exists():
+            write_reviews(self.path / REVIEWS_FILE, reviews)
 
     def add_round(self, metrics: Mapping[str, Any]) -> None:
         """Append a line to metrics.jsonl."""

@@ -107,7 +107,7 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
     job.append(EIGHT_PX)
     honest = train(*job)
 
-    def with_other_truth(dataset, settings, only=None):
+    def with_other_truth(dataset, settings, only=None, reviews=None):
         return {
             name: dataclasses.replace(share, true_labels=(share.true_labels + 1) % 10)
             for name, share in split_among_sites(load_dataset(settings.data), settings).items()

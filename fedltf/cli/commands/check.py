@@ -55,7 +55,7 @@ def _check_data(overrides: Sequence[str], *, as_json: bool) -> None:
         },
         "preprocessing": dataset.preprocessing.as_dict(),
         "problems": [{"path": each.path, "problem": each.problem} for each in checked.problems],
-        "notes": list(dataset.findings.notes),
+        "notes": checked.notes,
         "warnings": checked.warnings,
     }
     print(json.dumps(findings, indent=2) if as_json else printable(_as_text(findings)))

@@ -1,0 +1,115 @@
+"""Work out what a file of reviews says of a data set's training images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem
+from fedltf_core.errors import DataError
+from fedltf_core.names import format_names, name_key
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.reviews import REVIEWS_FILE, Matches, Review, match_reviews, read_reviews
+
+# In a run's folder: the reviews that it began with. The file that it was given may grow.
+APPLIED_REVIEWS = Path("checkpoints", REVIEWS_FILE)
+
+
+def reviews_for(settings: Settings) -> list[Review]:
+    """Return the reviews that a run began with or, until it has begun, those of `data.reviews`."""
+    if (file := settings.data.reviews) is None:
+        return []
+    if (applied := settings.output_dir / APPLIED_REVIEWS).is_file():
+        return read_reviews(applied)
+    if not file.is_file():
+        raise DataError(
+            f"data.reviews={file} is not a file. Name a run's {REVIEWS_FILE}, or a table with the "
+            "columns path and label."
+        )
+    return read_reviews(file)
+
+
+@dataclass(frozen=True)
+class ReviewedImages:
+    """What the reviews decide for each training image. Every array has shape (images,).
+
+    Attributes:
+        labels: The reviewed label; NO_LABEL where there is none.
+    """
+
+    labels: Labels
+    excluded: NDArray[np.bool_]
+    spot_checked: NDArray[np.bool_]
+    matches: Matches
+
+    @classmethod
+    def of(cls, dataset: Dataset, reviews: Sequence[Review]) -> Self:
+        """Raise DataError if a review gives an image a label that is none of the classes."""
+        train = dataset.train
+        paths, digests = (
+            list(each) if reviews and each is not None else []
+            for each in (train.paths, train.digests)
+        )
+        matches = match_reviews(reviews, paths, digests)
+        numbers = {name_key(name): number for number, name in enumerate(dataset.classes)}
+        labels, unknown = np.full(len(train), NO_LABEL), set()
+        excluded, spot_checked = np.zeros((2, len(train)), bool)
+        for row, review in matches.by_row.items():
+            if review.excluded:
+                excluded[row] = True
+            elif (number := numbers.get(name_key(review.label))) is None:
+                unknown.add(review.label)
+            else:
+                labels[row], spot_checked[row] = number, review.kind == "spot_check"
+        if unknown:
+            error = DataError(
+                f"The reviews have labels that are no class: {format_names(sorted(unknown))}. The "
+                f"classes are {format_names(dataset.classes, 20)}. Correct those rows or, for a "
+                "new class, list all the classes in data.classes."
+            )
+            error.without_names = "its reviews have labels that are no class of this run"
+            raise error
+        return cls(labels, excluded, spot_checked, matches)
+
+    def notes(self) -> list[str]:
+        """Say how many reviews apply."""
+        if not self.matches.by_row:
+            return []
+        return [
+            f"Reviews give {(self.labels != NO_LABEL).sum():,} images a trusted label, "
+            f"{self.spot_checked.sum():,} of them in a spot check, and exclude "
+            f"{self.excluded.sum():,}."
+        ]
+
+    def problems(self) -> list[Problem]:
+        """List what `warnings` sums up, for a deployed site's problems.csv."""
+        return [
+            *(
+                Problem(r.path, "its review names no training image")
+                for r in self.matches.unmatched
+            ),
+            *(Problem(r.path, "changed since its review") for r in self.matches.changed),
+        ]
+
+    def warnings(self) -> list[str]:
+        """Name the reviews that were left out, or that may no longer be right."""
+        lost, changed = (
+            [review.path for review in reviews]
+            for reviews in (self.matches.unmatched, self.matches.changed)
+        )
+        warnings = []
+        if lost:
+            warnings.append(
+                f"{len(lost):,} reviews name no training image, and are left out: "
+                f"{format_names(lost, 5)}. Write each path as suspects.csv does. Reviews never "
+                "change a test set."
+            )
+        if changed:
+            warnings.append(
+                f"{len(changed):,} files have changed since their review, which still applies: "
+                f"{format_names(changed, 5)}. Review them again if they show something else."
+            )
+        return warnings
