@@ -68,6 +68,7 @@ class Assessment:
             summary.regression = regression
             recorder.warn(regression_warning(regression, settings))
         counts = self.sites.evaluator.score_result(federation.network) or self._held_out
+        self.sites.spot_check()
         self.sites.note_federated()
         for warning in class_warnings(summary, counts) if counts else ():
             recorder.warn(warning)

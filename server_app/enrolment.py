@@ -22,7 +22,7 @@ def prepare_sites(plan: Plan, queries: Queries) -> dict[str, Report]:
         "prepare",
         "preparing its data",
         plan.settings.federation.prepare_timeout,
-        {"sizes": (3,), "per_class": (len(plan.model.classes),), "min_images": ()},
+        {"sizes": (3,), "per_class": (len(plan.model.classes),), "reviews": (2,), "min_images": ()},
         options=lambda _: PrepareOptions(server_device=plan.hardware.device.type),
     )
     answers = queries.ask(query, queries.federation.sites)
@@ -45,6 +45,7 @@ def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> l
             by_site, per_class(plan.test.labels, classes), real_sites=True
         ):
             recorder.warn(warning)
+    _take_reported_reviews(reports, recorder)
     Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
     sites = [
         Site(
@@ -63,6 +64,17 @@ def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> l
             "federation.min_images, or than the site's own min-images."
         )
     return sites
+
+
+def _take_reported_reviews(reports: Mapping[str, Report], recorder: RunRecorder) -> None:
+    for site in recorder.summary.sites:
+        reviewed, checked = reports[site.name].statistics["reviews"].astype(int).tolist()
+        if not (0 <= checked <= reviewed <= site.images and checked <= site.held_out):
+            raise RunError(
+                f"{site.name} reports {reviewed} reviewed labels and {checked} spot checks, which "
+                "cannot be. Check its installation."
+            )
+        site.reviewed, site.spot_checked = reviewed, checked
 
 
 def _take_reported_sizes(reports: Mapping[str, Report], recorder: RunRecorder) -> None:

@@ -112,7 +112,7 @@ class Job:
             on_device = True  # It trains on features, which are there already.
         return train_locally(
             module,
-            batch_loss,
+            self.train_set.weighted(batch_loss) if self.order.labelled_only else batch_loss,
             images=len(self.train_set),
             settings=settings,
             round_number=self.order.place_in_schedule or self.order.round,

@@ -1,6 +1,7 @@
 """The rows that one task trains on, served on the device."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from client_app.site.data import SiteData
 from fedltf_core.hardware import Hardware
+from fedltf_core.label_noise.reviewed_labels import review_weights
 from fedltf_core.training.memory import total_memory
 
 _MOST_RESIDENT_BYTES = 2**31  # They pass through the host's memory in one piece.
@@ -36,6 +38,23 @@ class TrainingSet:
     def all_labels(self) -> Tensor:
         """Return a copy of the given labels, shape (size,)."""
         return self.labels(torch.arange(self._size))
+
+    @cached_property
+    def reviewed(self) -> Tensor:
+        """Marks the labels that no method may drop or replace, shape (size,)."""
+        return self._hardware.move(self._data.reviewed[: self._size])
+
+    def keep_reviewed(self, labels: Tensor) -> Tensor:
+        """Undo a method's changes to reviewed labels. Takes and returns shape (size,)."""
+        return torch.where(self.reviewed, self.all_labels(), labels)
+
+    def weighted(self, batch_loss: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Make reviewed labels count for more. The mean weight stays 1, as the steps' size does."""
+        if not self._data.reviewed[: self._size].any():
+            return batch_loss
+        weights = review_weights(self.reviewed)
+        weights = weights / weights.mean()
+        return lambda rows: batch_loss(rows) * weights[rows]
 
     def class_prior(self) -> Tensor:
         """Return each class's share of the labels, shape (classes,). An absent one counts once."""

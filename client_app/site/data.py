@@ -77,12 +77,9 @@ class SiteData:
     @cached_property
     def reviewed(self) -> Tensor:
         """Marks the labels that a person has confirmed or corrected, shape (images,)."""
-        return self._marked([each.row for each in self.reviews])
-
-    @cached_property
-    def spot_checked(self) -> Tensor:
-        """Marks the reviewed images that were drawn at random. All of them are held out."""
-        return self._marked([each.row for each in self.reviews if each.spot_checked])
+        reviewed = torch.zeros(len(self), dtype=torch.bool)
+        reviewed[[each.row for each in self.reviews]] = True
+        return reviewed
 
     @cached_property
     def labels_before(self) -> Tensor:
@@ -91,8 +88,12 @@ class SiteData:
         labels[self.reviewed] = labels.new_tensor([each.label_before for each in self.reviews])
         return labels
 
-    def _marked(self, rows: list[int]) -> Tensor:
-        return torch.zeros(len(self), dtype=torch.bool).index_fill_(0, torch.tensor(rows).long(), 1)
+    def spot_check_rows(self) -> Tensor:
+        """Return the reviewed rows that were drawn at random, without copies. All are held out."""
+        first: dict[str | int, int] = {}
+        for row in (each.row for each in self.reviews if each.spot_checked):
+            first.setdefault(self.digests[row] if self.digests else row, row)
+        return torch.tensor(list(first.values()), dtype=torch.long)
 
     def held_out_rows(self) -> Tensor:
         """Return the rows that are held out and have a label."""

@@ -27,6 +27,7 @@ def write_site_report(
     suspects: Sequence[Suspect],
     noise_range: tuple[float, float] | None,
     held_out: ClassCounts,
+    spot_check: ClassCounts,
     comparison: Comparison | None,
     on_test_set: bool,
 ) -> None:
@@ -36,10 +37,18 @@ def write_site_report(
         suspects: One for each of the site's images.
         noise_range: The share of wrong labels, as fractions.
         held_out: The shared model against the site's held-out labels.
+        spot_check: The same against the answers of its spot check.
         comparison: On the test set if `on_test_set`, and otherwise on those held-out labels.
     """
     heading, gain = _gain(site, comparison, held_out, on_test_set=on_test_set)
     sections = [gain, _classes(classes, suspects, held_out), _confusions(suspects, noise_range)]
+    if spot_check.images:
+        text = (
+            f"The shared model gets {percent(spot_check.accuracy, 1)} of this site's "
+            f"{spot_check.images:,} spot-checked images right. The 95% interval is "
+            f"{interval_text(spot_check.interval)}."
+        )
+        sections.insert(1, Section("Spot check", [text]))
     write_page(folder, f"FedLTF report: {site}", heading, sections)
 
 

@@ -55,6 +55,7 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "feddual": feddual.feddual,
     "own": plugin.run_plugin,
     "holdout": scoring.score_holdout,
+    "spot_check": scoring.score_spot_check,
     "training_agreement": scoring.score_training_sample,
     "alone": scoring.train_alone,
     "close": close.close,

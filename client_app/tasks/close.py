@@ -82,6 +82,7 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
 def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) -> None:
     rows, classes = job.data.held_out_rows(), job.order.model.classes
     labels, predicted = job.data.labels[rows], shared_logits(job, rows).argmax(dim=1)
+    checked = torch.isin(rows, job.data.spot_check_rows())
     held_out = ClassCounts.from_predictions(predicted, labels, len(classes))
     tested = comparison = job.options(CloseOptions).comparison
     if not tested and held_out.accuracy is not None:
@@ -97,6 +98,7 @@ def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) ->
         suspects=suspects,
         noise_range=scores.noise_range,
         held_out=held_out,
+        spot_check=ClassCounts.from_predictions(predicted[checked], labels[checked], len(classes)),
         comparison=comparison,
         on_test_set=tested is not None,
     )

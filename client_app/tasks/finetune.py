@@ -1,5 +1,6 @@
 """Stage 3: train the whole network, held near the frozen stage-2 teacher."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -24,12 +25,12 @@ def finetune(job: Job) -> Report:
     teacher, labels = job.frozen.teacher_logits()[: len(job.train_set)], job.train_set.all_labels()
     if settings.relabel_above is not None:
         labels = relabelled(teacher, labels, above=settings.relabel_above)
+        labels = job.train_set.keep_reviewed(labels)
     student = job.models.network()
 
     def batch_loss(rows: Tensor) -> Tensor:
-        return finetune_loss(
-            job.train_set.forward(student, rows), teacher[rows], labels[rows], settings
-        )
+        logits, reviewed = job.train_set.forward(student, rows), job.train_set.reviewed[rows]
+        return finetune_loss(logits, teacher[rows], labels[rows], settings, reviewed)
 
     loss = job.train(student, batch_loss)
     if settings.relabel_above is None:
@@ -39,12 +40,19 @@ def finetune(job: Job) -> Report:
 
 
 def finetune_loss(
-    student: Tensor, teacher: Tensor, labels: Tensor, settings: FinetuneSettings
+    student: Tensor,
+    teacher: Tensor,
+    labels: Tensor,
+    settings: FinetuneSettings,
+    reviewed: Tensor | None = None,
 ) -> Tensor:
-    """Return alpha * (rectified) CE + beta * distillation, shape (batch,), from logits."""
+    """Return alpha * (rectified) CE + beta * distillation, shape (batch,), from logits.
+
+    The rectified CE may discount a label, so those that are marked as `reviewed` get the plain one.
+    """
+    fit = cross_entropy(student, labels, reduction="none")
     if settings.rectify:
-        fit = rectified_cross_entropy(student, teacher, labels)
-    else:
-        fit = cross_entropy(student, labels, reduction="none")
+        rectified = rectified_cross_entropy(student, teacher, labels)
+        fit = rectified if reviewed is None else torch.where(reviewed, fit, rectified)
     distilled = distillation_loss(student, teacher, temperature=settings.temperature)
     return settings.alpha * fit + settings.beta * distilled

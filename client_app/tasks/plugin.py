@@ -19,6 +19,7 @@ class Site:
     def __init__(self, job: Job) -> None:
         self.network = job.models.network()
         self.labels = job.train_set.all_labels()
+        self.reviewed = job.train_set.reviewed.clone()
         self.round, self.rounds = job.order.round, job.phase(PluginSettings).rounds
         self.generator = job.generator("own")
         self.memory = {

@@ -29,6 +29,18 @@ def score_holdout(job: Job) -> Report:
     return job.report({}, agreement=_class_counts(logits, labels), confidences=confidences)
 
 
+def score_spot_check(job: Job) -> Report:
+    """Report how many answers of the spot check the shared model, and the data's labels, match."""
+    answers, before = job.data.labels, job.data.labels_before
+    rows = if_enough(job, job.data.spot_check_rows())
+    labelled = if_enough(job, rows[before[rows] >= 0])
+    return job.report(
+        {},
+        model=[len(rows), int((shared_logits(job, rows).argmax(dim=1) == answers[rows]).sum())],
+        labels=[len(labelled), int((before[labelled] == answers[labelled]).sum())],
+    )
+
+
 def score_training_sample(job: Job) -> Report:
     """Report how the shared model agrees with the labels of a sample of its training images."""
     options, labelled = job.options(AgreementOptions), job.data.labelled
@@ -72,6 +84,11 @@ def shared_logits(job: Job, rows: Tensor) -> Tensor:
     features = job.frozen.features(rows)
     logits: Tensor = job.models.head(features.shape[1])(features)
     return logits.cpu()
+
+
+def if_enough(job: Job, rows: Tensor) -> Tensor:
+    """Return the rows, or none of them if a deployed site may not report on so few."""
+    return rows[:0] if job.node and len(rows) < job.min_images else rows
 
 
 def _reportable(job: Job, rows: Tensor) -> Tensor:

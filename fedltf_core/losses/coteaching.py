@@ -9,7 +9,7 @@ from fedltf_core.losses.selected import mask_losses
 
 
 def coteaching_losses(
-    first: Tensor, second: Tensor, labels: Tensor, *, forget: float
+    first: Tensor, second: Tensor, labels: Tensor, *, forget: float, kept: Tensor | bool = False
 ) -> tuple[Tensor, Tensor]:
     """Give each network the cross-entropy of the images that the other finds easiest.
 
@@ -17,6 +17,7 @@ def coteaching_losses(
         first, second: The two networks' logits, shape (batch, classes).
         labels: The given labels, shape (batch,).
         forget: The fraction of the batch that is dropped.
+        kept: Marks the images that are never dropped, shape (batch,).
 
     Returns:
         Each network's losses, shape (batch,).
@@ -25,8 +26,8 @@ def coteaching_losses(
         cross_entropy(logits, labels, reduction="none") for logits in (first, second)
     )
     return (
-        mask_losses(first_losses, small_loss_mask(second_losses, forget)),
-        mask_losses(second_losses, small_loss_mask(first_losses, forget)),
+        mask_losses(first_losses, small_loss_mask(second_losses, forget) | kept),
+        mask_losses(second_losses, small_loss_mask(first_losses, forget) | kept),
     )
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts
+from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts, wilson_interval
 from fedltf_core.wire.options import AgreementOptions, AloneOptions
 from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.evaluation.evaluator import Evaluator
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
+from server_app.records.summary import SpotCheckSummary
 from server_app.transport.queries import Answers, Queries, Query
 from server_app.transport.site_registry import Site
 
@@ -62,6 +63,41 @@ class SiteScores:
             diagnostics.confidences = _summed(answers, "confidences").tolist()
         diagnostics.write(self.recorder.folder.diagnostics)
         return total
+
+    def spot_check(self) -> None:
+        """Add up how the model and the labels fare against the sites' spot checks."""
+        summary, federation = self.recorder.summary, self.queries.federation
+        checked = {site.name: site.spot_checked for site in summary.sites}
+        if not (sites := [site for site in federation.sites if checked[site.name]]):
+            return
+        query = Query(
+            "spot_check",
+            "scoring its spot check",
+            federation.settings.round_timeout,
+            {"model": (2,), "labels": (2,)},  # The images, and those that match the answer.
+            with_model=True,
+            is_possible=lambda site, said: all(
+                _are_counts(counts[:, None], checked[site.name]) for counts in said.values()
+            ),
+        )
+        answers = self.queries.ask(query, sites)
+        self.queries.require_quorum(answers)
+        if not (
+            counted := [n for n, each in answers.reports.items() if each.statistics["model"][0]]
+        ):
+            return
+        (images, correct), (labelled, right) = (_summed(answers, n) for n in query.statistics)
+        low, high = (
+            round(end / 100, 4) for end in wilson_interval(labelled - right, labelled or 1)
+        )
+        summary.spot_check = SpotCheckSummary(
+            sites=counted,
+            images=int(images),
+            accuracy=round(100 * correct / images, 2),
+            interval=wilson_interval(correct, images),
+            noise_rate=round(1 - right / labelled, 4) if labelled else None,
+            noise_interval=(low, high) if labelled else None,
+        )
 
     def training_sample(self, *, leave_one_out: bool) -> ClassCounts | None:
         """Return the agreement with a sample of the training labels; None if any site fails."""

@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from fedltf_core.metrics import compare_accuracies
+from fedltf_core.names import format_names
 from fedltf_core.storage.page import interval_text
 from server_app.records.summary import SiteSummary, Summary
 
@@ -13,17 +14,42 @@ from server_app.records.summary import SiteSummary, Summary
 def noise_estimate_text(sites: Sequence[SiteSummary]) -> str:
     """Give the share of labels that look wrong: a range, and a figure only if the sites had one."""
     ranged = [site for site in sites if site.estimated_noise_range]
+    still = "still " if any(site.reviewed for site in sites) else ""
     rated = [site for site in sites if site.estimated_noise_rate is not None]
     rates = [site.estimated_noise_rate or 0 for site in rated]
     about = f"about {fmean(rates, [site.images for site in rated]):.0%}" if rated else ""
     if not ranged:
-        return f"{about} of the labels look wrong" if about else ""
+        return f"{about} of the labels {still}look wrong" if about else ""
     low, high = np.average(
         [site.estimated_noise_range or () for site in ranged], 0, [site.images for site in ranged]
     )
     if len(rated) < len(ranged):
-        return f"between {low:.0%} and {high:.0%} of the labels may be wrong"
-    return f"{about} of the labels look wrong ({low:.0%} to {high:.0%})"
+        return f"between {low:.0%} and {high:.0%} of the labels may {still}be wrong"
+    return f"{about} of the labels {still}look wrong ({low:.0%} to {high:.0%})"
+
+
+def reviews_text(sites: Sequence[SiteSummary]) -> str:
+    reviewed = sum(site.reviewed for site in sites)
+    return f"Reviewed labels that this run took as right: {reviewed:,}." if reviewed else ""
+
+
+def spot_check_text(summary: Summary) -> str:
+    """Give the true accuracy and the share of wrong labels, and say which sites they speak for."""
+    if not (check := summary.spot_check):
+        return ""
+    sentences = [
+        f"In the spot check of {check.images:,} held-out images, the accuracy is "
+        f"{check.accuracy:.2f}% (95% interval {interval_text(check.interval)})."
+    ]
+    if check.noise_rate is not None and check.noise_interval:
+        low, high = check.noise_interval
+        sentences.append(
+            f"Before any review, {check.noise_rate:.0%} of their labels were wrong "
+            f"({low:.0%} to {high:.0%})."
+        )
+    if len(check.sites) < len(summary.sites):
+        sentences.append(f"That speaks only for {format_names(check.sites)}.")
+    return " ".join(sentences)
 
 
 def gain_text(sites: Sequence[SiteSummary]) -> str:

@@ -8,7 +8,14 @@ from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
 from fedltf_core.storage.page import interval_text
-from server_app.records.findings import chance_text, gain_text, leak_text, noise_estimate_text
+from server_app.records.findings import (
+    chance_text,
+    gain_text,
+    leak_text,
+    noise_estimate_text,
+    reviews_text,
+    spot_check_text,
+)
 from server_app.records.summary import PhaseSummary, SiteSummary, Summary
 
 _MOST_CLASSES_LISTED = 20
@@ -73,6 +80,8 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
         suspects = f"{folder / 'sites' / '<site>' / 'suspects.html'} and .csv"
         where = "in each site's work folder" if deployed else suspects
         lines.append(f"Suspects {where}; {estimate}")
+    if reviews := reviews_text(summary.sites):
+        lines.append(f"Reviews  {reviews}")
     if gain := gain_text(summary.sites):
         lines.append(f"Sites    {gain} Each has a report.html of its own, beside its suspects.")
     if (folder / "report.html").is_file():
@@ -83,6 +92,8 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
 
 def _result(summary: Summary) -> list[str]:
     after = f"after {format_duration(summary.seconds)}"
+    if summary.headline is None and summary.spot_check:
+        return [f"Finished {after}.", spot_check_text(summary)]
     if summary.headline is None:
         return [f"Finished {after}. No image was held out, so there is no score; name a data.test."]
     tested = summary.test_accuracy is not None
@@ -97,12 +108,12 @@ def _result(summary: Summary) -> list[str]:
             f"(balanced {interval_text(summary.balanced_interval)})."
         )
     if not tested:
-        lines.append(
-            "That is agreement with labels that may be wrong. For an accuracy, name a data.test."
-        )
+        remedy = "" if summary.spot_check else " For an accuracy, name a data.test."
+        lines.append(f"That is agreement with labels that may be wrong.{remedy}")
     if summary.regression and summary.regression.handed_over:
         lines.append(f"The result is the model of {summary.regression.better_phase}.")
-    return [*lines, *filter(None, [leak_text(summary), chance_text(summary)])]
+    findings = [spot_check_text(summary), leak_text(summary), chance_text(summary)]
+    return [*lines, *filter(None, findings)]
 
 
 def _class_table(summary: Summary) -> list[str]:

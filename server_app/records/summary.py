@@ -15,6 +15,8 @@ class SiteSummary(BaseModel):
     images: int
     unlabelled: int = 0
     held_out: int = 0
+    reviewed: int = 0
+    spot_checked: int = 0
     noise_rate: float | None = None
     estimated_noise_rate: float | None = None
     estimated_noise_range: Interval | None = None
@@ -75,6 +77,17 @@ class LeakSummary(BaseModel):
     interval_without: Interval | None
 
 
+class SpotCheckSummary(BaseModel):
+    """The final model, and the labels before any review, against the spot checks of `sites`."""
+
+    sites: list[str]
+    images: int
+    accuracy: float
+    interval: Interval
+    noise_rate: float | None
+    noise_interval: Interval | None
+
+
 class Regression(BaseModel):
     """The last phase made the model clearly worse than the earlier `better_phase` had left it.
 
@@ -107,6 +120,7 @@ class Summary(BaseModel):
     per_class: list[ClassSummary] | None = None
     weak_classes: list[str] = []
     leaks: LeakSummary | None = None
+    spot_check: SpotCheckSummary | None = None
     regression: Regression | None = None
     seconds: float = 0.0
     phases: list[PhaseSummary] = []

@@ -121,11 +121,12 @@ def _sites(summary: Summary) -> Table:
             else rate(site.estimated_noise_rate)
         )
 
-    header = ["Site", "Images", "Wrong labels", "Estimated wrong", "Taken for"]
+    header = ["Site", "Images", "Reviewed", "Wrong labels", "Estimated wrong", "Taken for"]
     rows = [
         [
             site.name,
             f"{site.images:,}",
+            f"{site.reviewed:,}" if site.reviewed else "",
             rate(site.noise_rate),
             estimate(site),
             {True: "noisy", False: "clean", None: ""}[site.judged_noisy],

@@ -2,7 +2,14 @@
 
 from fedltf_core.names import format_names
 from fedltf_core.storage.page import interval_text
-from server_app.records.findings import chance_text, gain_text, leak_text, noise_estimate_text
+from server_app.records.findings import (
+    chance_text,
+    gain_text,
+    leak_text,
+    noise_estimate_text,
+    reviews_text,
+    spot_check_text,
+)
 from server_app.records.summary import Summary
 
 _WIDE_INTERVAL = 15  # Percentage points.
@@ -20,6 +27,10 @@ def heading(summary: Summary) -> str:
         )
     if summary.test_accuracy is not None:
         return f"The model gets {summary.test_accuracy:.2f}% of the test images right."
+    if check := summary.spot_check:
+        return (
+            f"The model gets {check.accuracy:.2f}% of {check.images:,} spot-checked images right."
+        )
     if summary.holdout_agreement is not None:
         return (
             f"The model agrees with {summary.holdout_agreement:.2f}% of the held-out labels, "
@@ -33,10 +44,19 @@ def verdict(summary: Summary) -> list[str]:
     if summary.status != "completed":
         return []
     estimate = noise_estimate_text(summary.sites)
+    # The first paragraph backs up the heading.
+    evidence = [
+        [leak_text(summary), *_evidence(summary), chance_text(summary), _regression(summary)]
+    ]
+    evidence.insert(int(summary.test_accuracy is not None), [spot_check_text(summary)])
     paragraphs = [
-        [leak_text(summary), *_evidence(summary), chance_text(summary), _regression(summary)],
+        *evidence,
         [_classes(summary)],
-        [f"{estimate[0].upper()}{estimate[1:]}." if estimate else "", gain_text(summary.sites)],
+        [
+            reviews_text(summary.sites),
+            f"{estimate[0].upper()}{estimate[1:]}." if estimate else "",
+            gain_text(summary.sites),
+        ],
         ["What to do next:", *_next_steps(summary)],
     ]
     return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
@@ -44,8 +64,11 @@ def verdict(summary: Summary) -> list[str]:
 
 def _evidence(summary: Summary) -> list[str]:
     if summary.headline is None:
-        return ["No image was kept aside, so nobody knows yet how good the model is."]
+        unknown = "No image was kept aside, so nobody knows yet how good the model is."
+        return [] if summary.spot_check else [unknown]
     sentences = []
+    if summary.spot_check and summary.test_accuracy is None:
+        sentences.append(f"The model agrees with {summary.headline:.2f}% of the held-out labels.")
     if summary.interval and not summary.leaks:
         sentences.append(
             f"That was measured on {summary.scored_images:,} images that were kept out of "
@@ -107,7 +130,10 @@ def _next_steps(summary: Summary) -> list[str]:
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
         )
     steps.append("Look through each site's suspects.html, correct what is wrong, and train again.")
-    if summary.test_accuracy is None:
+    if summary.test_accuracy is None and (check := summary.spot_check):
+        if check.interval[1] - check.interval[0] > _WIDE_INTERVAL:
+            steps.append("Spot-check more images, since these are too few for a firm figure.")
+    elif summary.test_accuracy is None:
         steps.append(
             "To learn how often it is right, name a folder of checked images as data.test."
         )

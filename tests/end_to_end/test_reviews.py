@@ -2,16 +2,31 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import fedltf
+from client_app.tasks import TASKS
+from fedltf_core.data.shares import split_among_sites
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.metrics import wilson_interval
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import Review, append_reviews, read_reviews, write_reviews
-from tests.support.runs import same_weights, stopped, weights_of
+from tests.support.runs import (
+    EIGHT_PX,
+    TINY,
+    metrics_of,
+    same_weights,
+    settings_for,
+    stopped,
+    summary_of,
+    weights_of,
+)
 from tests.support.user_data import (
     QUICK,
     all_suspects,
     check,
+    cli,
     make_sites,
     refusal,
     snapshot,
@@ -21,7 +36,7 @@ from tests.support.user_data import (
 
 @pytest.fixture
 def data(tmp_path):
-    return "data=sites", f"data.path={make_sites(tmp_path / 'images')}"
+    return "data=sites", f"data.path={make_sites(tmp_path / 'images')}", EIGHT_PX
 
 
 def reviews_in(folder, *reviews):
@@ -86,3 +101,132 @@ def test_a_resumed_run_keeps_the_reviews_that_it_began_with(data, tmp_path, monk
 
     assert same_weights(weights_of(folder), weights_of(whole.folder))
     assert len(read_reviews(folder / "reviews.csv")) == 2
+
+
+def shares_of(*overrides):
+    settings = settings_for(*overrides)
+    dataset = load_dataset(settings.data)
+    return dataset, split_among_sites(dataset, settings)
+
+
+def confirming(folder, *job, every=1):
+    """Review the given labels as they are, wrong ones too."""
+    dataset, shares = shares_of(*job)
+    reviews = [
+        Review(dataset.train.paths[row], dataset.classes[label])
+        for share in shares.values()
+        for row, label in zip(share.rows, share.given_labels, strict=True)
+    ]
+    return reviews_in(folder, *reviews[::every])
+
+
+def test_reviews_move_no_image_and_the_noise_rate_is_what_is_still_wrong(tmp_path):
+    job = *TINY, "partition=dirichlet"
+    dataset, before = shares_of(*job)
+    name, first = next(iter(before.items()))
+    wrong = np.flatnonzero(first.given_labels != first.true_labels)
+    paths, truth = dataset.train.paths[first.rows[wrong]], first.true_labels[wrong]
+    reviews = [Review(paths[0], "", "exclude"), Review(paths[1], dataset.classes[truth[1]])]
+
+    _, after = shares_of(*job, reviews_in(tmp_path, *reviews))
+
+    mended = after.pop(name)
+    assert mended.rows.tolist() == np.delete(first.rows, wrong[0]).tolist()
+    assert mended.noise_rate == (len(wrong) - 2) / (len(first.rows) - 1)
+    for site, share in after.items():
+        assert share.rows.tolist() == before[site].rows.tolist()
+        assert share.given_labels.tolist() == before[site].given_labels.tolist()
+
+
+def test_a_reviewed_label_counts_for_more_than_the_sites_others(tmp_path):
+    job = *TINY, EIGHT_PX, "method=fedavg", "train.rounds=1"
+
+    def weights(name, *reviews):
+        return weights_of(fedltf.run(*job, *reviews, f"output_dir={tmp_path / name}").folder)
+
+    plain = weights("plain")
+    assert same_weights(weights("all", confirming(tmp_path, *job)), plain)
+    assert not same_weights(weights("half", confirming(tmp_path, *job, every=2)), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "statistic", "untouched"),
+    [
+        (
+            ("method=fedltf_label_correction", "finetune.relabel_above=0.01", "pretrain.rounds=0"),
+            "relabelled",
+            0,
+        ),
+        (
+            ("method=fedcorr", "preprocess.relabel_above=0", "finetune.relabel_above=0"),
+            "relabelled",
+            0,
+        ),
+        (("method=fedknn",), "kept", 1),
+    ],
+)
+def test_no_method_replaces_or_drops_a_reviewed_label(tmp_path, method, statistic, untouched):
+    job = *TINY, EIGHT_PX, "partition.sites=2", *method
+
+    folder = fedltf.run(*job, confirming(tmp_path, *job), f"output_dir={tmp_path / 'run'}").folder
+
+    assert metrics_of(folder)[-1][statistic] == untouched
+
+
+def test_a_spot_checked_image_is_held_out_with_its_copy_though_nothing_else_is(data, tmp_path):
+    shutil.copy(tmp_path / "images/north/bag/scan0.png", tmp_path / "images/south/bag/copy.png")
+    reviews = reviews_in(tmp_path, Review("north/bag/scan0.png", "bag", kind="spot_check"))
+
+    dataset, shares = shares_of(*data, "data.holdout=0", reviews)
+
+    held = [path for s in shares.values() for path in dataset.train.paths[s.rows[s.held_out]]]
+    assert held == ["north/bag/scan0.png", "south/bag/copy.png"]
+
+
+@pytest.fixture
+def spot_checked(data, tmp_path):
+    """Twelve answers at the north, of which three say that a bag is a boot."""
+    reviews = [
+        Review(
+            f"north/{kind}/scan{n}.png", "boot" if kind == "bag" and n else kind, "", "spot_check"
+        )
+        for kind in ("bag", "boot", "trouser")
+        for n in range(4)
+    ]
+    job = *QUICK, *data, "method=fedltf_plus", "finetune.rounds=0", "data.image_size=16"
+    return (*job, reviews_in(tmp_path, *reviews), f"output_dir={tmp_path / 'run'}"), reviews
+
+
+def test_a_later_run_scores_on_the_spot_check_and_says_so(spot_checked, tmp_path):
+    job, reviews = spot_checked
+
+    said = cli("run", *job, "report.draw=true").stdout
+
+    folder = tmp_path / "run"
+    predicted = fedltf.load_model(folder).predict([tmp_path / "images" / r.path for r in reviews])
+    right = sum(name == review.label for name, review in zip(predicted, reviews, strict=True))
+    found = summary_of(folder)["spot_check"]
+    assert (found["sites"], found["images"], found["noise_rate"]) == (["north"], 12, 0.25)
+    assert found["accuracy"] == round(100 * right / 12, 2) < 100
+    assert tuple(found["interval"]) == wilson_interval(right, 12)
+    sentence = f"spot check of 12 held-out images, the accuracy is {found['accuracy']:.2f}%"
+    for text in (said, (folder / "report.html").read_text()):
+        assert sentence in text
+        assert "25% of their labels were wrong" in text
+        assert "speaks only for north" in text
+    assert "12 spot-checked images right" in (folder / "sites/north/report.html").read_text()
+
+
+@pytest.mark.parametrize(("task", "name"), [("spot_check", "model"), ("prepare", "reviews")])
+def test_counts_of_reviews_that_cannot_be_are_refused(spot_checked, monkeypatch, task, name):
+    honest = TASKS[task]
+
+    def miscounting(job):
+        report = honest(job)
+        report.statistics[name][1] += 13
+        return report
+
+    monkeypatch.setitem(TASKS, task, miscounting)
+    with pytest.raises(fedltf.RunError, match=r"north.* cannot be"):
+        fedltf.run(*spot_checked[0])

@@ -22,7 +22,11 @@ def coteaching(job: Job) -> Report:
     def batch_loss(rows: Tensor) -> Tensor:
         first, second = job.train_set.forward(network, rows), job.train_set.forward(peer, rows)
         first_losses, second_losses = coteaching_losses(
-            first, second, job.train_set.labels(rows), forget=forget
+            first,
+            second,
+            job.train_set.labels(rows),
+            forget=forget,
+            kept=job.train_set.reviewed[rows],
         )
         return first_losses + gradient_only(second_losses)
 

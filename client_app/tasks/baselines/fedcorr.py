@@ -44,9 +44,11 @@ def relabel_worst(job: Job) -> Report:
         losses = torch.from_numpy(state["losses"])
     else:
         losses = cross_entropy(logits, labels, reduction="none").cpu()
+    unreviewed = (~job.train_set.reviewed).nonzero()[:, 0].cpu()
+    losses = losses[unreviewed]
     doubted = int(gmm_upper_component(losses.numpy(), job.seed("mixture")).sum())
     count = math.floor(round(settings.relabel_share * doubted, 9))
-    worst = losses.argsort(descending=True, stable=True)[:count]
+    worst = unreviewed[losses.argsort(descending=True, stable=True)[:count]]
     labels[worst] = relabelled(logits[worst], labels[worst], above=settings.relabel_above)
     _save(job, labels=labels)
     return job.report({}, noise_estimate=doubted / len(labels))
@@ -58,7 +60,8 @@ def relabel_all(job: Job) -> Report:
         job.phase(FedCorrFinetuneSettings).relabel_above,
         job.train_set.outputs(job.models.network()),
     )
-    _save(job, labels=relabelled(logits, _labels(job, job.state.load()), above=above))
+    labels = relabelled(logits, _labels(job, job.state.load()), above=above)
+    _save(job, labels=job.train_set.keep_reviewed(labels))
     return job.report({})
 
 

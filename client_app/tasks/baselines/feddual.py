@@ -72,6 +72,7 @@ class _Learner:
             masks = [cores_sieve(logits[selector], labels) for selector in self._selectors]
         else:
             masks = [torch.ones_like(labels, dtype=torch.bool)] * len(logits)
+        masks = [mask | self._job.train_set.reviewed[rows] for mask in masks]
         self.kept.append(masks[0])
         shared, *personal = (
             mask_losses(self._losses(each, labels), mask)

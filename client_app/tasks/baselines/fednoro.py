@@ -35,7 +35,7 @@ def class_losses(job: Job) -> Report:
 
 
 def train_with_distillation(job: Job) -> Report:
-    """Train as in the warm-up; a noisy site also distils from the global model."""
+    """Train as in the warm-up; a noisy site also distils, except for its reviewed labels."""
     if not job.options(FedNoRoOptions).noisy:
         return train_logit_adjusted(job)
     settings, network = job.phase(FedNoRoSettings), job.models.network()
@@ -47,9 +47,11 @@ def train_with_distillation(job: Job) -> Report:
             job.train_set.forward(network, rows) + offsets,
             job.train_set.labels(rows),
         )
-        return fednoro_loss(
+        distilled = fednoro_loss(
             adjusted, teacher[rows], labels, weight=weight, temperature=settings.temperature
         )
+        plain = cross_entropy(adjusted, labels, reduction="none")
+        return torch.where(job.train_set.reviewed[rows], plain, distilled)
 
     loss = job.train(network, batch_loss)
     return job.report({"network": network}, loss=loss)
