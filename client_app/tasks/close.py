@@ -65,6 +65,7 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
     Predictions(
         classes=list(job.order.model.classes),
         source=(own or settings.data).model_dump(mode="json"),
+        preprocessing=job.order.model.preprocessing,
         sites=[job.order.site] * len(data),
         paths=data.paths,
         files=list(data.files) or [""] * len(data),

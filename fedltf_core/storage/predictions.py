@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -10,14 +10,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from fedltf_core.errors import DataError
+from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.files import read_tensors, write_tensors
 
 PREDICTIONS_FILE = "predictions.safetensors"
 
 _TEXTS = ("sites", "paths", "files", "digests")
 _ARRAYS = ("given", "suggested", "predicted", "runner_up", "scores", "gaps", "held_out")
+_PREPROCESSING = TypeAdapter(Preprocessing)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Predictions:
 
     classes: list[str]
     source: dict[str, Any]
+    preprocessing: Preprocessing
     sites: list[str]
     paths: list[str]
     files: list[str]
@@ -55,7 +59,8 @@ class Predictions:
 
     def save(self, folder: Path) -> None:
         # As bytes, since a header's size is limited. JSON escapes names that are not valid text.
-        texts = json.dumps({name: getattr(self, name) for name in ("classes", "source", *_TEXTS)})
+        fields = {name: getattr(self, name) for name in ("classes", "source", *_TEXTS)}
+        texts = json.dumps(fields | {"preprocessing": asdict(self.preprocessing)})
         tensors = {name: torch.tensor(getattr(self, name)) for name in _ARRAYS}
         tensors["texts"] = torch.frombuffer(bytearray(texts.encode()), dtype=torch.uint8)
         write_tensors(folder / PREDICTIONS_FILE, tensors)
@@ -66,6 +71,7 @@ class Predictions:
         tensors, _ = read_tensors(file := folder / PREDICTIONS_FILE)
         try:
             fields = json.loads(tensors["texts"].numpy().tobytes())
+            fields["preprocessing"] = _PREPROCESSING.validate_python(fields["preprocessing"])
             return cls(**(fields | {name: tensors[name].numpy().copy() for name in _ARRAYS}))
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"{file} is damaged. Train again to write it anew.") from error
