@@ -56,14 +56,24 @@ class Hardware:
         """
         module.eval()
         count, results = images.shape[0], torch.empty(0)
-        # A GPU is waited for once in each batch, and small ones would leave it idle.
-        size = inference_batch_size(images.shape[-1]) * (4 if self.device.type == "cuda" else 1)
-        for rows in torch.arange(count).split(size):
+        for rows in torch.arange(count).split(self.batch_size(images.shape[-1])):
             batch = self.forward(module, self.pixels(torch.from_numpy(images[rows.numpy()])))
             if not len(results):
                 results = torch.empty(count, batch.shape[1])
             results[rows] = batch.cpu()
         return results
+
+    def batch_size(self, image_size: int) -> int:
+        """Return how many images `outputs` takes at once."""
+        # A GPU is waited for once in each batch, and small ones would leave it idle.
+        return inference_batch_size(image_size) * (4 if self.device.type == "cuda" else 1)
+
+    @property
+    def device_name(self) -> str:
+        """The model of the GPU or the processor."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return str(torch.cpu.get_capabilities().get("cpu_name", platform.machine()))
 
     def __str__(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from flwr.serverapp import Grid
 
+from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.feature_cache import FeatureCache
 from server_app.evaluation.evaluator import Evaluator
 from server_app.planning.deployed import deployed_plan
 from server_app.planning.plan import Plan
@@ -126,7 +128,8 @@ def _run(
 ) -> None:
     settings, folder = plan.settings, recorder.folder
     exchange.spool_parent = settings.output_dir
-    evaluator = Evaluator(recorder, plan.test, plan.loss_samples, plan.hardware.device)
+    cache = FeatureCache(cache_folder(), plan.model) if settings.backbone_is_frozen else None
+    evaluator = Evaluator(recorder, plan.test, plan.loss_samples, plan.hardware.device, cache)
     with recorder.recording(tensorboard=settings.tensorboard):
         _record_plan(plan, recorder)
         registry = registry or SimulatedSiteRegistry(exchange, settings.federation)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from client_app.job.models import FrozenModels, ReceivedModels
 from client_app.job.state import SiteState
 from client_app.job.training_set import TrainingSet
-from client_app.site.data import SiteData, site_data
+from client_app.site.data import SiteData, feature_cache, site_data
 from client_app.site.folder import SiteFolder
 from client_app.site.node import Node
 from client_app.site.policy import min_images
@@ -69,7 +69,8 @@ class Job:
 
     @cached_property
     def frozen(self) -> FrozenModels:
-        return FrozenModels(self._frozen_digests, self.models, self.folder, self.data)
+        cache = feature_cache(self.order, self.node)
+        return FrozenModels(self._frozen_digests, self.models, self.folder, self.data, cache)
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         """Return the settings of the order's phase, which must be of this kind."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from client_app.site.data import SiteData
 from client_app.site.folder import SiteFolder, Tensors
 from fedltf_core.hardware import Hardware, ModuleT
 from fedltf_core.models import ModelSpec, Network, build_uninitialised
+from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import Weights, unpack
 
@@ -46,12 +48,16 @@ class ReceivedModels:
 
 @dataclass(frozen=True)
 class FrozenModels:
-    """The models that stay fixed for a phase. The site's folder holds each under its digest."""
+    """The models that stay fixed for a phase. The site's folder holds each under its digest.
+
+    `feature_cache` keeps the encoder's features for later runs, if those can use them.
+    """
 
     digests: Mapping[str, str]
     received: ReceivedModels
     folder: SiteFolder
     data: SiteData
+    feature_cache: FeatureCache | None = None
 
     def encoder(self) -> nn.Module:
         """Return the backbone that the strategy's `frozen` names as `encoder`."""
@@ -78,7 +84,17 @@ class FrozenModels:
         key, hardware = f"{self.digests[name]}-outputs", self.received.hardware
 
         def compute(rows: Tensor) -> Tensors:
-            return {"outputs": hardware.outputs(self._module(name, build), self.data.subset(rows))}
+            images, module = self.data.subset(rows), partial(self._module, name, build)
+            if not (name == "encoder" and self.feature_cache and self.data.digests and len(rows)):
+                return {"outputs": hardware.outputs(module(), images)}
+            features = self.feature_cache.features(
+                images,
+                [self.data.digests[row] for row in rows.tolist()],
+                backbone=module,
+                weights_digest=self.digests[name],
+                hardware=hardware,
+            )
+            return {"outputs": features}
 
         if only is not None and not self.folder.has_cached(key):
             return compute(only)["outputs"].to(hardware.device)

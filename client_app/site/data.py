@@ -21,6 +21,7 @@ from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
+from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.files import JsonFile, write_text
 from fedltf_core.storage.reviews import Review, read_reviews, write_reviews
 from fedltf_core.wire.protocol import Order
@@ -170,6 +171,13 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.digests,
         manifest.reviewed,
     )
+
+
+def feature_cache(order: Order, node: Node | None) -> FeatureCache | None:
+    """Return where to keep the features for later runs. Those of a trained backbone never recur."""
+    if not order.settings.backbone_is_frozen:
+        return None
+    return FeatureCache(node.cache_folder if node else cache_folder(), order.model)
 
 
 def _manifest(train: Split, share: Share) -> Manifest:

@@ -45,8 +45,12 @@ class Node:
         )
 
     @property
+    def cache_folder(self) -> Path:
+        return self.work_dir / "cache"
+
+    @property
     def cache(self) -> ImageCache:
-        return ImageCache(self.work_dir / "cache")
+        return ImageCache(self.cache_folder)
 
     def data_settings(self, agreed: DataSettings | None = None) -> DataSettings:
         """Describe this site's images, in the form that the server fixed if it has."""

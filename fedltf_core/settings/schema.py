@@ -241,6 +241,11 @@ class Settings(Block):
         return [n for n, phase in self.phases.items() if phase.rounds and not phase.self_supervised]
 
     @property
+    def backbone_is_frozen(self) -> bool:
+        """Whether no phase trains the backbone, so that a later run may want its features again."""
+        return not any(phase.backbone_batch_size for phase in self.phases.values())
+
+    @property
     def round_timeout(self) -> float | None:
         """Seconds. A simulation waits for ever unless it is given a limit."""
         deployed = self.runtime == "deploy"

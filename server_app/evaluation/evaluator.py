@@ -8,6 +8,7 @@ from torch import nn
 from fedltf_core.data.dataset import Split
 from fedltf_core.metrics import ClassCounts, confidence_histogram
 from fedltf_core.models import Network
+from fedltf_core.storage.feature_cache import FeatureCache
 from server_app.evaluation.scorer import Scorer
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
@@ -19,6 +20,7 @@ class Evaluator:
 
     Args:
         loss_samples: Training images whose loss is recorded in each round, by its name there.
+        cache: Keeps the features for later runs, if the backbone is frozen.
     """
 
     def __init__(
@@ -27,10 +29,11 @@ class Evaluator:
         test: Split,
         loss_samples: Mapping[str, Split],
         device: torch.device,
+        cache: FeatureCache | None = None,
     ) -> None:
         self._folder, self._summary = recorder.folder, recorder.summary
-        self.test, self._leaked, self._device = Scorer(test, device), test.leaked, device
-        self._samples = {name: Scorer(split, device) for name, split in loss_samples.items()}
+        self.test, self._leaked, self._device = Scorer(test, device, cache), test.leaked, device
+        self._samples = {name: Scorer(split, device, cache) for name, split in loss_samples.items()}
 
     @property
     def test_images(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fedltf_core.data.shares import Share
 from fedltf_core.hardware import Hardware
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import Network
+from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.wire.weights import digest, pack
 
 _NEIGHBOURS = 10
@@ -32,14 +34,17 @@ def loss_samples(train: Split, shares: Mapping[str, Share]) -> dict[str, Split]:
         sample = np.random.default_rng(0).permutation(np.flatnonzero(known & chosen))[
             :_SAMPLE_IMAGES
         ]
-        samples[name] = Split(train.take(rows[sample]).images, given[sample])
+        samples[name] = replace(train.take(rows[sample]), labels=given[sample])
     return samples
 
 
 class Scorer:
     """Scores one set of images. Every score is None if it is empty."""
 
-    def __init__(self, split: Split, device: torch.device) -> None:
+    def __init__(
+        self, split: Split, device: torch.device, cache: FeatureCache | None = None
+    ) -> None:
+        self._cache, self._digests = cache, [] if split.digests is None else list(split.digests)
         self._images, self.labels = split.images, torch.tensor(split.labels)
         self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
         self._features_of: tuple[str, Tensor] | None = None
@@ -86,8 +91,19 @@ class Scorer:
         """Compute the features, unless the backbone is as it was last time."""
         backbone = digest(pack(network.backbone))
         if self._features_of is None or self._features_of[0] != backbone:
-            self._features_of = backbone, self._hardware.outputs(network.backbone, self._images)
+            self._features_of = backbone, self._computed(network.backbone, backbone)
         return self._features_of[1]
+
+    def _computed(self, backbone: nn.Module, weights_digest: str) -> Tensor:
+        if not (self._cache and self._digests):
+            return self._hardware.outputs(backbone, self._images)
+        return self._cache.features(
+            self._images,
+            self._digests,
+            backbone=lambda: backbone,
+            weights_digest=weights_digest,
+            hardware=self._hardware,
+        )
 
     def known_features(self) -> dict[str, Tensor]:
         """Return the features that were last computed, by the digest of their backbone."""

@@ -208,7 +208,7 @@ def test_the_printed_command_gives_the_same_weights(images, hub, tmp_path, monke
     seen, honest = [], PretrainedBackbone.forward
 
     def counted(self, pixels):
-        seen.append(len(pixels) if pixels.any() else 0)
+        seen.append(int(pixels.flatten(1).any(dim=1).sum()))  # Black ones fill batches up.
         return honest(self, pixels)
 
     monkeypatch.setattr(PretrainedBackbone, "forward", counted)

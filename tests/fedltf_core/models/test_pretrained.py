@@ -36,7 +36,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_its_model_stands_alone(
     seen, honest = [], PretrainedBackbone.forward
 
     def counted(self, pixels):
-        seen.append(len(pixels) if pixels.any() else 0)
+        seen.append(int(pixels.flatten(1).any(dim=1).sum()))  # Black ones fill batches up.
         return honest(self, pixels)
 
     monkeypatch.setattr(PretrainedBackbone, "forward", counted)
