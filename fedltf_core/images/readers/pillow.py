@@ -1,5 +1,6 @@
 """The raster formats that Pillow opens."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,10 +31,14 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# glibc keeps freed blocks of up to 32 MB for the thread that used them, so with Pillow's 16 MB each
+# thread would hold on to its largest image.
+Image.core.set_block_size(64 << 20)
 # MAX_PIXELS is the limit here, and Pillow starts to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # It also warns of each fault in the EXIF data, without naming the file.
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 @contextmanager
@@ -126,7 +131,8 @@ def _deep_loader(
     if image.format == "PNG" and image.mode.startswith("I"):
         return lambda: np.asarray(image)
     deep_png = image.format == "PNG" and ";16" in str(image.tile[0].args)
-    if not (deep_png or (image.format == "JPEG2000" and _is_deep_jpeg_2000(stream))):
+    jpeg_2000 = image.format == "JPEG2000" and image.mode != "CMYK"
+    if not (deep_png or (jpeg_2000 and _is_deep_jpeg_2000(stream))):
         return None
     import imagecodecs
 

@@ -1,9 +1,10 @@
-"""TIFF. Pillow reads the files of up to 8 bits, and tifffile the deep ones."""
+"""TIFF. Pillow reads the usual files of up to 8 bits, and tifffile the rest."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,12 +14,13 @@ from fedltf_core.images.formats import CAMERA_RAW, FilePath, format_by_suffix
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.images.readers import pillow
 from fedltf_core.images.readers.deep import DeepImage
-from fedltf_core.images.readers.opened import DAMAGED, OpenImage
+from fedltf_core.images.readers.opened import DAMAGED, MAX_PIXELS, TOO_LARGE, OpenImage
 
 if TYPE_CHECKING:
     from tifffile import TiffPage
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # Photometric interpretations.
+_GREY_OR_RGB = _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB
 _PREMULTIPLIED, _ALPHA = 1, 2  # Kinds of extra samples.
 _UNSIGNED = 1
 _GDAL_NO_DATA = 42113
@@ -42,12 +44,20 @@ def open_image(file: FilePath, side: int | None) -> Iterator[OpenImage]:
         def frames() -> int:
             return 1 + sum(not each.aspage().is_reduced for each in tiff.pages[1:])
 
-        shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == _UNSIGNED
-        if shallow or (page.photometric == _CMYK and page.axes == "YXS"):
+        if _suits_pillow(page):
             with pillow.open_image(file, side) as image:
                 yield replace(image, frames=frames)
         else:
             yield replace(_deep(page), frames=frames)
+
+
+def _suits_pillow(page: "TiffPage") -> bool:
+    if page.dtype == np.uint8 and page.bitspersample == 8 and page.photometric in _GREY_OR_RGB:
+        # Pillow loses the alpha of planar grey, and cannot open a big-endian BigTIFF.
+        big = page.parent.is_bigtiff and page.parent.byteorder == ">"
+        return not (big or (page.axes == "SYX" and page.samplesperpixel == 2))
+    shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == _UNSIGNED
+    return bool(shallow or (page.photometric == _CMYK and page.axes == "YXS"))
 
 
 def _require_a_picture(page: "TiffPage") -> None:
@@ -69,12 +79,17 @@ def _alpha_kind(page: "TiffPage") -> int | None:
 
 def _deep(page: "TiffPage") -> OpenImage:
     dtype = page.dtype
-    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+    if page.photometric not in _GREY_OR_RGB:
         name = getattr(page.photometric, "name", page.photometric)
         raise ValueError(f"TIFF of over 8 bits in the colour space {name} is not supported")
     if dtype is None or dtype.kind not in "uif" or dtype == np.uint64:
         kind = dtype or f"{page.bitspersample}-bit"
         raise ValueError(f"TIFF with {kind} values is not supported")
+    if len(page.dataoffsets) < prod(page.chunked):  # tifffile would fill the gaps with 0.
+        raise ValueError(DAMAGED)
+    # Tiles can be far larger than the image that they hold.
+    if max(prod(page.chunks), prod(page.shape)) > 4 * MAX_PIXELS:
+        raise ValueError(TOO_LARGE)
 
     def load() -> DeepImage:
         samples = page.asarray(maxworkers=1)
@@ -83,7 +98,7 @@ def _deep(page: "TiffPage") -> OpenImage:
         return replace(
             DeepImage.with_channels(samples[..., : colours + (alpha is not None)]),
             premultiplied=alpha == _PREMULTIPLIED,
-            negative=page.photometric == _WHITE_IS_ZERO,
+            negative=page.tags.valueof(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO,
             no_data=page.nodata if _GDAL_NO_DATA in page.tags else None,
         )
 
@@ -91,8 +106,6 @@ def _deep(page: "TiffPage") -> OpenImage:
         orientation = page.tags.valueof(ExifTags.Base.Orientation)
         return pillow.turned(load().render(preprocessing), orientation)
 
-    # Tiles can be far larger than the image that they hold.
-    tile_bytes = np.prod(page.chunks, dtype=float) * dtype.itemsize
-    size = page.imagewidth, page.imagelength
-    values = page.samplesperpixel * (dtype.itemsize + 4) + tile_bytes / max(1, size[0] * size[1])
-    return OpenImage(size, values + 8, render, lambda: load().stats())
+    # The values as stored and as decoded, their masks, and the 8-bit image.
+    per_pixel = page.samplesperpixel * (2 * dtype.itemsize + 3) + 8
+    return OpenImage((page.imagewidth, page.imagelength), per_pixel, render, lambda: load().stats())
