@@ -40,19 +40,29 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
         return _finish(settings, [*overrides, f"output_dir={settings.output_dir}"], quiet=quiet)
 
 
-def train(path: str | os.PathLike[str], *overrides: str, quiet: bool = False) -> RunResult:
+def train(
+    path: str | os.PathLike[str],
+    *overrides: str,
+    from_run: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> RunResult:
     """Train on your own images, as `fedltf train` does. It raises as `run` does.
 
     Args:
         path: A folder of images, or a table of labels.
         overrides: One `key=value` each. They win over the settings that are chosen here.
+        from_run: An earlier run's folder, whose settings and reviews are taken, as by `--from`.
         quiet: Print nothing but warnings.
     """
     os.environ.update(NO_TELEMETRY)
+    from fedltf.autoconfig.earlier_run import repeat_overrides
     from fedltf.autoconfig.overrides import train_overrides
 
     with Display(quiet=quiet) as display, listening(display.show):
-        chosen = train_overrides(Path(os.path.realpath(os.path.expanduser(path))), overrides)
+        if from_run is None:
+            chosen = train_overrides(_absolute(path), overrides)
+        else:
+            chosen = repeat_overrides(_absolute(path), _absolute(from_run), overrides)
         emit(Event("note", f"This stands for:\n  {shlex.join(['fedltf', 'run', *chosen])}\n"))
     return run(*chosen, quiet=quiet)
 
@@ -76,6 +86,10 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
             print(f"{stored.path} is already complete.")
         return RunResult(summary, stored.path)
     return _finish(settings, overrides, quiet=quiet)
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _finish(settings: Settings, overrides: Sequence[str], *, quiet: bool) -> RunResult:

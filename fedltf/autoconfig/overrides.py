@@ -3,7 +3,7 @@
 Each is added only where the user's overrides leave it a use, so that none is idle or refused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fedltf.autoconfig.backbone import backbone_overrides, size_overrides
@@ -27,32 +27,37 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
     """Return ours and then the user's, which win. What was found and chosen is told in events."""
     given = split_overrides(overrides)
     chosen = {"method": METHOD, **data_overrides(path, given), "federation.min_images": "1"}
-    chosen |= _output_dir(path, given)
+    chosen |= output_dir_override(path, given, given.get("method", METHOD))
     pretrained = given.get("model", "pretrained") == "pretrained"
-    settings = _resolved(chosen | (_pretrained(given) if pretrained else {}), given)
+    settings = resolved(chosen | (_pretrained(given) if pretrained else {}), given)
+    survey = surveyed(settings)
+
+    if not any(entry.site for entry in survey.train) and not names(given, *_FOR_SEVERAL_SITES):
+        chosen["partition.sites"] = "1"
+    if pretrained:
+        chosen |= _model(settings, given, survey, ImageCache(cache_folder()))
+    if len(resolved(chosen, given).classifier_phases) > 1:
+        chosen["keep_better_phase"] = "true"
+    return joined(chosen, given)
+
+
+def surveyed(settings: Settings) -> Survey:
+    """List the images, and say what was found."""
     if not settings.data.is_user_data:
         raise SettingsError(
             f"`fedltf train` is for your own images. For data={settings.data.type}, use "
             "`fedltf run`."
         )
-    cache = ImageCache(cache_folder())
-    survey = survey_data(settings.data, cache)
+    survey = survey_data(settings.data, ImageCache(cache_folder()))
     emit(Event("note", layout_text(settings.data, survey)))
-
-    if not any(entry.site for entry in survey.train) and not _names(given, *_FOR_SEVERAL_SITES):
-        chosen["partition.sites"] = "1"
-    if pretrained:
-        chosen |= _model(settings, given, survey, cache)
-    if len(_resolved(chosen, given).classifier_phases) > 1:
-        chosen["keep_better_phase"] = "true"
-    return _joined(chosen, given)
+    return survey
 
 
 def _pretrained(given: Mapping[str, str]) -> dict[str, str]:
     """Keep the backbone frozen, unless the user chose the method or speaks of fine-tuning."""
     fine_tunes = (
         given.get("method", METHOD) != METHOD
-        or _names(given, "finetune")
+        or names(given, "finetune")
         or given.get("keep_better_phase") == "true"
         or "finetune" in given.get("aggregator.phases", "")
     )
@@ -64,26 +69,26 @@ def _model(
 ) -> dict[str, str]:
     if "model.name" in given:
         return _pretrained(given) | size_overrides(given["model.name"], settings, survey)
-    backbone = backbone_overrides(settings, survey, cache, required=_names(given, "model"))
+    backbone = backbone_overrides(settings, survey, cache, required=names(given, "model"))
     return _pretrained(given) | backbone if backbone else {"model": _FALLBACK_MODEL}
 
 
-def _output_dir(path: Path, given: Mapping[str, str]) -> dict[str, str]:
+def output_dir_override(path: Path, given: Mapping[str, str], method: str) -> dict[str, str]:
     """Put the run beside the image folder if runs/ would lie inside it."""
     if "output_dir" in given or not (Path.cwd() / "runs").is_relative_to(path):
         return {}
-    return {"output_dir": str(unused_run_folder(path.parent / "runs", given.get("method", METHOD)))}
+    return {"output_dir": str(unused_run_folder(path.parent / "runs", method))}
 
 
-def _names(given: Mapping[str, str], *keys: str) -> bool:
+def names(given: Iterable[str], *keys: str) -> bool:
     """Tell whether the user gave one of those keys, or any key in a block of that name."""
     return any(key in keys or key.partition(".")[0] in keys for key in given)
 
 
-def _joined(chosen: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+def joined(chosen: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
     ours = {key: value for key, value in chosen.items() if key not in given}
     return [f"{key}={value}" for key, value in {**ours, **given}.items()]
 
 
-def _resolved(chosen: Mapping[str, str], given: Mapping[str, str]) -> Settings:
-    return resolve_settings(_joined(chosen, given), base_dir=Path.cwd())
+def resolved(chosen: Mapping[str, str], given: Mapping[str, str]) -> Settings:
+    return resolve_settings(joined(chosen, given), base_dir=Path.cwd())

@@ -24,6 +24,11 @@ def reviews_for(settings: Settings) -> list[Review]:
         return []
     if (applied := settings.output_dir / APPLIED_REVIEWS).is_file():
         return read_reviews(applied)
+    return read_named_reviews(file)
+
+
+def read_named_reviews(file: Path) -> list[Review]:
+    """Read the file that `data.reviews` names."""
     if not file.is_file():
         raise DataError(
             f"data.reviews={file} is not a file. Name a run's {REVIEWS_FILE}, or a table with the "

@@ -1,9 +1,12 @@
 """The model file: weights, with all that is needed to use them in its metadata."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import TypeAdapter
+from torch import Tensor
 
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.models import ModelSpec, Network, uninitialised_network
@@ -48,9 +51,23 @@ def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
     write_tensors(path, network.state_dict(), metadata)
 
 
-@readable_paths()
 def read_model(path: Path) -> tuple[Network, ModelSpec]:
     """Read a model file, or the model of a run folder."""
+    tensors, spec = _read(file := model_file(path))
+    with _as_a_model(file):
+        network = uninitialised_network(spec)
+        network.load_state_dict(tensors)
+    return network.eval(), spec
+
+
+def read_spec(path: Path) -> ModelSpec:
+    """Describe a model file, or the model of a run folder, without building it."""
+    return _read(model_file(path))[1]
+
+
+@readable_paths()
+def model_file(path: Path) -> Path:
+    """Return the file that a model file or a run folder stands for."""
     if path.is_dir():
         if not (path / MODEL_FILE).exists():
             raise DataError(
@@ -60,20 +77,27 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
         path /= MODEL_FILE
     if not path.exists():
         raise DataError(f"{path} does not exist. Give a run folder or its {MODEL_FILE}.")
-    tensors, metadata = read_tensors(path, newest=NEWEST_MODEL_VERSION)
-    try:
-        spec = _SPEC.validate_python(
+    return path
+
+
+def _read(file: Path) -> tuple[dict[str, Tensor], ModelSpec]:
+    tensors, metadata = read_tensors(file, newest=NEWEST_MODEL_VERSION)
+    with _as_a_model(file):
+        return tensors, _SPEC.validate_python(
             {
                 "architecture": metadata["architecture"],
                 **{key: json.loads(metadata[key]) for key in _JSON_KEYS if key in metadata},
                 **json.loads(metadata["preprocessing"]),
             }
         )
-        network = uninitialised_network(spec)
-        network.load_state_dict(tensors)
+
+
+@contextmanager
+def _as_a_model(file: Path) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise DataError(
-            f"{path} is not a model that this FedLTF can build ({error!r:.200}). "
+            f"{file} is not a model that this FedLTF can build ({error!r:.200}). "
             f"Give a run's {MODEL_FILE}, or upgrade FedLTF if a later one wrote it."
         ) from error
-    return network.eval(), spec

@@ -14,9 +14,13 @@ def train(
         list[str] | None,
         typer.Argument(metavar="[OVERRIDE]...", help="key=value, such as data.test=test-images"),
     ] = None,
+    from_run: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Take this run's settings and its reviews."),
+    ] = None,
 ) -> None:
     """Train on your own images, with the settings that suit them."""
     with exit_codes():
         from fedltf import api
 
-        api.train(path, *(overrides or []))
+        api.train(path, *(overrides or []), from_run=from_run)

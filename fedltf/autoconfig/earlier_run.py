@@ -1,0 +1,173 @@
+"""The overrides of `fedltf run` that repeat an earlier run on the data as it is now."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fedltf.autoconfig.backbone import BACKBONES, size_overrides
+from fedltf.autoconfig.layout import data_overrides
+from fedltf.autoconfig.overrides import joined, names, output_dir_override, resolved, surveyed
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.reviewed import APPLIED_REVIEWS, read_named_reviews
+from fedltf_core.data.user_data.preprocessing import choose_preprocessing
+from fedltf_core.data.user_data.survey import Survey
+from fedltf_core.errors import DataError, IdleOverrideError, SettingsError, readable_paths
+from fedltf_core.events import Event, emit
+from fedltf_core.settings.resolve import split_overrides
+from fedltf_core.settings.schema import DataSettings, Settings
+from fedltf_core.storage.model_file import MODEL_FILE, read_spec
+from fedltf_core.storage.reviews import REVIEWS_FILE, Review, read_reviews, write_reviews
+from server_app.records.run_folder import RunFolder
+
+_SOURCE_KEYS = ("data", "data.path", "data.labels")
+# A stage 1 fits only the very images that it saw, and a review may exclude some.
+_NEVER_TAKEN = (*_SOURCE_KEYS, "output_dir", "data.reviews", "pretrain.from")
+_MODEL_KEYS = ("model", "model.name")
+_SIZE_KEYS = ("data.image_size", "model.input_size")
+
+
+def repeat_overrides(path: Path, run: Path, overrides: Sequence[str]) -> list[str]:
+    """Return the earlier run's overrides and its reviews, and then the user's, which win."""
+    given, earlier = split_overrides(overrides), _read_earlier(run)
+    taken = split_overrides(earlier.overrides or ())
+    taken = {key: text for key, text in taken.items() if key not in _NEVER_TAKEN}
+    if any(given.get(key, taken.get(key)) != taken.get(key) for key in _MODEL_KEYS):
+        taken = _for_another_model(taken, given, earlier)
+    taken |= _source(path, earlier.data, taken, given)
+    taken |= output_dir_override(path, given, given.get("method", earlier.method))
+    taken = _without_idle(taken, given)
+    settings = resolved(taken, given)
+    survey = surveyed(settings)
+
+    if len(settings.classifier_phases) > 1 >= len(earlier.classifier_phases):
+        taken.setdefault("keep_better_phase", "true")
+    if not names(given, *_SIZE_KEYS):
+        taken |= _size(run, earlier, settings, survey)
+    taken = _without_unused_by(survey, taken, resolved(taken, given))
+    if reviews := _reviews_file(run, settings.data.reviews, wanted=given.get("data.reviews")):
+        given["data.reviews"] = str(reviews)
+    return joined(taken, given)
+
+
+@readable_paths()
+def _read_earlier(run: Path) -> Settings:
+    if not RunFolder(run).holds_a_run:
+        raise DataError(
+            f"--from {run} is not a run. Name the folder that `fedltf train` wrote, the one with "
+            "config.yaml."
+        )
+    earlier = RunFolder(run).read_settings()
+    if earlier.runtime == "deploy":
+        raise SettingsError(
+            f"--from {run} is a deployed run, whose images and reviews stay at the sites. Repeat "
+            "its `fedltf deploy run`: each site applies its own reviews."
+        )
+    if not earlier.data.is_user_data or earlier.overrides is None:
+        cause = f"trained on data={earlier.data.type}"
+        if earlier.data.is_user_data:
+            cause = "does not record its command"
+        raise SettingsError(
+            f"--from {run} cannot be used: that run {cause}. Repeat its `fedltf run`, with "
+            f"data.reviews={run / REVIEWS_FILE} if you have reviewed it."
+        )
+    return earlier
+
+
+def _for_another_model(
+    taken: Mapping[str, str], given: Mapping[str, str], earlier: Settings
+) -> dict[str, str]:
+    """Drop what described the earlier backbone, and the size that `train` gave it."""
+    dropped = {"model.name", "model.interpolation", "model.input_size"}
+    usual = {each.name: str(each.size) for each in BACKBONES}.get(earlier.model.name or "")
+    if taken.get("data.image_size") == usual:
+        dropped.add("data.image_size")
+    kept = {key: text for key, text in taken.items() if key not in dropped}
+    return kept | ({"model": "pretrained"} if "model.name" in given else {})
+
+
+def _source(
+    path: Path, earlier: DataSettings, taken: Mapping[str, str], given: Mapping[str, str]
+) -> dict[str, str]:
+    """Read the same files as before in the same way. Sites may have taken the classes' place."""
+    same = path in (earlier.path, earlier.labels) and path.exists() and "data" not in given
+    if same and earlier.labels and earlier.labels.exists():
+        return {"data": "table", "data.labels": str(earlier.labels), "data.path": str(earlier.path)}
+    if same and earlier.type not in ("folder", "table"):
+        return {"data": earlier.type, "data.path": str(path)}
+    found = data_overrides(path, {**taken, **given})
+    if same and earlier.type == "folder" and found["data"] == "table":
+        return {"data": "folder", "data.path": str(path)}
+    if earlier.labels and earlier.path and not earlier.labels.is_relative_to(earlier.path):
+        found.setdefault("data.path", str(earlier.path))  # Another table of the same images.
+    return found
+
+
+def _without_idle(taken: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """Drop the earlier overrides that the user's, or another layout, leave no use for."""
+    kept = dict(taken)
+    while True:
+        try:
+            resolved(kept, given)
+        except IdleOverrideError as error:
+            if error.key in given or error.key not in kept:
+                raise
+            del kept[error.key]
+        else:
+            return kept
+
+
+def _without_unused_by(
+    survey: Survey, taken: Mapping[str, str], settings: Settings
+) -> dict[str, str]:
+    """Drop the earlier overrides that new sites or a new test set leave no use for."""
+    unused = []
+    if any(entry.site for entry in survey.train):
+        unused.append("partition")
+    if not survey.test:
+        unused.append("data.test_images")
+    elif not settings.keep_better_phase:
+        unused.append("data.holdout")
+    return {key: text for key, text in taken.items() if not names([key], *unused)}
+
+
+def _size(run: Path, earlier: Settings, settings: Settings, survey: Survey) -> dict[str, str]:
+    """Keep a size that followed from the images, though new images would give another."""
+    if (settings.model.type, settings.model.name) != (earlier.model.type, earlier.model.name):
+        return size_overrides(settings.model.name or "", settings, survey)
+    if not (run / MODEL_FILE).is_file():
+        return {}
+    spec = read_spec(run)
+    if choose_preprocessing(settings.data, survey.stats()).image_size == spec.image_size:
+        return {}
+    size = {"data.image_size": str(spec.image_size)}
+    return size | ({"model.input_size": str(spec.pretrained.input_size)} if spec.pretrained else {})
+
+
+def _reviews_file(run: Path, added: Path | None, wanted: str | None) -> Path | None:
+    """Name one file with the reviews that the run applied, those made of it, and those `added`."""
+    if wanted == "null":
+        return None
+    applied, made = (
+        read_reviews(file) if file.is_file() else []
+        for file in (run / APPLIED_REVIEWS, run / REVIEWS_FILE)
+    )
+    # A run's own file begins as a copy of those that it applied, unless somebody replaced it.
+    paths = {review.path for review in made}
+    missing = [review for review in applied if review.path not in paths]
+    if not (missing or made):
+        if not added:
+            emit(Event("note", f"{run} has no reviews. `fedltf review` makes them."))
+        return added
+    if not missing and added in (None, run / REVIEWS_FILE):
+        return run / REVIEWS_FILE
+    return _in_the_cache([*missing, *made, *(read_named_reviews(added) if added else [])])
+
+
+@readable_paths()
+def _in_the_cache(reviews: Sequence[Review]) -> Path:
+    """The earlier run's folder is left as it is, and the new run keeps a copy of its own."""
+    folder = cache_folder() / "reviews"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = folder / f"{hashlib.sha256(ascii(reviews).encode()).hexdigest()[:24]}.csv"
+    write_reviews(file, reviews)
+    return file
