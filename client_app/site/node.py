@@ -26,6 +26,7 @@ class Node:
     device: str | None
     min_images: int = 1
     table: TableSettings = field(default_factory=TableSettings)
+    reviews: Path | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self | None:
@@ -45,11 +46,16 @@ class Node:
             str(device) if device else None,
             _min_images(config.get("min-images", 1)),
             _table_settings(config),
+            path("reviews"),
         )
 
     @property
+    def cache_folder(self) -> Path:
+        return self.work_dir / "cache"
+
+    @property
     def cache(self) -> ImageCache:
-        return ImageCache(self.work_dir / "cache")
+        return ImageCache(self.cache_folder)
 
     def data_settings(self, agreed: DataSettings | None = None) -> DataSettings:
         """Describe this site's images, in the form that the server fixed if it has."""

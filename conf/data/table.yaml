@@ -20,5 +20,6 @@ data:
   unlabelled: null
   holdout: 0.1
   near_duplicates: true
+  reviews: null
   train_images: null
   test_images: null

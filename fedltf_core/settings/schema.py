@@ -92,6 +92,7 @@ class DataSettings(Choice):
     labels: Path | None = None
     test: Path | None = None
     label_set: str | None = None
+    reviews: Path | None = None
     columns: ColumnSettings = ColumnSettings()
     encoding: Encoding | None = None
     classes: Names = None
@@ -272,6 +273,11 @@ class Settings(Block):
     def classifier_phases(self) -> list[str]:
         """The names of the phases that train a classifier, leaving out those with no rounds."""
         return [n for n, phase in self.phases.items() if phase.rounds and not phase.self_supervised]
+
+    @property
+    def backbone_is_frozen(self) -> bool:
+        """Whether no phase trains the backbone, so that a later run may want its features again."""
+        return not any(phase.backbone_batch_size for phase in self.phases.values())
 
     @property
     def round_timeout(self) -> float | None:
