@@ -16,6 +16,7 @@ from fedltf.cli.commands import (
     predict,
     report,
     resume,
+    review,
     run,
     train,
 )
@@ -24,6 +25,7 @@ from fedltf_core import __version__
 # In the order of --help. A function's docstring is its help text.
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
+    "review": review.review,
     "run": run.run,
     "resume": resume.resume,
     "list": list_choices.list_choices,

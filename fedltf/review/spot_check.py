@@ -9,6 +9,7 @@ from fedltf.review.order import without_copies
 from fedltf_core.metrics import Interval, wilson_interval
 from fedltf_core.names import name_key
 from fedltf_core.seeds import derive_seed
+from fedltf_core.storage.page import interval_text, percent
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import Review
 
@@ -75,3 +76,22 @@ def score_spot_check(predictions: Predictions, reviews: Mapping[int, Review]) ->
         wrong_labels=Proportion(int((given != answers)[given >= 0].sum()), int((given >= 0).sum())),
         excluded=len(checked) - len(rows),
     )
+
+
+def spot_check_text(check: SpotCheck) -> list[str]:
+    """Say what a spot check found, a sentence to a line."""
+
+    def figure(share: Proportion) -> str:
+        return (
+            f"{percent(share.percent, 1)} ({share.count:,} of {share.images:,} images; "
+            f"95% interval {interval_text(share.interval)})"
+        )
+
+    if not check.accuracy.images:
+        return ["Every image of the spot check was excluded, so it says nothing of the model."]
+    lines = [f"The model's accuracy is {figure(check.accuracy)}."]
+    if check.wrong_labels.images:
+        lines.append(f"The share of wrong labels, before any review, is {figure(check.wrong_labels)}.")
+    if check.excluded:
+        lines.append(f"Excluded images, which count in neither figure: {check.excluded:,}.")
+    return lines

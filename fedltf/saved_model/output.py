@@ -7,13 +7,13 @@ from fedltf_core.images.formats import SUPPORTED_SUFFIXES
 from fedltf_core.storage.files import atomic_write
 
 
-def refuse_image_or_model(out: Path, suffix: str) -> None:
+def refuse_image_or_model(out: Path, suffix: str, option: str = "--out") -> None:
     """Refuse a path that names an image or a model. `suffix` is the one to suggest."""
     if out.suffix.lower() in {*SUPPORTED_SUFFIXES, ".safetensors"}:
-        raise DataError(f"--out {out} names an image or a model. Name a {suffix} file.")
+        raise DataError(f"{option} {out} names an image or a model. Name a {suffix} file.")
 
 
-def write_out(out: Path, content: str | bytes) -> None:
+def write_out(out: Path, content: str | bytes, option: str = "--out") -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
         if out.exists() and not out.is_file():  # A pipe or a device must not be renamed over.
@@ -23,5 +23,5 @@ def write_out(out: Path, content: str | bytes) -> None:
                 temporary.write_bytes(data)
     except OSError as error:
         raise DataError(
-            f"--out {out} cannot be written ({error.strerror}). Name another file."
+            f"{option} {out} cannot be written ({error.strerror}). Name another file."
         ) from error

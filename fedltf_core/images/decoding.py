@@ -54,6 +54,12 @@ def decode(source: ImageSource, preprocessing: Preprocessing) -> NDArray[np.uint
     return _square(from_array(np.asarray(source), preprocessing.white_level), preprocessing)
 
 
+def decode_whole(file: FilePath, preprocessing: Preprocessing) -> Image.Image:
+    """Return an upright image of 8 bits in its own shape, for a person to look at."""
+    with _reader_for(file) as reader:
+        return reader.read(file, preprocessing)
+
+
 def image_stats(file: FilePath) -> ImageStats:
     """Return a file's size, colour and depth, from its header where that is enough."""
     with _reader_for(file) as reader:

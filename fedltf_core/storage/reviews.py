@@ -6,7 +6,8 @@ import posixpath
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -24,6 +25,7 @@ from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 REVIEWS_FILE = "reviews.csv"
 COLUMNS = ("path", "label", "decision", "kind", "digest", "time")
+TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
 Decision = Literal["keep", "relabel", "exclude", ""]
 Kind = Literal["suspect", "spot_check"]
@@ -63,7 +65,7 @@ class Matches:
     """Which review stands for each image.
 
     Attributes:
-        by_row: The images that have one. None of these is withdrawn.
+        by_row: The images that have one, in the order of their last rows. None of these is withdrawn.
         unmatched: The standing reviews that name no image.
         changed: Those of `by_row` that were found by path although the file's content is new.
     """
@@ -100,6 +102,7 @@ class ImageFinder:
             for row in rows:
                 # A review of a file that once had this name yields to one of this very image.
                 if row not in last or not self._stale(review, row) or self._stale(last[row], row):
+                    last.pop(row, None)
                     last[row] = review
         by_row = {row: review for row, review in last.items() if not review.withdrawn}
         return Matches(
@@ -129,7 +132,7 @@ def match_reviews(
 
 def now() -> str:
     """Return the time as a review records it."""
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.now(UTC).strftime(TIME_FORMAT)
 
 
 def read_reviews(file: Path, *, encoding: str | None = None) -> list[Review]:
@@ -153,9 +156,17 @@ def write_reviews(file: Path, reviews: Iterable[Review]) -> None:
     write_text(file, _csv(reviews))
 
 
-def reviews_lock(file: Path) -> FileLock:
-    """Return the lock that writers hold. A thread that has it may take it again."""
-    return FileLock(file.with_name(f".{file.name}.lock"), is_singleton=True)
+@contextmanager
+def reviews_lock(file: Path) -> Iterator[None]:
+    """Hold the writers' lock, which a thread may take twice. A failed write is a DataError."""
+    try:
+        with FileLock(file.with_name(f".{file.name}.lock"), is_singleton=True):
+            yield
+    except OSError as error:
+        raise DataError(
+            f"{file} cannot be written ({error.strerror}). Close it in any other program, and "
+            "check its folder's permissions and free space."
+        ) from error
 
 
 def append_reviews(file: Path, reviews: Sequence[Review]) -> None:
@@ -163,25 +174,19 @@ def append_reviews(file: Path, reviews: Sequence[Review]) -> None:
 
     A file that a spreadsheet saved is first written again in our form, and a copy of it is kept.
     """
-    try:
-        with reviews_lock(file):
-            content = file.read_bytes() if file.exists() else b""
-            if content.endswith(b"\n") and _whole_rows(content) == content:
-                with file.open("ab") as stream:
-                    stream.write(_csv(reviews).encode().removeprefix(_HEADER))
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                return
-            earlier = read_reviews(file) if content else []
-            if content:
-                copies = (file.with_name(f"{file.stem}-before-{n}{file.suffix}") for n in count(1))
-                shutil.copyfile(file, next(copy for copy in copies if not copy.exists()))
-            write_reviews(file, [*earlier, *reviews])
-    except OSError as error:
-        raise DataError(
-            f"{file} cannot be written ({error.strerror}). Close it in any other program, and "
-            "check its folder's permissions and free space."
-        ) from error
+    with reviews_lock(file):
+        content = file.read_bytes() if file.exists() else b""
+        if content.endswith(b"\n") and _whole_rows(content) == content:
+            with file.open("ab") as stream:
+                stream.write(_csv(reviews).encode().removeprefix(_HEADER))
+                stream.flush()
+                os.fsync(stream.fileno())
+            return
+        earlier = read_reviews(file) if content else []
+        if content:
+            copies = (file.with_name(f"{file.stem}-before-{n}{file.suffix}") for n in count(1))
+            shutil.copyfile(file, next(copy for copy in copies if not copy.exists()))
+        write_reviews(file, [*earlier, *reviews])
 
 
 def _csv(reviews: Iterable[Review]) -> str:

@@ -1,0 +1,96 @@
+"""`fedltf review --export`: the data's label table, with the reviews applied."""
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from fedltf.review.results import Results
+from fedltf.review.suspects_table import SUSPECTS_FILE
+from fedltf.saved_model.output import refuse_image_or_model, write_out
+from fedltf_core.data.user_data.cache import FileInfo
+from fedltf_core.data.user_data.layouts import LAYOUTS
+from fedltf_core.data.user_data.listing import Entry
+from fedltf_core.errors import DataError, readable_paths
+from fedltf_core.events import Event, emit
+from fedltf_core.names import format_names, name_key
+from fedltf_core.storage.reviews import REVIEWS_FILE, match_reviews, read_reviews
+from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+
+_OPTIONAL_COLUMNS = {"site": "", "split": "train", "group": "", "true_label": ""}
+
+
+def export_labels(results: Results, out: Path) -> list[str]:
+    """Write the table, and return the lines that say what it holds."""
+    _refuse_target(results, out)
+    entries, digests = _images(results)
+    trained = [row for row, entry in enumerate(entries) if entry.split == "train"]
+    matches = match_reviews(
+        read_reviews(results.reviews_file) if results.reviews_file.exists() else [],
+        [entries[row].path for row in trained],
+        [digests[row] for row in trained],
+    )
+    if lost := [review.path for review in matches.unmatched]:
+        emit(Event("warning", f"These reviews name no training image: {format_names(lost, 5)}."))
+    spelt = {name_key(name): name for name in results.predictions.classes}
+    reviews = {trained[position]: review for position, review in matches.by_row.items()}
+    if new := {r.label for r in reviews.values() if not (r.excluded or name_key(r.label) in spelt)}:
+        emit(Event("warning", f"These labels are no class of the run: {format_names(sorted(new))}."))
+    kept, changed = [], 0
+    for row, entry in enumerate(entries):
+        if (review := reviews.get(row)) is None:
+            kept.append(entry)
+        elif not review.excluded:
+            changed += name_key(review.label) != name_key(entry.label)
+            kept.append(replace(entry, label=spelt.get(name_key(review.label), review.label)))
+    write_out(out, _csv(kept), "--export")
+    lines = [
+        f"{out} lists {len(kept):,} images. Relabelled: {changed:,}. "
+        f"Left out: {len(entries) - len(kept):,}."
+    ]
+    if results.data.is_user_data:
+        command = shlex.join(["fedltf", "train", str(out), f"data.path={results.data.path}"])
+        lines.append(f"Its paths start from {results.data.path}, as in: {command}")
+    return lines
+
+
+def _refuse_target(results: Results, out: Path) -> None:
+    refuse_image_or_model(out, ".csv", "--export")
+    if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".tsv", ".gz"):
+        raise DataError(f"--export writes CSV, and {out} names another format. Name a .csv file.")
+    table = results.data.labels
+    is_table = table and table.exists() and os.path.exists(out) and out.samefile(table)
+    if is_table or Path(os.path.realpath(out)).name.lower() in (REVIEWS_FILE, SUSPECTS_FILE):
+        raise DataError(
+            f"--export {out} would take the place of your labels, the reviews or the suspects. "
+            "Name a new .csv file."
+        )
+
+
+@readable_paths()
+def _images(results: Results) -> tuple[list[Entry], list[str]]:
+    """Return the data's images and their digests. A user's are listed as they are now."""
+    data, images = results.data, results.predictions
+    if not data.is_user_data:
+        entries = [
+            Entry(path, "", images.classes[label], site=site)
+            for path, label, site in zip(images.paths, images.given, images.sites, strict=True)
+        ]
+        return entries, images.digests
+    entries = LAYOUTS[data.type].list_images(data).entries
+    found = results.cache.inspect([entry.file for entry in entries])
+    infos = (found[entry.file] for entry in entries)
+    return entries, [info.digest if isinstance(info, FileInfo) else "" for info in infos]
+
+
+def _csv(entries: list[Entry]) -> str:
+    columns = ["label"] + [
+        name
+        for name, usual in _OPTIONAL_COLUMNS.items()
+        if any(getattr(entry, name) != usual for entry in entries)
+    ]
+    rows = (
+        [as_path(entry.path), *(as_text(getattr(entry, name)) for name in columns)]
+        for entry in sorted(entries, key=lambda entry: entry.path)
+    )
+    return csv_text(["path", *columns], rows)

@@ -1,0 +1,58 @@
+"""Draw a run's images for a browser. They go through the decoder, so no file is served as it is."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from fedltf.review.results import Results
+from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.user_data.cache import FileInfo
+from fedltf_core.errors import DataError
+from fedltf_core.images.decoding import decode_whole
+from fedltf_core.pixels import Pixels
+
+SIDES = {"small": 320, "large": 1600}
+_LOSSLESS_UP_TO = 256  # JPEG's blocks would show once a tiny image is enlarged.
+
+
+class Pictures:
+    """Finds an image by its row, and never by a name that a request holds."""
+
+    def __init__(self, results: Results) -> None:
+        self._images, self._cache = results.predictions, results.cache
+        if not results.data.is_user_data:
+            self._public = load_dataset(results.data).train
+            assert self._public.paths is not None
+            self._public_rows = {path: row for row, path in enumerate(self._public.paths)}
+
+    def encoded(self, row: int, side: int) -> tuple[bytes, str]:
+        """Return the image, at most `side` pixels long, and its media type."""
+        image = self._decoded(row, side)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.thumbnail((side, side))
+        # On white, as the network sees it. The new image also has none of the file's metadata.
+        flat = Image.new("RGB", image.size, "white")
+        flat.paste(image, mask=image if image.mode == "RGBA" else None)
+        kind = "png" if max(flat.size) <= _LOSSLESS_UP_TO else "jpeg"
+        flat.save(content := io.BytesIO(), kind, quality=92)
+        return content.getvalue(), f"image/{kind}"
+
+    def _decoded(self, row: int, side: int) -> Image.Image:
+        images, preprocessing = self._images, self._images.preprocessing
+        file, digest = images.files[row], images.digests[row]
+        if not file:
+            return _picture(self._public.images, self._public_rows[images.paths[row]])
+        # A decision is about this content, so whatever else now has its name is not shown.
+        if isinstance(info := self._cache.inspect([file])[file], FileInfo) and info.digest == digest:
+            # A reader may decode at less than full size, down to twice the size that it is given.
+            return decode_whole(file, replace(preprocessing, image_size=side // 2))
+        if cached := self._cache.lookup([digest], preprocessing).get(digest):
+            return _picture(self._cache.pixels([cached.slot], preprocessing), 0)
+        raise DataError("This image has been moved or changed since the run. Skip it.")
+
+
+def _picture(pixels: Pixels, row: int) -> Image.Image:
+    channels = pixels[np.array([row])][0]
+    return Image.fromarray(channels[0] if len(channels) == 1 else channels.transpose(1, 2, 0))

@@ -1,0 +1,124 @@
+"""Find what there is to review in a run's folder, or in a deployed site's."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedltf.deploy.layout import SiteFile, read_toml
+from fedltf.review.earlier_release import rebuild_predictions
+from fedltf.review.suspects_table import SUSPECTS_FILE, read_suspects
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.user_data.cache import ImageCache
+from fedltf_core.errors import DataError, readable_paths
+from fedltf_core.settings.schema import DataSettings
+from fedltf_core.storage.predictions import PREDICTIONS_FILE, Predictions
+from fedltf_core.storage.reviews import REVIEWS_FILE
+from server_app.records.run_folder import RunFolder
+
+_SITE_FILE = "site.toml"
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a finished run left for a review.
+
+    Attributes:
+        votes: For each image, how its raters labelled it; "" if it has one rater.
+        finished: When the run ended, in seconds since the epoch.
+        next_step: A sentence on how the reviews reach a model, and `command` is what to type.
+    """
+
+    name: str
+    predictions: Predictions
+    votes: list[str]
+    reviews_file: Path
+    cache: ImageCache
+    finished: float
+    next_step: str
+    command: str = ""
+
+    @property
+    def data(self) -> DataSettings:
+        return DataSettings.model_validate(self.predictions.source)
+
+
+@readable_paths()
+def find_results(folder: Path) -> Results:
+    """Take a run, one site of it, a deployed site's folder, or one run in that site's work-dir."""
+    folder = folder.expanduser().resolve()
+    if RunFolder(folder).holds_a_run:
+        return _of_run(folder, sorted(file.parent for file in folder.glob(f"sites/*/{SUSPECTS_FILE}")))
+    if folder.parent.name == "sites" and RunFolder(folder.parent.parent).holds_a_run:
+        return _of_run(folder.parent.parent, [folder] * (folder / SUSPECTS_FILE).is_file())
+    if (folder / _SITE_FILE).is_file():
+        return _of_site(folder)
+    if (folder / SUSPECTS_FILE).is_file():
+        for site in (each for each in folder.parents if (each / _SITE_FILE).is_file()):
+            return _of_site(site, folder)
+    raise DataError(
+        f"{folder} is neither a run nor a deployed site. Name the folder that `fedltf train` "
+        f"wrote, or the one with your site's {_SITE_FILE}."
+    )
+
+
+def _of_run(folder: Path, sites: list[Path]) -> Results:
+    run = RunFolder(folder)
+    settings, quoted = run.read_settings(), shlex.quote(str(folder))
+    if settings.runtime == "deploy":
+        raise DataError(
+            f"{folder} is a deployed run, whose images and suspects stay at the sites. At each "
+            f"site, run `fedltf review` on the folder with its {_SITE_FILE}."
+        )
+    if run.summary().status != "completed":
+        raise DataError(
+            f"{folder} has not finished, so it has no suspects yet. Wait for it, or go on with "
+            f"`fedltf resume {quoted}`."
+        )
+    if not sites:
+        raise DataError(f"{folder} has no {SUSPECTS_FILE} in sites/. Copy the whole run, or train again.")
+    if lacking := [site for site in sites if not (site / PREDICTIONS_FILE).is_file()]:
+        rebuild_predictions(run, lacking)
+    data, reviews = settings.data, folder / REVIEWS_FILE
+    if data.type in ("folder", "sites", "table"):
+        step = "To train on the reviews:"
+        command = ["fedltf", "train", str(data.labels or data.path), "--from", str(folder)]
+    else:
+        step, command = "To train on the reviews, repeat the run with:", [f"data.reviews={reviews}"]
+    return _results(
+        folder.name, sites, reviews, ImageCache(cache_folder()), step, shlex.join(command)
+    )
+
+
+def _of_site(folder: Path, run: Path | None = None) -> Results:
+    """Without `run`, take the one that ended last."""
+    site = read_toml(folder / _SITE_FILE, SiteFile)
+    work = folder / Path(site.work_dir or "work").expanduser()
+    if run is None:
+        if not (tables := list(work.glob(f"runs/*/{SUSPECTS_FILE}"))):
+            raise DataError(
+                f"No run has finished at {site.site}: there is no {SUSPECTS_FILE} under {work}. Keep "
+                "start.sh running until the coordinator has completed one."
+            )
+        run = max(tables, key=lambda table: table.stat().st_mtime_ns).parent
+    if not (run / PREDICTIONS_FILE).is_file():
+        raise DataError(
+            f"{run} is from an earlier FedLTF, which kept too little for the page. Ask the "
+            f"coordinator to upgrade FedLTF and train once more. Until then, type your "
+            f"corrections into {folder / REVIEWS_FILE}, under the header path,label."
+        )
+    step = "This site applies its reviews to every later run. Ask the coordinator to train again."
+    name = f"{site.site}, {run.name}"
+    return _results(name, [run], folder / REVIEWS_FILE, ImageCache(work / "cache"), step)
+
+
+def _results(
+    name: str, sites: list[Path], reviews: Path, cache: ImageCache, step: str, command: str = ""
+) -> Results:
+    parts = [Predictions.load(site) for site in sites]
+    votes = [
+        cells.get("votes", "")
+        for site, part in zip(sites, parts, strict=True)
+        for cells in read_suspects(site, part.paths)
+    ]
+    finished = max((site / SUSPECTS_FILE).stat().st_mtime for site in sites)
+    return Results(name, Predictions.join(parts), votes, reviews, cache, finished, step, command)
