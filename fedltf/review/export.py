@@ -35,7 +35,9 @@ def export_labels(results: Results, out: Path) -> list[str]:
     spelt = {name_key(name): name for name in results.predictions.classes}
     reviews = {trained[position]: review for position, review in matches.by_row.items()}
     if new := {r.label for r in reviews.values() if not (r.excluded or name_key(r.label) in spelt)}:
-        emit(Event("warning", f"These labels are no class of the run: {format_names(sorted(new))}."))
+        emit(
+            Event("warning", f"These labels are no class of the run: {format_names(sorted(new))}.")
+        )
     kept, changed = [], 0
     for row, entry in enumerate(entries):
         if (review := reviews.get(row)) is None:

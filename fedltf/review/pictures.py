@@ -45,7 +45,10 @@ class Pictures:
         if not file:
             return _picture(self._public.images, self._public_rows[images.paths[row]])
         # A decision is about this content, so whatever else now has its name is not shown.
-        if isinstance(info := self._cache.inspect([file])[file], FileInfo) and info.digest == digest:
+        if (
+            isinstance(info := self._cache.inspect([file])[file], FileInfo)
+            and info.digest == digest
+        ):
             # A reader may decode at less than full size, down to twice the size that it is given.
             return decode_whole(file, replace(preprocessing, image_size=side // 2))
         if cached := self._cache.lookup([digest], preprocessing).get(digest):

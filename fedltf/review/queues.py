@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -216,5 +216,8 @@ class SpotCheckQueue:
 def _front(waiting: Rows, view: View, allowed: range | frozenset[int]) -> tuple[list[int], int]:
     """Return the rows to show, and how many of those that wait were skipped."""
     passed = np.isin(waiting, [row for row in view.passed if row in allowed])
-    rows = [*(row for row in view.first if row in allowed), *waiting[~passed][: view.count].tolist()]
+    rows = [
+        *(row for row in view.first if row in allowed),
+        *waiting[~passed][: view.count].tolist(),
+    ]
     return list(dict.fromkeys(rows))[: view.count], int(passed.sum())

@@ -47,7 +47,9 @@ def find_results(folder: Path) -> Results:
     """Take a run, one site of it, a deployed site's folder, or one run in that site's work-dir."""
     folder = folder.expanduser().resolve()
     if RunFolder(folder).holds_a_run:
-        return _of_run(folder, sorted(file.parent for file in folder.glob(f"sites/*/{SUSPECTS_FILE}")))
+        return _of_run(
+            folder, sorted(file.parent for file in folder.glob(f"sites/*/{SUSPECTS_FILE}"))
+        )
     if folder.parent.name == "sites" and RunFolder(folder.parent.parent).holds_a_run:
         return _of_run(folder.parent.parent, [folder] * (folder / SUSPECTS_FILE).is_file())
     if (folder / _SITE_FILE).is_file():
@@ -75,7 +77,9 @@ def _of_run(folder: Path, sites: list[Path]) -> Results:
             f"`fedltf resume {quoted}`."
         )
     if not sites:
-        raise DataError(f"{folder} has no {SUSPECTS_FILE} in sites/. Copy the whole run, or train again.")
+        raise DataError(
+            f"{folder} has no {SUSPECTS_FILE} in sites/. Copy the whole run, or train again."
+        )
     if lacking := [site for site in sites if not (site / PREDICTIONS_FILE).is_file()]:
         rebuild_predictions(run, lacking)
     data, reviews = settings.data, folder / REVIEWS_FILE
@@ -96,8 +100,8 @@ def _of_site(folder: Path, run: Path | None = None) -> Results:
     if run is None:
         if not (tables := list(work.glob(f"runs/*/{SUSPECTS_FILE}"))):
             raise DataError(
-                f"No run has finished at {site.site}: there is no {SUSPECTS_FILE} under {work}. Keep "
-                "start.sh running until the coordinator has completed one."
+                f"No run has finished at {site.site}: there is no {SUSPECTS_FILE} under {work}. "
+                "Keep start.sh running until the coordinator has completed one."
             )
         run = max(tables, key=lambda table: table.stat().st_mtime_ns).parent
     if not (run / PREDICTIONS_FILE).is_file():

@@ -91,7 +91,9 @@ def spot_check_text(check: SpotCheck) -> list[str]:
         return ["Every image of the spot check was excluded, so it says nothing of the model."]
     lines = [f"The model's accuracy is {figure(check.accuracy)}."]
     if check.wrong_labels.images:
-        lines.append(f"The share of wrong labels, before any review, is {figure(check.wrong_labels)}.")
+        lines.append(
+            f"The share of wrong labels, before any review, is {figure(check.wrong_labels)}."
+        )
     if check.excluded:
         lines.append(f"Excluded images, which count in neither figure: {check.excluded:,}.")
     return lines

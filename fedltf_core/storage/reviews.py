@@ -65,7 +65,7 @@ class Matches:
     """Which review stands for each image.
 
     Attributes:
-        by_row: The images that have one, in the order of their last rows. None of these is withdrawn.
+        by_row: The images that have one, oldest review first. None of these is withdrawn.
         unmatched: The standing reviews that name no image.
         changed: Those of `by_row` that were found by path although the file's content is new.
     """

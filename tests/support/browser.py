@@ -1,4 +1,4 @@
-"""Open a page in headless Chromium, at the width of a phone."""
+"""Open pages in headless Chromium."""
 
 import shutil
 from contextlib import contextmanager
@@ -9,8 +9,7 @@ PHONE = {"width": 360, "height": 740}
 
 
 @contextmanager
-def opened_cleanly(file):
-    """Yield the page, after checking that it logs nothing, fetches nothing, and fits."""
+def chromium():
     program = next(
         filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
     )
@@ -19,6 +18,13 @@ def opened_cleanly(file):
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=program) as browser,
     ):
+        yield browser
+
+
+@contextmanager
+def opened_cleanly(file):
+    """Yield the page, after checking that it logs nothing, fetches nothing, and fits a phone."""
+    with chromium() as browser:
         page, said, fetched = browser.new_page(viewport=PHONE, offline=True), [], []
         for kind in ("console", "pageerror", "dialog"):
             page.on(kind, lambda what: said.append(str(what)))

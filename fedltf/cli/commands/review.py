@@ -51,7 +51,9 @@ def review(
         from fedltf.review import command
 
         if export:
-            print(printable("\n".join(command.export(folder, export.expanduser()))), file=sys.stderr)
+            print(
+                printable("\n".join(command.export(folder, export.expanduser()))), file=sys.stderr
+            )
         else:
             command.serve(
                 folder,

@@ -6,7 +6,9 @@ export const SKIPPED = "skipped";
 
 const EXAMPLES = 4;
 const EXPLANATIONS = {
-  labels: "The likeliest errors come first, which corrects the most labels for your time.",
+  labels:
+    "The likeliest errors come first, which corrects the most labels; the other goal improves " +
+    "the model faster.",
   model:
     "The images that the model is least sure of come first, since it learns little from errors " +
     "that it already sees through.",
@@ -110,8 +112,8 @@ export function drawChoices(run, shown, card) {
   $("suggested").querySelector("h2").textContent =
     card.flagged || !labelled ? "Suggestion" : "Likeliest other class";
   $("score").hidden = !labelled;
-  $("score").querySelector("meter").value = card.score;
-  $("score-text").textContent = `Score ${card.score.toFixed(2)}: the chance that the label is wrong`;
+  $("score").querySelector("progress").value = card.score;
+  $("score-text").textContent = `Score: ${Math.round(100 * card.score)}% likely to be wrong`;
   say("votes", card.votes && `Votes: ${card.votes}`);
   const decision = card.decided === EXCLUDED ? "exclude it" : run.classes[card.decided];
   say("decided", card.decided === null ? "" : `Your decision: ${decision}`);

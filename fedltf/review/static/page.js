@@ -64,9 +64,10 @@ async function load(first = []) {
     count: count + (grid ? count : FETCHED_EARLY),
   };
   shown = await ask("show", view);
+  const currentRow = first[0] ?? cards[current]?.row;
   cards = shown.cards.slice(0, count);
   pictures = cards.map((card) => image(card.row, size));
-  current = 0;
+  current = Math.max(0, cards.findIndex((card) => card.row === currentRow));
   render();
   await Promise.allSettled(pictures.map((picture) => picture.decode()));
   if (pictures.some(isBroken)) render();
@@ -259,7 +260,7 @@ $("filters").addEventListener("change", ({ target }) => {
   reload();
 });
 // Another tab may have decided this image meanwhile.
-document.addEventListener("visibilitychange", () => document.hidden || grid || reload());
+document.addEventListener("visibilitychange", () => document.hidden || reload());
 
 draw.drawRun(run);
 if (spotCheck) picker.open();
