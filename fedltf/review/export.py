@@ -50,9 +50,10 @@ def export_labels(results: Results, out: Path) -> list[str]:
         f"{out} lists {len(kept):,} images. Relabelled: {changed:,}. "
         f"Left out: {len(entries) - len(kept):,}."
     ]
-    if results.data.is_user_data:
-        command = shlex.join(["fedltf", "train", str(out), f"data.path={results.data.path}"])
-        lines.append(f"Its paths start from {results.data.path}, as in: {command}")
+    # Images that lie inside a table have no file for a path to name.
+    if (root := results.data.path) and all(e.file == os.path.join(root, e.path) for e in kept):
+        command = shlex.join(["fedltf", "train", str(out), f"data.path={root}"])
+        lines.append(f"Its paths start from {root}, as in: {command}")
     return lines
 
 
@@ -60,9 +61,14 @@ def _refuse_target(results: Results, out: Path) -> None:
     refuse_image_or_model(out, ".csv", "--export")
     if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".tsv", ".gz"):
         raise DataError(f"--export writes CSV, and {out} names another format. Name a .csv file.")
-    table = results.data.labels
+    table, root, real = results.data.labels, results.data.path, Path(os.path.realpath(out))
+    if root and not table and real.is_relative_to(root):
+        raise DataError(
+            f"--export {out} lies among your images, where `fedltf train` would take it for their "
+            f"labels. Name a file outside {root}."
+        )
     is_table = table and table.exists() and os.path.exists(out) and out.samefile(table)
-    if is_table or Path(os.path.realpath(out)).name.lower() in (REVIEWS_FILE, SUSPECTS_FILE):
+    if is_table or real.name.lower() in (REVIEWS_FILE, SUSPECTS_FILE):
         raise DataError(
             f"--export {out} would take the place of your labels, the reviews or the suspects. "
             "Name a new .csv file."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedltf.deploy.layout import SiteFile, read_toml
 from fedltf.review.earlier_release import rebuild_predictions
-from fedltf.review.suspects_table import SUSPECTS_FILE, read_suspects
+from fedltf.review.suspects_table import SUSPECTS_FILE, read_votes
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import DataError, readable_paths
@@ -119,10 +119,6 @@ def _results(
     name: str, sites: list[Path], reviews: Path, cache: ImageCache, step: str, command: str = ""
 ) -> Results:
     parts = [Predictions.load(site) for site in sites]
-    votes = [
-        cells.get("votes", "")
-        for site, part in zip(sites, parts, strict=True)
-        for cells in read_suspects(site, part.paths)
-    ]
+    votes = [v for s, part in zip(sites, parts, strict=True) for v in read_votes(s, part.paths)]
     finished = max((site / SUSPECTS_FILE).stat().st_mtime for site in sites)
     return Results(name, Predictions.join(parts), votes, reviews, cache, finished, step, command)

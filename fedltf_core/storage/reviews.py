@@ -18,10 +18,12 @@ from typing import Literal, cast, get_args
 from filelock import FileLock
 
 from fedltf_core.errors import DataError, readable_paths, suggestion
-from fedltf_core.events import Event, emit
-from fedltf_core.names import clean_name, name_key
+from fedltf_core.events import Event, emit, printable
+from fedltf_core.names import clean_name, format_names, name_key
 from fedltf_core.storage.files import write_text
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from fedltf_core.tables import read_table
+from fedltf_core.tables.table import column_name
 
 REVIEWS_FILE = "reviews.csv"
 COLUMNS = ("path", "label", "decision", "kind", "digest", "time")
@@ -142,13 +144,16 @@ def read_reviews(file: Path, *, encoding: str | None = None) -> list[Review]:
     if not content:
         return []
     if (whole := _whole_rows(content)) is None:
-        return _parse(file, file, encoding)
+        return _parse(file, encoding)
     if len(whole) == len(content):
-        return _parse(file, file, "utf-8")
+        return _parse(file, "utf-8")
     emit(Event("warning", f"The last line of {file.name} is cut short, and is left out."))
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, REVIEWS_FILE)).write_bytes(whole)
-        return _parse(copy, file, "utf-8")
+        try:
+            return _parse(copy, "utf-8")
+        except DataError as error:
+            raise DataError(str(error).replace(str(copy), str(file))) from error
 
 
 def write_reviews(file: Path, reviews: Iterable[Review]) -> None:
@@ -194,7 +199,8 @@ def _csv(reviews: Iterable[Review]) -> str:
         [as_path(r.path), as_text(r.label), r.decision, r.kind, as_text(r.digest), as_text(r.time)]
         for r in reviews
     )
-    return csv_text(COLUMNS, rows)
+    # A control character in one name would make the whole file unreadable.
+    return printable(csv_text(COLUMNS, rows))
 
 
 def _whole_rows(content: bytes) -> bytes | None:
@@ -216,27 +222,26 @@ def _whole_rows(content: bytes) -> bytes | None:
     return content if len(next(csv.reader([last]), [])) == len(COLUMNS) else content[:end]
 
 
-def _parse(source: Path, file: Path, encoding: str | None) -> list[Review]:
-    """Read `source`, which errors call `file`."""
-    with source.open(encoding=encoding or "utf-8-sig", newline="") as stream:
-        header, *cells = csv.reader(stream)
-    rows = list(enumerate(cells, start=2))
-    names = [name_key(name) for name in header]
+def _parse(file: Path, encoding: str | None) -> list[Review]:
+    table = read_table(file, encoding=encoding)
+    names = [column_name(name) for name in table.header]
     if missing := [name for name in COLUMNS[:2] if name not in names]:
         raise DataError(
             f"{file} has no column {' or '.join(missing)}. A file of reviews needs the columns "
-            f"path and label; it has {', '.join(header)}."
+            f"path and label; it has {format_names(table.header)}."
         )
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise DataError(f"{file} has two columns named {twice[0]}. Rename or remove one.")
     return [
-        _review(dict(zip(names, row, strict=False)), f"{file}, line {line},")
-        for line, row in rows
-        if any(cell.strip() for cell in row)
+        _review(dict(zip(names, cells, strict=True)), f"{file}, line {line},")
+        for line, cells in table.rows
+        if any(cell.strip() for name, cell in zip(names, cells, strict=True) if name in COLUMNS)
     ]
 
 
 def _review(cells: dict[str, str], place: str) -> Review:
     path, label = cells.get("path", ""), clean_name(cells.get("label", ""))
-    decision, kind = name_key(cells.get("decision", "")), name_key(cells.get("kind", ""))
+    decision, kind = name_key(cells.get("decision", "")), column_name(cells.get("kind", ""))
     digest = cells.get("digest", "").strip().lower()
     if not (path.strip() or digest):
         raise DataError(f"{place} has no path. Name the image, or delete the row.")
