@@ -38,7 +38,9 @@ def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
         if not len(dataset.train):
             raise DataError("The data has no training image to audit. Check its splits.")
         suspects = _suspects(dataset, settings, network, spec)
-    shown = write_suspects(out, suspects, dataset.train.images, owner=out.stem, write=write_out)
+    shown = write_suspects(
+        out, suspects, dataset.train.images, owner=out.stem, reviewable=False, write=write_out
+    )
     flagged = sum(each.flagged for each in suspects)
     said = f"{flagged:,} of {len(suspects):,} images are flagged in {out}"
     print(f"{said}, and shown in {shown}" if shown else said, file=sys.stderr)

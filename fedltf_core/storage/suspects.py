@@ -43,6 +43,10 @@ small { opacity: .7; }
 <p>{{ flagged|length }} of {{ labelled }} labels are more likely wrong than right.
 {{ table }} lists every image. These are a model's guesses, so look at the original before you
 change a label. This page holds copies of the images; guard it as you guard them.</p>
+{% if reviewable %}
+<p>To keep or correct these labels, and have the next run learn from that, run
+<code>fedltf review</code> on this page's folder.</p>
+{% endif %}
 {% for heading, rows in [("Look at these again", flagged), ("No label", unlabelled)] if rows %}
 <h2>{{ heading }}</h2>
 {% if rows|length > most %}<p>The first {{ most }} of {{ rows|length }}.</p>{% endif %}
@@ -109,6 +113,7 @@ def write_suspects(
     images: Pixels,
     *,
     owner: str,
+    reviewable: bool = True,
     write: Callable[[Path, str], None] = write_text,
 ) -> Path | None:
     """Write the table, and the page beside it. Return the page; a pipe or a device gets none."""
@@ -116,7 +121,7 @@ def write_suspects(
     if not table.is_file():
         return None
     page = table.with_suffix(".html")
-    write(page, _page(suspects, images, owner=owner, table=table.name))
+    write(page, _page(suspects, images, owner=owner, table=table.name, reviewable=reviewable))
     return page
 
 
@@ -142,6 +147,7 @@ def _page(
     *,
     owner: str,
     table: str,
+    reviewable: bool,
 ) -> str:
     def thumbnail(suspect: Suspect) -> str:
         pixels = images[np.array([suspect.row])][0]
@@ -158,6 +164,7 @@ def _page(
             version=FORMAT_VERSION,
             owner=owner,
             table=table,
+            reviewable=reviewable,
             labelled=sum(bool(each.given) for each in ranked),
             flagged=[each for each in ranked if each.flagged],
             unlabelled=[each for each in ranked if not each.given],

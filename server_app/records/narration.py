@@ -1,5 +1,6 @@
 """The lines of each round and the closing table, as plain text that any runtime's log can carry."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -87,6 +88,8 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     if (folder / "report.html").is_file():
         lines.append(f"Report   {folder / 'report.html'}")
     lines.append(f"Results  {folder / 'summary.json'}, beside metrics.jsonl and config.yaml")
+    target = "SITE_DIR, at each site" if deployed else shlex.quote(str(folder))
+    lines.append(f"To check the labels: fedltf review {target}")
     return "\n".join(lines)
 
 
@@ -108,7 +111,8 @@ def _result(summary: Summary) -> list[str]:
             f"(balanced {interval_text(summary.balanced_interval)})."
         )
     if not tested:
-        remedy = "" if summary.spot_check else " For an accuracy, name a data.test."
+        remedy = " For an accuracy, name a data.test, or add --spot-check 100 to `fedltf review`."
+        remedy = "" if summary.spot_check else remedy
         lines.append(f"That is agreement with labels that may be wrong.{remedy}")
     if summary.regression and summary.regression.handed_over:
         lines.append(f"The result is the model of {summary.regression.better_phase}.")

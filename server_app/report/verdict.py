@@ -129,13 +129,18 @@ def _next_steps(summary: Summary) -> list[str]:
         steps.append(
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
         )
-    steps.append("Look through each site's suspects.html, correct what is wrong, and train again.")
+    steps.append(
+        "Correct the suspect labels with `fedltf review`, on this run's folder or on each deployed "
+        "site's, and train again."
+    )
     if summary.test_accuracy is None and (check := summary.spot_check):
         if check.interval[1] - check.interval[0] > _WIDE_INTERVAL:
             steps.append("Spot-check more images, since these are too few for a firm figure.")
     elif summary.test_accuracy is None:
+        spot_check = "add --spot-check 100 to that command, or " * (summary.headline is not None)
         steps.append(
-            "To learn how often it is right, name a folder of checked images as data.test."
+            f"To learn how often it is right, {spot_check}name a folder of checked images as "
+            "data.test."
         )
     elif summary.interval and summary.interval[1] - summary.interval[0] > _WIDE_INTERVAL:
         steps.append("Add test images, since these are too few for a firm figure.")
