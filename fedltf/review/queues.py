@@ -89,7 +89,9 @@ class SuspectQueue:
         if view.reviewed:
             # A spot check's answer must not change once its label and prediction have been seen.
             waiting = np.fromiter(reversed(self._decisions.by_row), np.int64)
-            waiting = waiting[wanted[waiting] & ~self._decisions.spot_checked[waiting]]
+            listed = np.zeros(len(labels), bool)
+            listed[self._order("labels")] = True  # One of each set of copies.
+            waiting = waiting[(wanted & listed & ~self._decisions.spot_checked)[waiting]]
         else:
             waiting = order[~done]
         rows, skipped = _front(waiting, view, self.rows)

@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import numpy as np
 
+from fedltf.review.results import Results
+from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.predictions import Predictions
 
@@ -33,6 +36,11 @@ def predictions_of(given, **columns):
     }
     arrays = {name: np.array(columns.pop(name, usual)) for name, usual in arrays.items()}
     return Predictions(**(others | columns), **arrays)
+
+
+def results_of(images, folder):
+    reviews, cache = folder / "reviews.csv", ImageCache(folder / "cache")
+    return Results("run", images, [""] * len(images), reviews, cache, time.time(), "Train again.")
 
 
 @contextmanager
