@@ -1,7 +1,6 @@
 """Draw a run's images for a browser. They go through the decoder, so no file is served as it is."""
 
 import io
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -10,7 +9,7 @@ from fedltf.review.results import Results
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.cache import FileInfo
 from fedltf_core.errors import DataError
-from fedltf_core.images.decoding import decode_whole
+from fedltf_core.images.decoding import preview
 from fedltf_core.pixels import Pixels
 
 SIDES = {"small": 320, "large": 1600}
@@ -30,13 +29,10 @@ class Pictures:
     def encoded(self, row: int, side: int) -> tuple[bytes, str]:
         """Return the image, at most `side` pixels long, and its media type."""
         image = self._decoded(row, side)
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         image.thumbnail((side, side))
-        # On white, as the network sees it. The new image also has none of the file's metadata.
-        flat = Image.new("RGB", image.size, "white")
-        flat.paste(image, mask=image if image.mode == "RGBA" else None)
-        kind = "png" if max(flat.size) <= _LOSSLESS_UP_TO else "jpeg"
-        flat.save(content := io.BytesIO(), kind, quality=92)
+        image.info.clear()  # None of the file's metadata goes with it.
+        kind = "png" if max(image.size) <= _LOSSLESS_UP_TO else "jpeg"
+        image.save(content := io.BytesIO(), kind, quality=92)
         return content.getvalue(), f"image/{kind}"
 
     def _decoded(self, row: int, side: int) -> Image.Image:
@@ -45,12 +41,9 @@ class Pictures:
         if not file:
             return _picture(self._public.images, self._public_rows[images.paths[row]])
         # A decision is about this content, so whatever else now has its name is not shown.
-        if (
-            isinstance(info := self._cache.inspect([file])[file], FileInfo)
-            and info.digest == digest
-        ):
-            # A reader may decode at less than full size, down to twice the size that it is given.
-            return decode_whole(file, replace(preprocessing, image_size=side // 2))
+        info = self._cache.inspect([file])[file]
+        if isinstance(info, FileInfo) and info.digest == digest:
+            return preview(file, preprocessing, side)
         if cached := self._cache.lookup([digest], preprocessing).get(digest):
             return _picture(self._cache.pixels([cached.slot], preprocessing), 0)
         raise DataError("This image has been moved or changed since the run. Skip it.")

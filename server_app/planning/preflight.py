@@ -1,5 +1,6 @@
 """Everything that can be refused before training starts."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
@@ -15,12 +16,21 @@ from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.models.pretrained.fetch import fetch_pretrained, processor_interpolation
+from fedltf_core.models.pretrained.fetch import (
+    fetch_pretrained,
+    processor_interpolation,
+    processor_warnings,
+)
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.plugin_code import check_code
-from fedltf_core.settings.schema import Settings
-from fedltf_core.training.memory import total_memory, weight_bytes, with_batches_that_fit
+from fedltf_core.settings.schema import DataSettings, Settings
+from fedltf_core.training.memory import (
+    check_classes_fit,
+    total_memory,
+    weight_bytes,
+    with_batches_that_fit,
+)
 from fedltf_core.wire.protocol import KEPT_ROUNDS
 from server_app.evaluation.scorer import loss_samples
 from server_app.planning.plan import Plan
@@ -89,16 +99,24 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
 
 def with_interpolation(settings: Settings) -> Settings:
     """Settle `model.interpolation=auto`, and have the decoder resize with the same filter."""
-    model, source = settings.model, source_of(settings)
+    model = settings.model
     if model.name is None:
         return settings
     if model.interpolation != "auto":
         chosen = model.interpolation
-    elif source and RunFolder(source).holds_a_run:  # Its stage 1 learnt from those pixels.
-        chosen = RunFolder(source).read_settings().data.interpolation
+    elif reused := _reused_data(settings):
+        chosen = reused.interpolation
     else:
         chosen = processor_interpolation(model.name)
     return settings.with_values({"model.interpolation": chosen, "data.interpolation": chosen})
+
+
+def _reused_data(settings: Settings) -> DataSettings | None:
+    """Describe the pixels that the stage 1 of `pretrain.from` learnt from."""
+    source = source_of(settings)
+    if source and RunFolder(source).holds_a_run:
+        return RunFolder(source).read_settings().data
+    return None
 
 
 def finished_plan(
@@ -113,18 +131,27 @@ def finished_plan(
     label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
     check_code(settings)
     model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    largest = max(site.images for site in sites)
+    warnings = check_classes_fit(
+        len(model.classes),
+        network.features,
+        memory=min(memory or math.inf, total_memory(torch.device("cpu"))),
+        largest_site=largest,
+    )
+    if settings.model.name:
+        warnings += processor_warnings(settings.model.name)
     settings, notes = with_batches_that_fit(
         settings,
         network,
         model,
         memory=memory or total_memory(hardware.device),
-        largest_site=max(site.images for site in sites),
+        largest_site=largest,
     )
     partition = settings.partition.type if dataset.train.sites is None else "as given"
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
     )
-    return replace(plan, notes=notes, warnings=_machine_warnings(settings, hardware))
+    return replace(plan, notes=notes, warnings=[*warnings, *_machine_warnings(settings, hardware)])
 
 
 def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
@@ -159,6 +186,9 @@ def first_model(
         fit=preprocessing.fit,
         white_level=preprocessing.white_level,
         interpolation=preprocessing.interpolation,
+        window=preprocessing.window,
+        float_range=preprocessing.float_range,
+        decoder_version=preprocessing.decoder_version,
         crop=training_crop(settings.data, preprocessing.image_size),
         label_free_backbone=not any(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
@@ -168,7 +198,9 @@ def first_model(
         if settings.model.name is None:
             return spec, Network(spec)
         described, weights = fetch_pretrained(
-            settings.model.name, settings.model.input_size or spec.crop or settings.data.image_size
+            settings.model.name,
+            settings.model.input_size or spec.crop or settings.data.image_size,
+            (_reused_data(settings) or settings.data).reader_version,
         )
         spec = replace(spec, pretrained=described)
         network = Network(spec)
