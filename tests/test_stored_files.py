@@ -7,6 +7,8 @@ import pytest
 import fedltf
 from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
 from fedltf_core.data.public.sample import read_sample
+from fedltf_core.storage.predictions import Predictions
+from fedltf_core.storage.reviews import match_reviews, read_reviews
 from server_app.records.run_folder import RunFolder
 from tests.support.runs import ROOT, metrics_of
 from tests.support.user_data import make_copied_classes
@@ -79,3 +81,17 @@ def test_a_version_2_run_keeps_its_bicubic_filter_in_the_decoder_and_the_backbon
     truths = [model.classes[label] for label in test.labels]
     assert sum(map(str.__eq__, labels, truths)) == 891  # The 44.55% that its run reported.
     assert (settings.data.interpolation, settings.model.input_size) == ("bicubic", 40)
+
+
+def test_a_sites_predictions_and_reviews_name_the_same_images():
+    folder = V1 / "reviewed-site"
+    images = Predictions.load(folder)
+    matches = match_reviews(read_reviews(folder / "reviews.csv"), images.paths, images.digests)
+
+    assert (images.classes, images.preprocessing.shape) == (["bag", "boot", "trouser"], (1, 8, 8))
+    assert (len(images), int(images.held_out.sum())) == (24, 2)
+    assert {images.paths[row]: (r.label, r.decision) for row, r in matches.by_row.items()} == {
+        "bag/scan0.png": ("bag", "keep"),
+        "bag/scan1.png": ("boot", "relabel"),
+        "bag/scan2.png": ("", "exclude"),
+    }
