@@ -85,7 +85,7 @@ def _images(results: Results) -> tuple[list[Entry], list[str]]:
             for path, label, site in zip(images.paths, images.given, images.sites, strict=True)
         ]
         return entries, images.digests
-    entries = LAYOUTS[data.type].list_images(data).entries
+    entries = LAYOUTS[data.type].list_images(data, results.cache.root).entries
     found = results.cache.inspect([entry.file for entry in entries])
     infos = (found[entry.file] for entry in entries)
     return entries, [info.digest if isinstance(info, FileInfo) else "" for info in infos]

@@ -129,7 +129,7 @@ def test_the_export_of_sites_folders_reads_back_as_the_corrected_data(trained, r
     assert {"path": wrong, "label": f"'{boot}", "site": "north"} in read_csv(out)
     found = check("data=table", f"data.labels={out}", f"data.path={trained.images}")
     north = next(site for site in found["sites"] if site["name"] == "north")
-    assert sorted(north["per_class"].values()) == [13, 14, 15]
+    assert north["per_class"] == {bag: 13, boot: 15, trouser: 14}
     assert "among your images" in refusal("review", run, "--export", trained.images / "new.csv")
 
 

@@ -99,9 +99,9 @@ def test_a_review_by_keyboard_survives_a_kill_and_is_trained_on(browser, trained
     reviews = f"data.reviews={run / 'reviews.csv'}"
     again = fedltf.run(*trained.overrides, reviews, f"output_dir={tmp_path / 'again'}", quiet=True)
     after = {row["path"]: row for row in all_suspects(again.folder) if row["path"] in decided}
-    assert {path: row["given_label"].lstrip("'") for path, row in after.items()} == {
-        path: label for path, label in decided.items() if label
-    }
+    assert {
+        path: (row["given_label"].lstrip("'"), row["flagged"]) for path, row in after.items()
+    } == {path: (label, "false") for path, label in decided.items() if label}
     assert snapshot(trained.images) == images_before
 
 
