@@ -82,6 +82,20 @@ def decode(source: ImageSource, preprocessing: Preprocessing) -> NDArray[np.uint
         raise UnreadableImageError("A PIL image", str(error)) from error
 
 
+def preview(file: FilePath, preprocessing: Preprocessing, side: int) -> Image.Image:
+    """Return an upright RGB image in its own shape, at most `side` pixels long, for a person."""
+
+    def reduced(image: OpenImage) -> Image.Image:
+        whole = _opaque(image.render(preprocessing), "RGB")
+        scale = min(1, side / max(whole.size))
+        return whole.resize(
+            (max(1, round(scale * whole.width)), max(1, round(scale * whole.height)))
+        )
+
+    # A reader that can decode at a smaller size keeps twice the side that it is told.
+    return _read(file, _reader_for(file), reduced, side=side // 2)
+
+
 def describe(file: FilePath, reader_version: int = 2) -> Description:
     """Read a file's header. Only a deep image is decoded, for the range of its values."""
     return _read(
