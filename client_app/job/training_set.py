@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from client_app.site.data import SiteData
 from fedltf_core.hardware import Hardware
-from fedltf_core.label_noise.reviewed_labels import review_weights
 from fedltf_core.training.memory import total_memory
 
 _MOST_RESIDENT_BYTES = 2**31  # They pass through the host's memory in one piece.
@@ -42,7 +41,7 @@ class TrainingSet:
     @cached_property
     def reviewed(self) -> Tensor:
         """Marks the labels that no method may drop or replace, shape (size,)."""
-        return self._hardware.move(self._data.reviewed[: self._size])
+        return self._hardware.move(self._data.reviewed.mask[: self._size])
 
     def keep_reviewed(self, labels: Tensor) -> Tensor:
         """Undo a method's changes to reviewed labels. Takes and returns shape (size,)."""
@@ -50,10 +49,9 @@ class TrainingSet:
 
     def weighted(self, batch_loss: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """Make reviewed labels count for more. The mean weight stays 1, as the steps' size does."""
-        if not self._data.reviewed[: self._size].any():
+        if not (reviewed := self._data.reviewed[: self._size]).mask.any():
             return batch_loss
-        weights = review_weights(self.reviewed)
-        weights = weights / weights.mean()
+        weights = self._hardware.move(reviewed.weights() / reviewed.weights().mean())
         return lambda rows: batch_loss(rows) * weights[rows]
 
     def class_prior(self) -> Tensor:

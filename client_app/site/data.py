@@ -19,6 +19,7 @@ from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.shares import Share
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
 from fedltf_core.storage.files import JsonFile, write_text
@@ -75,18 +76,11 @@ class SiteData:
         return len(self.labels)
 
     @cached_property
-    def reviewed(self) -> Tensor:
-        """Marks the labels that a person has confirmed or corrected, shape (images,)."""
-        reviewed = torch.zeros(len(self), dtype=torch.bool)
-        reviewed[[each.row for each in self.reviews]] = True
-        return reviewed
-
-    @cached_property
-    def labels_before(self) -> Tensor:
-        """The labels before any review, shape (images,)."""
-        labels = self.labels.clone()
-        labels[self.reviewed] = labels.new_tensor([each.label_before for each in self.reviews])
-        return labels
+    def reviewed(self) -> Reviewed:
+        mask, before = torch.zeros(len(self), dtype=torch.bool), self.labels.clone()
+        mask[[each.row for each in self.reviews]] = True
+        before[mask] = before.new_tensor([each.label_before for each in self.reviews])
+        return Reviewed(mask, before)
 
     def spot_check_rows(self) -> Tensor:
         """Return the reviewed rows that were drawn at random, without copies. All are held out."""

@@ -70,7 +70,7 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
         paths=data.paths,
         files=list(data.files) or [""] * len(data),
         digests=list(data.digests) or [""] * len(data),
-        given=data.labels_before.numpy(),
+        given=data.reviewed.labels_before.numpy(),
         suggested=scores.suggested.numpy(),
         predicted=top.indices[:, 0].numpy(),
         runner_up=top.indices[:, 1].numpy(),
@@ -112,7 +112,11 @@ def _label_scores(job: Job) -> tuple[LabelScores, Tensor]:
     if estimate and estimate.scores_labels:
         probe = NoiseModel(estimate.logits, estimate.transition_matrix)
         scores = score_labels_by_probe(
-            probe, data.labels, lambda: job.frozen.features().cpu(), trained_on=trained_on
+            probe,
+            data.labels,
+            lambda: job.frozen.features().cpu(),
+            trained_on=trained_on,
+            reviewed=data.reviewed,
         )
         return scores, estimate.shared_logits
     if job.order.model.label_free_backbone:
@@ -124,6 +128,11 @@ def _label_scores(job: Job) -> tuple[LabelScores, Tensor]:
     with torch.no_grad():
         logits = job.models.head(features.shape[1])(features.to(job.hardware.device))
     scores = score_labels(
-        features.cpu(), logits.cpu(), data.labels, trained_on=trained_on, seen=data.labelled
+        features.cpu(),
+        logits.cpu(),
+        data.labels,
+        trained_on=trained_on,
+        seen=data.labelled,
+        reviewed=data.reviewed,
     )
     return scores, logits.cpu()

@@ -27,7 +27,8 @@ def train_corrected(job: Job) -> Report:
         # probe's balanced probabilities for all the other images hold the boundary in place.
         targets = estimate.shared_logits[: len(labels)].softmax(dim=1).to(device)
     else:
-        targets = estimate.probs(job.data.labels[: len(labels)]).to(device)
+        given, reviewed = job.data.labels[: len(labels)], job.data.reviewed[: len(labels)]
+        targets = reviewed.with_answers(estimate.probs(given), given).to(device)
     transition_matrix = estimate.transition_matrix.to(device)
 
     def batch_loss(rows: Tensor) -> Tensor:
@@ -35,7 +36,9 @@ def train_corrected(job: Job) -> Report:
         logits = network.head(features) + offsets
         student = logits - offsets if estimate.balanced else logits
         distilled = cross_entropy(student, targets[rows], reduction="none")
-        corrected = forward_corrected_loss(logits, labels[rows], transition_matrix)
+        corrected = forward_corrected_loss(
+            logits, labels[rows], transition_matrix, job.train_set.reviewed[rows]
+        )
         return settings.alpha * corrected + settings.beta * distilled
 
     def before_epoch(_: int) -> None:
@@ -53,7 +56,8 @@ def _estimate_from(network: Network, job: Job) -> ProbeEstimate:
     logits, labels = job.train_set.outputs(network).cpu(), job.train_set.all_labels().cpu()
     counts, predicted = (x.bincount(minlength=logits.shape[1]) for x in (labels, logits.argmax(1)))
     rare, prior = rare_classes(predicted, counts), uniform_transition_matrix(counts)
-    transition_matrix = site_transition_matrix(logits, labels, prior=prior, rare=rare)
+    before = job.data.reviewed[: len(labels)].with_labels_before(logits)
+    transition_matrix = site_transition_matrix(*before, prior=prior, rare=rare)
     estimate = ProbeEstimate.of(logits, labels, transition_matrix, rare=rare, scores_labels=False)
     estimate.save(job.folder)
     return estimate

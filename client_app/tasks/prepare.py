@@ -27,7 +27,7 @@ def prepare(job: Job) -> Report:
             "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
         )
     sizes = [len(data), data.trainable - data.labelled, len(data) - data.trainable]
-    reviewed = data.reviewed.nonzero()[:, 0], data.spot_check_rows()
+    reviewed = data.reviewed.mask.nonzero()[:, 0], data.spot_check_rows()
     reviews = [len(if_enough(job, rows)) for rows in reviewed]
     if len(reviewed[1]) > reviews[1]:
         job.notes.append(f"its spot check is left out, as it has under {job.min_images} images")

@@ -1,7 +1,6 @@
 """A site's part in the closed-form probe, and in learning the noise from it."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from fedltf_core.label_noise.rare_classes import (
     label_frequencies,
     rare_classes,
 )
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.label_noise.transition_matrix import LOGIT_SCALES, site_transition_matrix
 from fedltf_core.label_noise.votes import VoteCounts
 from fedltf_core.losses.forward_correction import forward_corrected_loss
@@ -24,10 +24,9 @@ from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.training.balance import SCALE_FACTORS, HeldOutSums, label_trust
 from fedltf_core.training.ridge import RidgeFit, RidgeSums, leave_one_out
 from fedltf_core.wire.options import (
-    Balance,
     CrossValidationOptions,
     LeaveOneOutOptions,
-    RidgeSumsOptions,
+    RidgeOptions,
 )
 from fedltf_core.wire.protocol import Report
 
@@ -35,18 +34,31 @@ _LOWEST_PRIOR_SHIFT = -2.5
 
 
 def count_labels(job: Job) -> Report:
-    """Report how many images of each label will be in the sums."""
-    labels = job.data.labels[_shared_rows(job)]
-    return job.report({}, labels=labels.bincount(minlength=len(job.order.model.classes)).numpy())
+    """Report how many images of each label will be in the sums, and the weight that reviews add."""
+    rows, classes = _shared_rows(job), len(job.order.model.classes)
+    labels, added = job.data.labels[rows], job.data.reviewed[rows].weights() - 1
+    return job.report(
+        {},
+        labels=labels.bincount(minlength=classes).numpy(),
+        added=labels.bincount(added, classes).numpy(),
+    )
 
 
 def send_sums(job: Job) -> Report:
-    """Report XᵀX, XᵀY and the label counts, all weighted if the probe is balanced."""
+    """Report XᵀX, XᵀY and the label counts, all weighted.
+
+    `added` is the part of those counts that reviews add, and `reviewed` their images' weight.
+    """
     rows, classes = _shared_rows(job), len(job.order.model.classes)
-    balance = job.options(RidgeSumsOptions).balance
-    weights = _image_weights(job, balance) if balance else None
+    weights, reviewed = _image_weights(job), job.data.reviewed[rows]
     sums = RidgeSums.of(job.frozen.features()[rows], job.train_set.labels(rows), classes, weights)
-    return job.report({}, **sums.as_statistics())
+    added = weights.cpu().double() * (1 - 1 / _review_weights(job).double())
+    return job.report(
+        {},
+        **sums.as_statistics(),
+        added=job.data.labels[rows].bincount(added, classes).numpy(),
+        reviewed=weights.cpu()[reviewed.mask].sum().item(),
+    )
 
 
 def cross_validate(job: Job) -> Report:
@@ -58,6 +70,7 @@ def cross_validate(job: Job) -> Report:
         job.train_set.labels(rows),
         features.new_tensor(options.strengths),
         weight=options.weight,
+        image_weights=_image_weights(job),
     )
     job.state.save({"leverages": leverages.cpu().numpy()})
     return job.report({}, agreement=agreement.cpu().numpy())
@@ -66,14 +79,13 @@ def cross_validate(job: Job) -> Report:
 def cross_validate_balanced(job: Job) -> Report:
     """Report each strength's weighted leave-one-out errors. The images' leverages stay here."""
     rows, options = _shared_rows(job), job.options(CrossValidationOptions)
-    assert options.balance
     features = job.frozen.features()[rows]
     leverages, sums = HeldOutSums.of(
         _received_fit(job, features),
         features,
         job.train_set.labels(rows),
         features.new_tensor(options.strengths),
-        options.weight * _image_weights(job, options.balance),
+        options.weight * _image_weights(job),
     )
     job.state.save({"leverages": leverages.cpu().numpy()})
     return job.report({}, **sums.as_statistics())
@@ -83,10 +95,12 @@ def keep_trust(job: Job) -> Report:
     """Keep the probability that each label is right, and report its sum for each label."""
     rows = _shared_rows(job)
     probe, scores = _held_out_scores(job)
-    labels = job.data.labels[rows]
-    trust = label_trust(probe.logit_scale * scores[rows], labels, min_images=job.min_images)
+    labels, logits = job.data.labels[rows], probe.logit_scale * scores[rows]
+    trust = label_trust(logits, labels, min_images=job.min_images, reviewed=job.data.reviewed[rows])
     job.state.save({"trust": trust.numpy()})
-    return job.report({}, labels=labels.bincount(trust, scores.shape[1]).numpy())
+    return job.report(
+        {}, labels=labels.bincount(trust * _review_weights(job), scores.shape[1]).numpy()
+    )
 
 
 def try_logit_scales(job: Job) -> Report:
@@ -94,9 +108,11 @@ def try_logit_scales(job: Job) -> Report:
     rows = _shared_rows(job)
     probe, scores = _held_out_scores(job)
     logits, labels = probe.logit_scale * scores[rows], job.data.labels[rows]
-    transition_matrix, mix = _balanced_noise(job, logits, labels)
+    transition_matrix, mix = _balanced_noise(
+        job, logits, labels, reviewed := job.data.reviewed[rows]
+    )
     loss_sums = [
-        _losses(factor * logits + mix, labels, transition_matrix).sum().item()
+        _losses(factor * logits + mix, labels, reviewed, transition_matrix).sum().item()
         for factor in SCALE_FACTORS
     ]
     return job.report({}, loss_sums=loss_sums)
@@ -106,12 +122,13 @@ def count_votes(job: Job) -> Report:
     """Report the votes for the transition matrix, and the summed loss at each logit scale."""
     rows = _shared_rows(job)
     probe, scores = _held_out_scores(job)
-    scores, labels = scores[rows], job.data.labels[rows]
-    transition_matrix = _transition_matrix(job, probe, scores, labels)
+    scores, labels, reviewed = scores[rows], job.data.labels[rows], job.data.reviewed[rows]
+    transition_matrix = _transition_matrix(job, probe, scores, reviewed)
     loss_sums = [
-        _losses(scale * scores, labels, transition_matrix).sum().item() for scale in LOGIT_SCALES
+        _losses(scale * scores, labels, reviewed, transition_matrix).sum().item()
+        for scale in LOGIT_SCALES
     ]
-    votes = VoteCounts.of(scores, labels, min_images=job.min_images)
+    votes = VoteCounts.of(*reviewed.with_labels_before(scores), min_images=job.min_images)
     return job.report({}, **votes.as_statistics(), loss_sums=loss_sums)
 
 
@@ -119,10 +136,10 @@ def keep_estimate(job: Job) -> Report:
     """Keep the finished probe's estimate of each image's class. Only a mean loss is reported."""
     probe, scores = _held_out_scores(job)
     logits, labels = probe.logit_scale * scores, job.data.labels[: len(job.train_set)]
-    trained = logits[: len(labels)]
+    trained, reviewed = logits[: len(labels)], job.data.reviewed[: len(labels)]
     if balanced := job.options(LeaveOneOutOptions).balance is not None:
         rare = probe.label_counts <= 0  # It finds every class that it was shown.
-        transition_matrix, shift = _balanced_noise(job, trained, labels)
+        transition_matrix, shift = _balanced_noise(job, trained, labels, reviewed)
         shares = label_frequencies(labels, len(rare)).double()
         transition_matrix = cap_rare_class_noise(
             transition_matrix.double(), rare, shares=shares
@@ -130,7 +147,7 @@ def keep_estimate(job: Job) -> Report:
         trained = trained + shift
     else:
         rare = rare_classes(probe.predicted_counts, probe.label_counts)
-        transition_matrix = _transition_matrix(job, probe, trained, labels)
+        transition_matrix = _transition_matrix(job, probe, trained, reviewed)
         shift = _prior_shift(probe, trained)
     ProbeEstimate.of(
         logits,
@@ -141,13 +158,17 @@ def keep_estimate(job: Job) -> Report:
         scores_labels=job.phase(RidgeSettings).learn_noise and bool(probe.label_counts.any()),
         balanced=balanced,
     ).save(job.folder)
-    loss = _losses(trained, labels, transition_matrix).mean().item()
+    loss = _losses(trained, labels, reviewed, transition_matrix).mean().item()
     return job.report({}, loss=loss)
 
 
-def _losses(logits: Tensor, labels: Tensor, transition_matrix: Tensor) -> Tensor:
-    loss = partial(forward_corrected_loss, transition_matrix=transition_matrix)
-    return by_rows(loss, logits, labels)
+def _losses(
+    logits: Tensor, labels: Tensor, reviewed: Reviewed, transition_matrix: Tensor
+) -> Tensor:
+    def of_rows(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+        return forward_corrected_loss(logits, labels, transition_matrix, mask)
+
+    return by_rows(of_rows, logits, labels, reviewed.mask)
 
 
 def _shared_rows(job: Job) -> Tensor:
@@ -168,20 +189,30 @@ def _kept(job: Job, name: str, round_number: int) -> Tensor | None:
     return torch.from_numpy(state[name]) if state and fits else None
 
 
-def _image_weights(job: Job, balance: Balance) -> Tensor:
+def _review_weights(job: Job) -> Tensor:
+    return job.data.reviewed[_shared_rows(job)].weights(job.options(RidgeOptions).site_weight)
+
+
+def _image_weights(job: Job) -> Tensor:
     """Return the shared images' weights, on the device. Without its trust, a site trusts all."""
-    weights = torch.tensor(balance.class_weights)[job.data.labels[_shared_rows(job)]]
-    trust = _kept(job, "trust", balance.trusted_in)
-    return (weights if trust is None else weights * trust).to(job.hardware.device)
+    weights = _review_weights(job)
+    if balance := job.options(RidgeOptions).balance:
+        weights *= torch.tensor(balance.class_weights)[job.data.labels[_shared_rows(job)]]
+        if (trust := _kept(job, "trust", balance.trusted_in)) is not None:
+            weights *= trust
+    return weights.to(job.hardware.device)
 
 
-def _balanced_noise(job: Job, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _balanced_noise(
+    job: Job, logits: Tensor, labels: Tensor, reviewed: Reviewed
+) -> tuple[Tensor, Tensor]:
     """Return the site's T, and the log of how much commoner each class is than in an even mix."""
     classes = logits.shape[1]
     transition_matrix, counts = torch.eye(classes), labels.bincount(minlength=classes)
     if job.phase(RidgeSettings).learn_noise:
-        model = fit_noise_model(logits, labels)
-        transition_matrix, counts = model.transition_matrix, model.probs(labels).sum(dim=0)
+        model = fit_noise_model(logits, reviewed.labels_before)
+        transition_matrix = model.transition_matrix
+        counts = reviewed.with_answers(model.probs(labels), labels).sum(dim=0)
     return transition_matrix, log_class_shares(counts) + math.log(classes)
 
 
@@ -196,18 +227,19 @@ def _held_out_scores(job: Job) -> tuple[NoiseAwareProbe, Tensor]:
     options = job.options(LeaveOneOutOptions)
     if (leverages := _kept(job, "leverages", options.validated_in)) is not None:
         leverage = leverages[:, options.strength_index]
-    elif options.balance:
-        leverage = options.mean_leverage * _image_weights(job, options.balance).cpu()
     else:
-        leverage = torch.tensor(options.mean_leverage).expand(len(rows))
+        leverage = options.mean_leverage * _image_weights(job).cpu()
     scores[rows] = leave_one_out(scores[rows], job.data.labels[rows], leverage)
     return probe.cpu(), scores @ probe.correction
 
 
-def _transition_matrix(job: Job, probe: NoiseAwareProbe, scores: Tensor, labels: Tensor) -> Tensor:
+def _transition_matrix(
+    job: Job, probe: NoiseAwareProbe, scores: Tensor, reviewed: Reviewed
+) -> Tensor:
     if not job.phase(RidgeSettings).learn_noise:
         return probe.transition_matrix
     rare = rare_classes(probe.predicted_counts, probe.label_counts)
+    scores, labels = reviewed.with_labels_before(scores)
     return site_transition_matrix(scores, labels, prior=probe.transition_matrix, rare=rare)
 
 

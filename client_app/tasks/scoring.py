@@ -31,7 +31,7 @@ def score_holdout(job: Job) -> Report:
 
 def score_spot_check(job: Job) -> Report:
     """Report how many answers of the spot check the shared model, and the data's labels, match."""
-    answers, before = job.data.labels, job.data.labels_before
+    answers, before = job.data.labels, job.data.reviewed.labels_before
     rows = if_enough(job, job.data.spot_check_rows())
     labelled = if_enough(job, rows[before[rows] >= 0])
     return job.report(
@@ -64,7 +64,13 @@ def train_alone(job: Job) -> Report:
         raise PermissionError("a deployed site does not send the probe that it fitted alone")
     features, labelled = job.frozen.features().cpu(), slice(data.labelled)
     classes = len(job.order.model.classes)
-    layer = fit_alone(features[labelled], data.labels[labelled], classes, balance=True)
+    layer = fit_alone(
+        features[labelled],
+        data.labels[labelled],
+        classes,
+        balance=True,
+        reviewed=data.reviewed[labelled],
+    )
     logits = layer(features)
     if len(held_out := data.held_out_rows()):
         write_tensors(job.folder.alone, {"predicted": logits[held_out].argmax(dim=1)})

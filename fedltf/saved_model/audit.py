@@ -14,6 +14,7 @@ from fedltf_core.data.shares import split_among_sites
 from fedltf_core.errors import DataError
 from fedltf_core.events import Event, emit, listening
 from fedltf_core.hardware import choose_hardware
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.label_noise.suspects.ranking import score_labels, scoring_features
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
@@ -59,7 +60,10 @@ def _suspects(
         with torch.no_grad():
             logits = network.head(features)
         labels = torch.from_numpy(share.given_labels)
-        label_scores = score_labels(features, logits, labels, trained_on=trained_on)
+        reviewed = Reviewed(torch.from_numpy(share.reviewed), torch.from_numpy(share.labels_before))
+        label_scores = score_labels(
+            features, logits, labels, trained_on=trained_on, reviewed=reviewed
+        )
         suspects += suspects_of(
             label_scores,
             train.paths[share.rows],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,8 @@ from fedltf_core.storage.reviews import REVIEWS_FILE, Matches, Review, match_rev
 
 # In a run's folder: the reviews that it began with. The file that it was given may grow.
 APPLIED_REVIEWS = Path("checkpoints", REVIEWS_FILE)
+
+_match_once = lru_cache(maxsize=1)(match_reviews)  # Every simulated site asks the same.
 
 
 def reviews_for(settings: Settings) -> list[Review]:
@@ -50,10 +53,10 @@ class ReviewedImages:
         """Raise DataError if a review gives an image a label that is none of the classes."""
         train = dataset.train
         paths, digests = (
-            list(each) if reviews and each is not None else []
+            tuple(each) if reviews and each is not None else ()
             for each in (train.paths, train.digests)
         )
-        matches = match_reviews(reviews, paths, digests)
+        matches = _match_once(tuple(reviews), paths, digests)
         numbers = {name_key(name): number for number, name in enumerate(dataset.classes)}
         labels, unknown = np.full(len(train), NO_LABEL), set()
         excluded, spot_checked = np.zeros((2, len(train)), bool)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedltf_core.label_noise.noise_model import USUAL_SCALE, fit_noise_model
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.training.ridge import RidgeFit
 
@@ -54,16 +55,19 @@ def class_weights(counts: Tensor) -> Tensor:
     return torch.where(present, counts[present].double().mean() / counts, 1)
 
 
-def label_trust(logits: Tensor, labels: Tensor, *, min_images: int = 1) -> Tensor:
-    """Return the probability that each label is right, shape (images,).
+def label_trust(
+    logits: Tensor, labels: Tensor, *, min_images: int = 1, reviewed: Reviewed | None = None
+) -> Tensor:
+    """Return the probability that each label is right, shape (images,); 1 if it was reviewed.
 
     Args:
         logits: A balanced probe's held-out ones, shape (images, classes).
         min_images: Two fits' sums differ by the doubted images. Where those, or the trusted ones,
             add up to fewer than this in a class, its images all get their mean trust.
     """
-    trust = fit_noise_model(logits, labels).probs(labels).gather(1, labels[:, None])[:, 0]
-    trust = trust.clamp_min(_LEAST_TRUST)
+    reviewed = reviewed or Reviewed.none_of(labels)
+    probs = fit_noise_model(logits, reviewed.labels_before).probs(labels)
+    trust = probs.gather(1, labels[:, None])[:, 0].clamp_min(_LEAST_TRUST).where(~reviewed.mask, 1)
     if min_images == 1:
         return trust
     given = torch.zeros(logits.shape).scatter_(1, labels[:, None], 1)

@@ -3,13 +3,21 @@
 import torch
 from torch import Tensor, nn
 
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.models.probe import NoiseAwareProbe
 from fedltf_core.training.balance import HeldOutSums, class_weights, label_trust
 from fedltf_core.training.ridge import STRENGTHS, RidgeFit, RidgeSums, leave_one_out
 
 
 @torch.no_grad()
-def fit_alone(features: Tensor, labels: Tensor, classes: int, *, balance: bool) -> nn.Linear:
+def fit_alone(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    *,
+    balance: bool,
+    reviewed: Reviewed | None = None,
+) -> nn.Linear:
     """Fit a ridge regression, with the strength chosen as the federation's is.
 
     Args:
@@ -17,6 +25,7 @@ def fit_alone(features: Tensor, labels: Tensor, classes: int, *, balance: bool) 
         labels: The given labels, shape (images,).
         balance: Take all the steps of the federation's balanced probe. Without it, the regression
             is plain, and takes every label for right.
+        reviewed: Those labels count for more in a balanced probe, and are never doubted.
     """
     mean = features.mean(dim=0)
     reduced, basis = features - mean, None
@@ -24,8 +33,10 @@ def fit_alone(features: Tensor, labels: Tensor, classes: int, *, balance: bool) 
         basis = torch.linalg.qr(reduced.T).Q
         reduced = reduced @ basis
     if balance:
-        _, logits = _fit_balanced(reduced, labels, classes, torch.ones(len(labels)))
-        probe, _ = _fit_balanced(reduced, labels, classes, label_trust(logits, labels))
+        weights = (reviewed or Reviewed.none_of(labels)).weights()
+        _, logits = _fit_balanced(reduced, labels, classes, weights)
+        trust = label_trust(logits, labels, reviewed=reviewed)
+        probe, _ = _fit_balanced(reduced, labels, classes, weights * trust)
     else:
         probe = _fit_plain(reduced, labels, classes)
     probe.write_head(head := nn.Linear(reduced.shape[1], classes))

@@ -123,7 +123,13 @@ class RidgeFit(nn.Module):
         layer.bias.copy_(self.label_mean - self.feature_mean @ weights)
 
     def cross_validate(
-        self, features: Tensor, labels: Tensor, strengths: Tensor, *, weight: float
+        self,
+        features: Tensor,
+        labels: Tensor,
+        strengths: Tensor,
+        *,
+        weight: float,
+        image_weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Score each strength by leave-one-out cross-validation, which needs no second fit.
 
@@ -132,16 +138,18 @@ class RidgeFit(nn.Module):
             labels: Shape (images,).
             strengths: Shape (strengths,).
             weight: The one that these images had in the sums; 0 if they were not in them.
+            image_weights: A further factor on each, shape (images,). The agreement has it too.
 
         Returns:
             Each image's leverage, shape (images, strengths), and the summed agreement of the
             held-out scores with the labels, shape (strengths,).
         """
         leverages, agreement = [], torch.zeros_like(strengths)
-        weights = features.new_full(labels.shape, weight)
+        factors = features.new_ones(labels.shape) if image_weights is None else image_weights
+        weights = weight * factors
         for rows, leverage, scores in self.held_out_scores(features, labels, strengths, weights):
             leverages.append(leverage)
-            agreement += _soft_agreement(scores, labels[rows]).sum(dim=0)
+            agreement += _soft_agreement(scores, labels[rows]).mul_(factors[rows, None]).sum(dim=0)
         return torch.cat(leverages), agreement
 
     def held_out_scores(

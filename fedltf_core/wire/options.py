@@ -80,23 +80,31 @@ class Balance(BaseModel):
     trusted_in: int = 0
 
 
-class RidgeSumsOptions(TaskOptions):
-    """Without `balance`, every image counts once."""
+class RidgeOptions(TaskOptions):
+    """How a site weighs its images in the ridge probe.
 
-    kind: Literal["ridge_sums"] = "ridge_sums"
+    Attributes:
+        balance: Without it, every label that was not reviewed counts once.
+        site_weight: The factor that the server puts on the site's sums.
+    """
+
     balance: Balance | None = None
+    site_weight: Annotated[float, Field(gt=0)] = 1.0
 
 
-class CrossValidationOptions(TaskOptions):
+class RidgeSumsOptions(RidgeOptions):
+    kind: Literal["ridge_sums"] = "ridge_sums"
+
+
+class CrossValidationOptions(RidgeOptions):
     """The ridge strengths to try, and the weight of the site's sums in the fit (0 if none)."""
 
     kind: Literal["cross_validation"] = "cross_validation"
     strengths: list[float]
     weight: float
-    balance: Balance | None = None
 
 
-class LeaveOneOutOptions(TaskOptions):
+class LeaveOneOutOptions(RidgeOptions):
     """Where a site finds the leverages that turn the probe's scores into held-out ones.
 
     Attributes:
@@ -109,7 +117,6 @@ class LeaveOneOutOptions(TaskOptions):
     validated_in: int
     strength_index: int
     mean_leverage: float
-    balance: Balance | None = None
 
 
 class FedCorrOptions(TaskOptions):

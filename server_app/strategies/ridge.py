@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from torch import nn
 
 from fedltf_core.label_noise.rare_classes import cap_rare_class_noise, rare_classes
+from fedltf_core.label_noise.reviewed_labels import noise_in_fit
 from fedltf_core.label_noise.site_weights import site_weights
 from fedltf_core.label_noise.transition_matrix import (
     LOGIT_SCALES,
@@ -54,7 +55,8 @@ class _RidgeState(BaseModel):
         fitted: The sites whose sums are in the fit.
         validated_in: The round that last cross-validated, and `strength_index` what it chose.
         mean_leverage: For each unit of weight.
-        label_counts: The federation's, without any weights.
+        label_counts: The federation's, with no weights but those of reviews.
+        reviewed_share: Of the weight in the fit.
         balance: How the images are weighed; None if the probe is not balanced.
     """
 
@@ -64,6 +66,7 @@ class _RidgeState(BaseModel):
     strength_index: int = Field(0, alias="strength")
     mean_leverage: float = Field(0, alias="leverage")
     label_counts: list[float] = []
+    reviewed_share: float = 0
     balance: Balance | None = None
 
 
@@ -88,11 +91,14 @@ class RidgeStrategy(PhaseStrategy):
 
     def plan_rounds(self) -> list[Round]:
         step = partial(Round, number=0, title="", work=_LIGHT_WORK, trains=False)
+        sum_shapes, by_label = RidgeSums.shapes(self._features, self._classes), (self._classes,)
         sums = step(
             task="ridge_sums",
             models={},
-            options=lambda _: RidgeSumsOptions(balance=self._kept.balance),
-            outputs=Outputs(summed=RidgeSums.shapes(self._features, self._classes)),
+            options=lambda site: RidgeSumsOptions(
+                balance=self._kept.balance, site_weight=self._weight_of(site)
+            ),
+            outputs=Outputs(summed={**sum_shapes, "added": by_label, "reviewed": ()}),
             reducer=Sum(lambda site, _: self._weight_of(site)),
             conclude=self._solve,
         )
@@ -127,7 +133,7 @@ class RidgeStrategy(PhaseStrategy):
         counts = step(
             task="ridge_counts",
             models={},
-            outputs=Outputs(summed={"labels": (self._classes,)}),
+            outputs=Outputs(summed={"labels": by_label, "added": by_label}),
             reducer=Sum(),
             conclude=self._choose_balance,
         )
@@ -140,7 +146,7 @@ class RidgeStrategy(PhaseStrategy):
         trust = replace(
             votes,
             task="ridge_trust",
-            outputs=counts.outputs,
+            outputs=Outputs(summed={"labels": by_label}),
             conclude=self._weigh_by_trust,
             changes_state=True,
         )
@@ -197,7 +203,10 @@ class RidgeStrategy(PhaseStrategy):
     def _validation_options(self, site: Site) -> CrossValidationOptions:
         weight = self._weight_of(site) * (site.name in self._kept.fitted)
         return CrossValidationOptions(
-            strengths=list(self._strengths), weight=weight, balance=self._kept.balance
+            strengths=list(self._strengths),
+            weight=weight,
+            balance=self._kept.balance,
+            site_weight=self._weight_of(site),
         )
 
     def _leave_one_out_options(self, site: Site) -> LeaveOneOutOptions:
@@ -207,13 +216,15 @@ class RidgeStrategy(PhaseStrategy):
             strength_index=kept.strength_index,
             mean_leverage=self._weight_of(site) * (site.name in kept.fitted) * kept.mean_leverage,
             balance=kept.balance,
+            site_weight=self._weight_of(site),
         )
 
     def _choose_balance(self, step: Round, outcome: Outcome) -> None:
         counts = torch.from_numpy(outcome.statistics["labels"])
-        self._keep(label_counts=counts.tolist())
+        weighted = counts + torch.from_numpy(outcome.statistics["added"])
+        self._keep(label_counts=weighted.tolist())
         if self.settings.balance is True or is_uneven(counts):
-            self._keep(balance=Balance(class_weights=class_weights(counts).tolist()))
+            self._keep(balance=Balance(class_weights=class_weights(weighted).tolist()))
             outcome.warnings += tiny_class_warnings(
                 counts, self.name, self.federation.model.classes
             )
@@ -234,14 +245,17 @@ class RidgeStrategy(PhaseStrategy):
         self._keep(balance=Balance(class_weights=weights, trusted_in=step.number))
 
     def _solve(self, step: Round, outcome: Outcome) -> None:
-        sums = RidgeSums(**outcome.statistics)
-        self._fit.solve(sums)
-        self._probe.label_counts.copy_(torch.from_numpy(sums.labels).clamp_min(0))
+        said = outcome.statistics
+        self._fit.solve(RidgeSums(said["products"], said["by_label"], said["labels"]))
+        labels = said["labels"] - said["added"]
+        self._probe.label_counts.copy_(torch.from_numpy(labels).clamp_min(0))
         first_fit = not self._kept.fitted
-        self._keep(fitted=outcome.counted)
+        self._keep(
+            fitted=outcome.counted, reviewed_share=float(said["reviewed"]) / float(self._fit.images)
+        )
         if first_fit:
             balance, classes = self._kept.balance, self.federation.model.classes
-            counts = (sums.labels / balance.class_weights).round() if balance else sums.labels
+            counts = (labels / balance.class_weights).round() if balance else labels
             outcome.warnings += withheld_warnings(counts, outcome.images_counted, classes)
 
     def _choose_strength(self, step: Round, outcome: Outcome) -> None:
@@ -277,7 +291,9 @@ class RidgeStrategy(PhaseStrategy):
                 shares=labels / labels.sum().clamp_min(1),
             )
             probe.transition_matrix.copy_(learnt)
-            probe.correction.copy_(backward_correction(learnt))
+            probe.correction.copy_(
+                backward_correction(noise_in_fit(learnt, self._kept.reviewed_share))
+            )
         probe.write_head(self.federation.network.head)
 
     def _weigh_sites(self, step: Round, outcome: Outcome) -> None:

@@ -28,7 +28,7 @@ _FALSE_NOISE, _HIDDEN_NOISE = 1 / 3, 1 / 2
 _CAUTIOUS_FALL, _CAUTIOUS_SHARE = 1.0, 0.15
 _AMPLE_EVIDENCE = 15.0  # A log-likelihood ratio against clean labels that halves the caution.
 _CAUTION_STOPS_AT = 0.03  # So that a blatant error is flagged even where no noise is shown.
-_NEXT_TO_NONE = 0.005  # A share that counts as 0, since the lowest rate that is fitted is not 0.
+NEXT_TO_NONE = 0.005  # A share that counts as 0, since the lowest rate that is fitted is not 0.
 # In standard deviations under shuffled labels. Leave-one-out scores stray about 1.4 of those.
 _BETTER_THAN_BLIND = 4.0
 _BLIND_SCALE = 0.1  # Too small to flag any label.
@@ -61,7 +61,7 @@ def estimate_noise(model: NoiseModel, labels: Tensor, *, other_labels: int = 0) 
         profile.at(rates, values)
         for values in (profile.log_likelihood.max() - profile.log_likelihood, *profile.shares.T)
     )
-    plausible, least = fall <= _WITHIN_95_PERCENT, wrong - _FALSE_NOISE * errors - _NEXT_TO_NONE
+    plausible, least = fall <= _WITHIN_95_PERCENT, wrong - _FALSE_NOISE * errors - NEXT_TO_NONE
     low, high = least[plausible].min(), (wrong + _HIDDEN_NOISE * errors)[plausible].max()
 
     best = np.average(rates, weights=np.exp(-fall))
@@ -73,7 +73,7 @@ def estimate_noise(model: NoiseModel, labels: Tensor, *, other_labels: int = 0) 
     rate = cautious + (bold - cautious) * evidence**2 / (evidence**2 + _AMPLE_EVIDENCE**2)
     if _agreement(profile.scores[labels >= 0], labels[labels >= 0]) < _BETTER_THAN_BLIND:
         # The scores may well form clusters, but not by class. They only serve to rank the labels.
-        low, model = 0, profile.model_at(_NEXT_TO_NONE, scale=_BLIND_SCALE)
+        low, model = 0, profile.model_at(NEXT_TO_NONE, scale=_BLIND_SCALE)
     else:
         model = profile.model_at(rate)
     return NoiseEstimate(model, max(float(low), 0.0), min(float(high), 1.0))

@@ -9,12 +9,19 @@ from torch import Tensor, nn
 from fedltf_core.hardware import Hardware
 from fedltf_core.label_noise.noise_model import NoiseModel, fit_noise_model
 from fedltf_core.label_noise.rare_classes import cap_rare_class_noise
+from fedltf_core.label_noise.reviewed_labels import Reviewed
+from fedltf_core.label_noise.suspects.calibration import calibrated_probs
 from fedltf_core.label_noise.suspects.class_scores import (
     ShiftedFeatures,
     class_scores,
     held_out_label_scores,
 )
-from fedltf_core.label_noise.suspects.noise_range import NoiseEstimate, estimate_noise, standardised
+from fedltf_core.label_noise.suspects.noise_range import (
+    NEXT_TO_NONE,
+    NoiseEstimate,
+    estimate_noise,
+    standardised,
+)
 from fedltf_core.label_noise.suspects.unmixing import unmixed
 from fedltf_core.label_noise.transition_matrix import at_noise_rates, uniform_transition_matrix
 from fedltf_core.pixels import Pixels
@@ -30,6 +37,9 @@ _SHARP_SCALE = 2.6
 _FEW_LABELS_FLOOR = 0.25
 _NEGLIGIBLE = 0.05  # A weight that is not worth a regression.
 _NEARLY_CLEAN = 0.15  # A range from 0 to beyond this says that the labels cannot tell.
+_LEAST_DOUBT = (
+    0.05  # Added to both sides of a ratio of noise rates, so that tiny ones decide nothing.
+)
 
 
 @dataclass(frozen=True)
@@ -37,9 +47,10 @@ class LabelScores:
     """What is thought of one site's labels.
 
     Attributes:
-        scores: The probability that each label is wrong, shape (images,); 0 without a label.
+        scores: The probability that each label is wrong, shape (images,); 0 without a label,
+            and for a reviewed one.
         suggested: Each image's likeliest class, shape (images,).
-        noise_rate: The estimated share of wrong labels; None if the labels cannot tell.
+        noise_rate: The estimated share of labels still wrong; None if the labels cannot tell.
         noise_range: The lowest and the highest plausible share; None for under five labels.
     """
 
@@ -60,41 +71,57 @@ def scoring_features(
 
 
 def score_labels(
-    features: Tensor, logits: Tensor, labels: Tensor, *, trained_on: int, seen: int | None = None
+    features: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    trained_on: int,
+    seen: int | None = None,
+    reviewed: Reviewed | None = None,
 ) -> LabelScores:
     """Score one site's labels by any trained model. The arguments are those of `class_scores`."""
-    if (count := int((labels >= 0).sum())) < _FEWEST_LABELS:
+    reviewed = reviewed or Reviewed.none_of(labels)
+    before = reviewed.labels_before
+    if (count := int((before >= 0).sum())) < _FEWEST_LABELS:
         return _unscored(logits, labels)
     ways = class_scores(features, logits, labels, trained_on=trained_on, seen=seen)
     scores, _ = standardised(torch.stack([w * standardised(s)[0] for w, s in ways]).sum(dim=0))
     support = _pattern_support(count, logits.shape[1])
     scores, _ = standardised(scores.lerp(unmixed(scores, labels), _UNMIXING * support))
-    model = fit_noise_model(_SHARP_SCALE * scores, labels, keep_scale=True)
-    return _scored(estimate_noise(_faded(model, labels, support), labels), logits, labels)
+    model = fit_noise_model(_SHARP_SCALE * scores, before, keep_scale=True)
+    return _scored(estimate_noise(_faded(model, before, support), before), logits, labels, reviewed)
 
 
 def score_labels_by_probe(
-    probe: NoiseModel, labels: Tensor, features: Callable[[], Tensor], *, trained_on: int
+    probe: NoiseModel,
+    labels: Tensor,
+    features: Callable[[], Tensor],
+    *,
+    trained_on: int,
+    reviewed: Reviewed | None = None,
 ) -> LabelScores:
     """Score one site's labels by the ridge probe's held-out logits, and the site's T.
 
     Args:
-        labels: The given labels, shape (images,); negative where there is none.
+        labels: The labels after any reviews, shape (images,); negative where there is none.
         features: Gives the probe's features, shape (images, features), if they are needed.
         trained_on: How many labelled images the whole federation trained on.
     """
-    if (count := int((labels >= 0).sum())) < _FEWEST_LABELS:
+    reviewed = reviewed or Reviewed.none_of(labels)
+    before = reviewed.labels_before
+    if (count := int((before >= 0).sum())) < _FEWEST_LABELS:
         return _unscored(probe.logits, labels)
     classes, others = probe.logits.shape[1], max(trained_on - count, 0)
     support = _pattern_support(count + others, classes)
-    model = _faded(probe, labels, support)
+    model = _faded(probe, before, support)
     # A small probe's strength and correction were fitted to these very labels, accidents and all.
     # A fixed regression at the site is then the better judge, if it has most of the images.
     if (share := (1 - support) * count / (count + others)) > _NEGLIGIBLE:
         local, _ = standardised(held_out_label_scores(features(), labels, classes))
         logits = probe.logits.lerp(_SHARP_SCALE * local + probe.logits.mean(dim=0), share)
         model = replace(model, logits=logits)
-    return _scored(estimate_noise(model, labels, other_labels=others), probe.logits, labels)
+    estimate = estimate_noise(model, before, other_labels=others)
+    return _scored(estimate, probe.logits, labels, reviewed)
 
 
 def _pattern_support(images: int, classes: int) -> float:
@@ -128,19 +155,36 @@ def _unscored(logits: Tensor, labels: Tensor) -> LabelScores:
     return LabelScores(torch.zeros(len(labels)), suggested, None, None)
 
 
-def _scored(estimate: NoiseEstimate, logits: Tensor, labels: Tensor) -> LabelScores:
+def _scored(
+    estimate: NoiseEstimate, logits: Tensor, labels: Tensor, reviewed: Reviewed
+) -> LabelScores:
     """The model's `logits`, shape (images, classes), suggest a class where there is no label."""
-    labelled = labels >= 0
-    others = (
-        _with_floor(estimate.model, labels)
-        .probs(labels)
-        .scatter(1, labels.clamp_min(0)[:, None], 0)
-    )
-    scores = others.sum(dim=1).clamp(0, 1) * labelled
-    suggested = torch.where(scores > FLAGGED_ABOVE, others.argmax(dim=1), labels)
+    before, labelled = reviewed.labels_before, labels >= 0
+    model = _with_floor(estimate.model, before)
+    scores, likeliest_other = _doubts(model.probs(before), before)
+    rate = float(scores[before >= 0].mean())
+    low, high = min(estimate.low, rate), max(estimate.high, rate)
+    if reviewed.mask.any():
+        unreviewed = labelled & ~reviewed.mask
+        expected = float((scores * unreviewed)[labelled].mean())
+        scores, likeliest_other = _doubts(calibrated_probs(model, labels, reviewed), before)
+        scores = scores * unreviewed
+        rate_before, rate = rate, float(scores[labelled].mean())
+        # The range narrows with the noise that is left, unless the reviews came as a surprise.
+        narrowing = min(1, (rate + _LEAST_DOUBT) / (rate_before + _LEAST_DOUBT))
+        below, above = (
+            max(narrowing * abs(end - rate_before), abs(rate - expected) / 2) for end in (low, high)
+        )
+        low = rate - below if rate - below > NEXT_TO_NONE else 0.0
+        high = min(rate + above, max(rate, float(unreviewed.sum() / labelled.sum())))
+    suggested = torch.where(scores > FLAGGED_ABOVE, likeliest_other, labels)
     # The model has no label to have memorised there, and knows classes that the site lacks.
     suggested = torch.where(labelled, suggested, logits.argmax(dim=1))
-    rate = float(scores[labelled].mean())
-    low, high = min(estimate.low, rate), max(estimate.high, rate)
     undecided = low == 0 and high > _NEARLY_CLEAN
     return LabelScores(scores, suggested, None if undecided else rate, (low, high))
+
+
+def _doubts(probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the probability of any class but the label, and the likeliest; shapes (images,)."""
+    others = probs.scatter(1, labels.clamp_min(0)[:, None], 0)
+    return others.sum(dim=1).clamp(0, 1) * (labels >= 0), others.argmax(dim=1)

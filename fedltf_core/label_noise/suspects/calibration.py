@@ -1,0 +1,93 @@
+"""Correct a noise model by the reviews, which show the true class of some images.
+
+Whether an image was reviewed depends on its looks and its given label, and not on its true class.
+So the true classes are missing at random (Rubin, 1976), and their likelihood given the image and
+the label is sound however the images were picked.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from fedltf_core.chunks import by_rows, row_chunks
+from fedltf_core.label_noise.noise_model import NoiseModel, maximise_posterior
+from fedltf_core.label_noise.reviewed_labels import Reviewed
+from fedltf_core.label_noise.suspects.noise_range import standardised
+
+# The priors are normal, and centred on the model as it was. So a few reviews move it little.
+_LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD, _LOOKS_SPREAD = (
+    0.25,
+    0.3,
+    1.5,
+    0.5,
+    0.3,
+)
+# The labels alone cannot tell a sharper model from more noise, so they count only so many times
+# as much as the reviews.
+_LABELS_PER_REVIEW = 10
+_MOST_IMAGES = 2000  # Of each kind. More would change little.
+
+
+def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> Tensor:
+    """Return P(class | image, label before any review), shape (images, classes).
+
+    Args:
+        model: Fitted to the labels before any review.
+        labels: Those after the reviews, shape (images,).
+    """
+    before, (scores, size) = reviewed.labels_before, standardised(model.logits)
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    rows = rows[before[rows] >= 0]
+    sample, known = rows[:_MOST_IMAGES], rows[reviewed.mask[rows]][:_MOST_IMAGES]
+    if not len(known):
+        return model.probs(before)
+    changes = _Changes(model.transition_matrix, size)
+    label_weight = min(1.0, _LABELS_PER_REVIEW * len(known) / len(sample))
+    of_labels = row_chunks(model.logits[sample], scores[sample], before[sample])
+    of_reviews = row_chunks(model.logits[known], scores[known], before[known], labels[known])
+
+    def log_likelihood() -> Iterator[Tensor]:
+        for chunk in of_labels:
+            yield label_weight * changes.log_joint(*chunk).logsumexp(dim=1).sum()
+        for *asked, answers in of_reviews:
+            yield changes.log_joint(*asked).log_softmax(dim=1).gather(1, answers[:, None]).sum()
+
+    maximise_posterior(log_likelihood, changes.unknowns)
+    return by_rows(
+        lambda *chunk: changes.log_joint(*chunk).softmax(dim=1),
+        model.logits,
+        scores,
+        before.clamp_min(0),
+    )
+
+
+class _Changes:
+    """Changes to a noise model, all 0 at first.
+
+    One is new to it: people err towards the class that an image looks like. A model that errs there
+    too then agrees with the wrong label, and only reviews can show how often.
+    """
+
+    def __init__(self, transition_matrix: Tensor, size: float) -> None:
+        """`size` is the root mean square of the model's logits."""
+        classes, self._size = len(transition_matrix), size
+        mistakes = transition_matrix.clamp_min(1e-9) * (1 - torch.eye(classes))
+        self._odds = mistakes / transition_matrix.diag().clamp_min(1e-3)[:, None]
+        shapes = (), (classes,), (), (classes, classes), ()
+        self.unknowns = [torch.zeros(shape) for shape in shapes]
+
+    def log_joint(self, logits: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return ln P(class, label | image), shape (images, classes). `scores` are standardised."""
+        log_scale, bias, odds, pairs, looks = self.unknowns
+        sharper = (_LOG_SCALE_SPREAD * log_scale).expm1() * self._size * scores
+        log_classes = (logits + sharper + _BIAS_SPREAD * bias).log_softmax(dim=1)
+        # The odds of the label y for the class c are mistakes[c, y] * exp(pull[y] - pull[c]).
+        mistakes = self._odds * (_ODDS_SPREAD * odds + _PAIR_SPREAD * pairs).exp()
+        pull = (_LOOKS_SPREAD * looks * scores).log_softmax(dim=1)
+        of_any = (pull.exp() @ mistakes.T).clamp_min(1e-30).log() - pull
+        of_given = (
+            mistakes.clamp_min(1e-30).log().T[labels] + pull.gather(1, labels[:, None]) - pull
+        )
+        return log_classes + of_given.scatter(1, labels[:, None], 0) - softplus(of_any)
