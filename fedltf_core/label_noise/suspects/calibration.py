@@ -14,7 +14,8 @@ from torch.nn.functional import softplus
 from fedltf_core.chunks import by_rows, row_chunks
 from fedltf_core.label_noise.noise_model import NoiseModel, maximise_posterior
 from fedltf_core.label_noise.reviewed_labels import Reviewed
-from fedltf_core.label_noise.suspects.noise_range import standardised
+from fedltf_core.label_noise.suspects.noise_range import NEXT_TO_NONE, standardised
+from fedltf_core.metrics import wilson_interval
 
 # The priors are normal, and centred on the model as it was. So a few reviews move it little.
 _LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD, _LOOKS_SPREAD = (
@@ -28,6 +29,7 @@ _LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD, _LOOKS_SPREAD = (
 # as much as the reviews.
 _LABELS_PER_REVIEW = 10
 _MOST_IMAGES = 2000  # Of each kind. More would change little.
+_RATE_OFFSET = 0.05  # On both sides of a ratio of noise rates, so that tiny ones decide nothing.
 
 
 def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> Tensor:
@@ -61,6 +63,34 @@ def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> T
         scores,
         before.clamp_min(0),
     )
+
+
+def range_after_reviews(
+    first: tuple[float, float, float],
+    rate: float,
+    expected: float,
+    labels: Tensor,
+    reviewed: Reviewed,
+) -> tuple[float, float]:
+    """Return the lowest and the highest plausible share of labels that are still wrong.
+
+    Args:
+        first: The low end, the estimate and the high end, for the labels before any review.
+        rate: The estimate of the share still wrong.
+        expected: What that estimate was until the reviews corrected the model.
+    """
+    low, middle, high = first
+    # The range narrows with the noise that is left, unless the reviews came as a surprise.
+    narrowing = min(1, (rate + _RATE_OFFSET) / (middle + _RATE_OFFSET))
+    below, above = (
+        max(narrowing * x, abs(rate - expected) / 2) for x in (middle - low, high - middle)
+    )
+    # No order of review favours right labels, so the others are not wrong more often.
+    checked = reviewed.mask & (reviewed.labels_before >= 0)
+    wrong, count = int((labels != reviewed.labels_before)[checked].sum()), int(checked.sum())
+    most = wilson_interval(wrong, count)[1] / 100 if count else 1
+    most *= float((~reviewed.mask)[labels >= 0].float().mean())
+    return rate - below if rate - below > NEXT_TO_NONE else 0.0, max(rate, min(rate + above, most))
 
 
 class _Changes:

@@ -10,14 +10,13 @@ from fedltf_core.hardware import Hardware
 from fedltf_core.label_noise.noise_model import NoiseModel, fit_noise_model
 from fedltf_core.label_noise.rare_classes import cap_rare_class_noise
 from fedltf_core.label_noise.reviewed_labels import Reviewed
-from fedltf_core.label_noise.suspects.calibration import calibrated_probs
+from fedltf_core.label_noise.suspects.calibration import calibrated_probs, range_after_reviews
 from fedltf_core.label_noise.suspects.class_scores import (
     ShiftedFeatures,
     class_scores,
     held_out_label_scores,
 )
 from fedltf_core.label_noise.suspects.noise_range import (
-    NEXT_TO_NONE,
     NoiseEstimate,
     estimate_noise,
     standardised,
@@ -37,9 +36,6 @@ _SHARP_SCALE = 2.6
 _FEW_LABELS_FLOOR = 0.25
 _NEGLIGIBLE = 0.05  # A weight that is not worth a regression.
 _NEARLY_CLEAN = 0.15  # A range from 0 to beyond this says that the labels cannot tell.
-_LEAST_DOUBT = (
-    0.05  # Added to both sides of a ratio of noise rates, so that tiny ones decide nothing.
-)
 
 
 @dataclass(frozen=True)
@@ -169,14 +165,8 @@ def _scored(
         expected = float((scores * unreviewed)[labelled].mean())
         scores, likeliest_other = _doubts(calibrated_probs(model, labels, reviewed), before)
         scores = scores * unreviewed
-        rate_before, rate = rate, float(scores[labelled].mean())
-        # The range narrows with the noise that is left, unless the reviews came as a surprise.
-        narrowing = min(1, (rate + _LEAST_DOUBT) / (rate_before + _LEAST_DOUBT))
-        below, above = (
-            max(narrowing * abs(end - rate_before), abs(rate - expected) / 2) for end in (low, high)
-        )
-        low = rate - below if rate - below > NEXT_TO_NONE else 0.0
-        high = min(rate + above, max(rate, float(unreviewed.sum() / labelled.sum())))
+        first, rate = (low, rate, high), float(scores[labelled].mean())
+        low, high = range_after_reviews(first, rate, expected, labels, reviewed)
     suggested = torch.where(scores > FLAGGED_ABOVE, likeliest_other, labels)
     # The model has no label to have memorised there, and knows classes that the site lacks.
     suggested = torch.where(labelled, suggested, logits.argmax(dim=1))
