@@ -32,6 +32,7 @@ class ReviewedRow(NamedTuple):
     row: int
     label_before: int
     spot_checked: bool
+    corrections_only: bool
 
 
 class Manifest(JsonFile):
@@ -78,10 +79,13 @@ class SiteData:
 
     @cached_property
     def reviewed(self) -> Reviewed:
-        mask, before = torch.zeros(len(self), dtype=torch.bool), self.labels.clone()
-        mask[[each.row for each in self.reviews]] = True
-        before[mask] = before.new_tensor([each.label_before for each in self.reviews])
-        return Reviewed(mask, before)
+        reviewed, rows = Reviewed.none_of(self.labels.clone()), [r.row for r in self.reviews]
+        reviewed.mask[rows] = True
+        reviewed.labels_before[rows] = self.labels.new_tensor(
+            [r.label_before for r in self.reviews]
+        )
+        reviewed.corrections_only[[r.row for r in self.reviews if r.corrections_only]] = True
+        return reviewed
 
     def spot_check_rows(self) -> Tensor:
         """Return the reviewed rows that were drawn at random, without copies. All are held out."""
@@ -188,7 +192,12 @@ def _manifest(train: Split, share: Share) -> Manifest:
         files=listed(train.files),
         digests=listed(train.digests),
         reviewed=tuple(
-            ReviewedRow(row, int(share.labels_before[index]), bool(share.spot_checked[index]))
+            ReviewedRow(
+                row,
+                int(share.labels_before[index]),
+                bool(share.spot_checked[index]),
+                bool(share.corrections_only[index]),
+            )
             for row, index in enumerate(order.tolist())
             if share.reviewed[index]
         ),

@@ -60,7 +60,9 @@ def _suspects(
         with torch.no_grad():
             logits = network.head(features)
         labels = torch.from_numpy(share.given_labels)
-        reviewed = Reviewed(torch.from_numpy(share.reviewed), torch.from_numpy(share.labels_before))
+        reviewed = Reviewed(
+            *map(torch.from_numpy, (share.reviewed, share.labels_before, share.corrections_only))
+        )
         label_scores = score_labels(
             features, logits, labels, trained_on=trained_on, reviewed=reviewed
         )

@@ -41,11 +41,13 @@ class ReviewedImages:
 
     Attributes:
         labels: The reviewed label; NO_LABEL where there is none.
+        typed: The rows that have no time, and so were not made on the page.
     """
 
     labels: Labels
     excluded: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
+    typed: NDArray[np.bool_]
     matches: Matches
 
     @classmethod
@@ -59,7 +61,7 @@ class ReviewedImages:
         matches = _match_once(tuple(reviews), paths, digests)
         numbers = {name_key(name): number for number, name in enumerate(dataset.classes)}
         labels, unknown = np.full(len(train), NO_LABEL), set()
-        excluded, spot_checked = np.zeros((2, len(train)), bool)
+        excluded, spot_checked, typed = np.zeros((3, len(train)), bool)
         for row, review in matches.by_row.items():
             if review.excluded:
                 excluded[row] = True
@@ -67,6 +69,7 @@ class ReviewedImages:
                 unknown.add(review.label)
             else:
                 labels[row], spot_checked[row] = number, review.kind == "spot_check"
+                typed[row] = not review.time.strip()
         if unknown:
             error = DataError(
                 f"The reviews have labels that are no class: {format_names(sorted(unknown))}. The "
@@ -75,7 +78,7 @@ class ReviewedImages:
             )
             error.without_names = "its reviews have labels that are no class of this run"
             raise error
-        return cls(labels, excluded, spot_checked, matches)
+        return cls(labels, excluded, spot_checked, typed, matches)
 
     def notes(self) -> list[str]:
         """Say how many reviews apply."""

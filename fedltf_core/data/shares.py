@@ -33,6 +33,7 @@ class Share:
         labels_before: The labels before any review.
         reviewed: The images whose label a person has confirmed or corrected.
         spot_checked: Those of them that were drawn at random. They are held out.
+        corrections_only: Those of them from a typed list that confirms no label at this site.
     """
 
     rows: Rows
@@ -42,6 +43,7 @@ class Share:
     labels_before: Labels
     reviewed: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
+    corrections_only: NDArray[np.bool_]
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -107,18 +109,27 @@ def split_among_sites(
             error = DataError(f"The reviews exclude every image of {name}. Remove the site.")
             error.without_names = "its reviews exclude all its images"
             raise error
-        kept, given = rows[~reviews.excluded[rows]], given[~reviews.excluded[rows]]
-        reviewed = reviews.labels[kept] != NO_LABEL
-        shares[name] = Share(
-            kept,
-            np.where(reviewed, reviews.labels[kept], given),
-            truth[kept],
-            held[kept],
-            labels_before=given,
-            reviewed=reviewed,
-            spot_checked=reviews.spot_checked[kept],
-        )
+        kept = ~reviews.excluded[rows]
+        shares[name] = _reviewed_share(rows[kept], given[kept], truth, held, reviews)
     return shares
+
+
+def _reviewed_share(
+    rows: Rows, given: Labels, truth: Labels, held: NDArray[np.bool_], reviews: ReviewedImages
+) -> Share:
+    """`given` has shape (the site's images,), and the other arrays cover the whole split."""
+    answers = reviews.labels[rows]
+    reviewed, typed = answers != NO_LABEL, reviews.typed[rows] & ~reviews.spot_checked[rows]
+    return Share(
+        rows,
+        np.where(reviewed, answers, given),
+        truth[rows],
+        held[rows],
+        labels_before=given,
+        reviewed=reviewed,
+        spot_checked=reviews.spot_checked[rows],
+        corrections_only=typed & (answers != given)[typed].all(),
+    )
 
 
 def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:

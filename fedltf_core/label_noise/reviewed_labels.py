@@ -15,22 +15,30 @@ REVIEWED_WEIGHT = 2.0  # A given label has 1. With more, a fit rests on too few 
 
 @dataclass(frozen=True)
 class Reviewed:
-    """What reviews did to some images' labels. Both have shape (images,).
+    """What reviews did to some images' labels. Each has shape (images,).
 
     Attributes:
         mask: Marks the labels that a person has confirmed or corrected.
         labels_before: The labels before any review; negative where there was none.
+        corrections_only: Marks the reviews from a list that leaves out the labels that were right.
     """
 
     mask: Tensor
     labels_before: Tensor
+    corrections_only: Tensor
 
     @classmethod
     def none_of(cls, labels: Tensor) -> Self:
-        return cls(torch.zeros_like(labels, dtype=torch.bool), labels)
+        mask = torch.zeros_like(labels, dtype=torch.bool)
+        return cls(mask, labels, mask.clone())
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.mask[rows], self.labels_before[rows])
+        return type(self)(self.mask[rows], self.labels_before[rows], self.corrections_only[rows])
+
+    @property
+    def checks(self) -> Tensor:
+        """Marks the reviews that could have gone either way, and so show how often labels err."""
+        return self.mask & (self.labels_before >= 0) & ~self.corrections_only
 
     def weights(self, site_weight: float = 1.0) -> Tensor:
         """Return each image's weight, shape (images,), for sums that get `site_weight` later.

@@ -11,7 +11,7 @@ from fedltf_core.data.shares import split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.metrics import wilson_interval
 from fedltf_core.storage.predictions import Predictions
-from fedltf_core.storage.reviews import Review, append_reviews, read_reviews, write_reviews
+from fedltf_core.storage.reviews import Review, append_reviews, now, read_reviews, write_reviews
 from tests.support.runs import (
     EIGHT_PX,
     TINY,
@@ -230,3 +230,42 @@ def test_counts_of_reviews_that_cannot_be_are_refused(spot_checked, monkeypatch,
     monkeypatch.setitem(TASKS, task, miscounting)
     with pytest.raises(fedltf.RunError, match=r"north.* cannot be"):
         fedltf.run(*spot_checked[0])
+
+
+def test_only_a_typed_list_without_a_confirmation_counts_as_corrections_alone(data, tmp_path):
+    dataset, shares = shares_of(
+        *data,
+        reviews_in(
+            tmp_path,
+            Review("north/bag/scan0.png", "boot"),
+            Review("north/bag/scan1.png", "bag", "keep", time=now()),
+            Review("north/bag/scan2.png", "boot", "relabel", time=now()),
+            Review("south/bag/scan14.png", "boot"),
+            Review("south/bag/scan15.png", "bag"),
+        ),
+    )
+
+    rows = np.concatenate([share.rows[share.corrections_only] for share in shares.values()])
+    assert list(dataset.train.paths[rows]) == ["north/bag/scan0.png"]
+
+
+@pytest.mark.parametrize("balance", ["false", "true"])
+def test_the_probe_counts_reviewed_labels_twice_and_flags_none_of_them(
+    tmp_path, monkeypatch, balance
+):
+    job = (*TINY, EIGHT_PX, "method=fedltf_plus", "partition.sites=1", "finetune.rounds=1")
+    reviews, sent, honest = confirming(tmp_path, *job, every=2), [], TASKS["ridge_sums"]
+    monkeypatch.setitem(TASKS, "ridge_sums", lambda job: sent.append(honest(job)) or sent[-1])
+
+    folder = fedltf.run(
+        *job, f"probe.balance={balance}", reviews, f"output_dir={tmp_path / 'run'}"
+    ).folder
+
+    counts = sent[0].statistics["labels"]
+    assert counts.sum() == pytest.approx(120 + 2 * 120)
+    assert (counts.tolist() == pytest.approx([36] * 10)) == (balance == "true")
+    assert (counts - sent[0].statistics["added"]).sum() == pytest.approx(240, rel=0.02)
+    reviewed = {each.path for each in read_reviews(tmp_path / "reviews.csv")}
+    flagged = {row["path"] for row in all_suspects(folder) if row["flagged"] == "true"}
+    assert flagged
+    assert not flagged & reviewed

@@ -2,7 +2,7 @@
 
 Whether an image was reviewed depends on its looks and its given label, and not on its true class.
 So the true classes are missing at random (Rubin, 1976), and their likelihood given the image and
-the label is sound however the images were picked.
+the label is sound however the images were picked. A list of corrections alone is the exception.
 """
 
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> T
     before, (scores, size) = reviewed.labels_before, standardised(model.logits)
     rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     rows = rows[before[rows] >= 0]
-    sample, known = rows[:_MOST_IMAGES], rows[reviewed.mask[rows]][:_MOST_IMAGES]
+    sample, known = rows[:_MOST_IMAGES], rows[reviewed.checks[rows]][:_MOST_IMAGES]
     if not len(known):
         return model.probs(before)
     changes = _Changes(model.transition_matrix, size)
@@ -86,7 +86,7 @@ def range_after_reviews(
         max(narrowing * x, abs(rate - expected) / 2) for x in (middle - low, high - middle)
     )
     # No order of review favours right labels, so the others are not wrong more often.
-    checked = reviewed.mask & (reviewed.labels_before >= 0)
+    checked = reviewed.checks
     wrong, count = int((labels != reviewed.labels_before)[checked].sum()), int(checked.sum())
     most = wilson_interval(wrong, count)[1] / 100 if count else 1
     most *= float((~reviewed.mask)[labels >= 0].float().mean())
