@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,7 @@ from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.shares import Share
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
+from fedltf_core.events import printable
 from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
@@ -48,11 +50,13 @@ class Manifest(JsonFile):
     trainable: int
     files: list[str]
     digests: list[str]
+    votes: tuple[str, ...] = ()
     reviewed: tuple[ReviewedRow, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
-        content = json.dumps([run_id, self.model_dump(exclude={"files"}, exclude_defaults=True)])
+        hashed = self.model_dump(exclude={"files", "votes"}, exclude_defaults=True)
+        content = json.dumps([run_id, hashed])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
     def by_path(self) -> dict[str, str]:
@@ -73,6 +77,7 @@ class SiteData:
     files: Sequence[str] = ()
     digests: Sequence[str] = ()
     reviews: Sequence[ReviewedRow] = ()
+    votes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -126,6 +131,11 @@ def write_manifest(
     if findings.problems:
         write_text(folder.root / "problems.csv", problems_csv(findings.problems))
         notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
+    if said := [*findings.notes, *(f"Warning: {each}" for each in findings.warnings)]:
+        write_text(folder.root / "notes.txt", "".join(f"{line}\n" for line in said))
+        print(printable("\n".join(said)), file=sys.stderr, flush=True)
+    if findings.warnings:
+        notes.append(f"its notes.txt has {len(findings.warnings)} warnings about its data")
     manifest.write(folder.manifest)
     return manifest
 
@@ -168,6 +178,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.files,
         manifest.digests,
         manifest.reviewed,
+        manifest.votes,
     )
 
 
@@ -201,4 +212,5 @@ def _manifest(train: Split, share: Share) -> Manifest:
             for row, index in enumerate(order.tolist())
             if share.reviewed[index]
         ),
+        votes=tuple(listed(train.votes)),
     )
