@@ -7,7 +7,7 @@ import numpy as np
 
 from fedltf.review.order import without_copies
 from fedltf_core.metrics import Interval, wilson_interval
-from fedltf_core.names import name_key
+from fedltf_core.names import ClassKeys
 from fedltf_core.seeds import derive_seed
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import Review
@@ -61,14 +61,15 @@ def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list
 
 def score_spot_check(predictions: Predictions, reviews: Mapping[int, Review]) -> SpotCheck:
     """Count the reviews, by row, that are spot checks of images which this run held out."""
-    numbers = {name_key(name): number for number, name in enumerate(predictions.classes)}
+    key = ClassKeys(predictions.classes)
+    numbers = {key(name): number for number, name in enumerate(predictions.classes)}
     checked = without_copies(
         predictions,
         (r for r in sorted(reviews) if reviews[r].kind == "spot_check" and predictions.held_out[r]),
     )
     rows = [row for row in checked if not reviews[row].excluded]
     # A class that the model lacks gets a number that nothing has.
-    answers = np.array([numbers.get(name_key(reviews[row].label), len(numbers)) for row in rows])
+    answers = np.array([numbers.get(key(reviews[row].label), len(numbers)) for row in rows])
     given = predictions.given[rows]
     return SpotCheck(
         accuracy=Proportion(int((predictions.predicted[rows] == answers).sum()), len(rows)),

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem
 from fedltf_core.errors import DataError
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import ClassKeys, format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import REVIEWS_FILE, Matches, Review, match_reviews, read_reviews
 
@@ -59,13 +59,14 @@ class ReviewedImages:
             for each in (train.paths, train.digests)
         )
         matches = _match_once(tuple(reviews), paths, digests)
-        numbers = {name_key(name): number for number, name in enumerate(dataset.classes)}
+        key = ClassKeys(dataset.classes)
+        numbers = {key(name): number for number, name in enumerate(dataset.classes)}
         labels, unknown = np.full(len(train), NO_LABEL), set()
         excluded, spot_checked, typed = np.zeros((3, len(train)), bool)
         for row, review in matches.by_row.items():
             if review.excluded:
                 excluded[row] = True
-            elif (number := numbers.get(name_key(review.label))) is None:
+            elif (number := numbers.get(key(review.label))) is None:
                 unknown.add(review.label)
             else:
                 labels[row], spot_checked[row] = number, review.kind == "spot_check"
