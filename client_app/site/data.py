@@ -34,7 +34,7 @@ class ReviewedRow(NamedTuple):
     row: int
     label_before: int
     spot_checked: bool
-    corrections_only: bool
+    one_sided: bool
 
 
 class Manifest(JsonFile):
@@ -89,7 +89,7 @@ class SiteData:
         reviewed.labels_before[rows] = self.labels.new_tensor(
             [r.label_before for r in self.reviews]
         )
-        reviewed.corrections_only[[r.row for r in self.reviews if r.corrections_only]] = True
+        reviewed.one_sided[[r.row for r in self.reviews if r.one_sided]] = True
         return reviewed
 
     def spot_check_rows(self) -> Tensor:
@@ -207,7 +207,7 @@ def _manifest(train: Split, share: Share) -> Manifest:
                 row,
                 int(share.labels_before[index]),
                 bool(share.spot_checked[index]),
-                bool(share.corrections_only[index]),
+                bool(share.one_sided[index]),
             )
             for row, index in enumerate(order.tolist())
             if share.reviewed[index]

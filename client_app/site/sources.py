@@ -51,7 +51,12 @@ def share_of(
         train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
         dataset = replace(dataset, train=train)
         reviews = ReviewedImages.of(dataset, site_reviews)
-        findings = replace(findings, problems=(*findings.problems, *reviews.problems()))
+        findings = replace(
+            findings,
+            problems=(*findings.problems, *reviews.problems()),
+            notes=(*findings.notes, *reviews.notes()),
+            warnings=(*findings.warnings, *reviews.warnings()),
+        )
     elif node:
         dataset = _public_data(settings.data, node)
     else:

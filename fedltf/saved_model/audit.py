@@ -61,7 +61,7 @@ def _suspects(
             logits = network.head(features)
         labels = torch.from_numpy(share.given_labels)
         reviewed = Reviewed(
-            *map(torch.from_numpy, (share.reviewed, share.labels_before, share.corrections_only))
+            *map(torch.from_numpy, (share.reviewed, share.labels_before, share.one_sided))
         )
         label_scores = score_labels(
             features, logits, labels, trained_on=trained_on, reviewed=reviewed

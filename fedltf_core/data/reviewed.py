@@ -1,5 +1,6 @@
 """Work out what a file of reviews says of a data set's training images."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -42,12 +43,17 @@ class ReviewedImages:
     Attributes:
         labels: The reviewed label; NO_LABEL where there is none.
         typed: The rows that have no time, and so were not made on the page.
+        moved_from: For a file that has since been moved to its reviewed class's folder, the class
+            of the folder that its review names; otherwise NO_LABEL.
+        overwritten: The other corrections that the data now has too. Their old labels are lost.
     """
 
     labels: Labels
     excluded: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
     typed: NDArray[np.bool_]
+    moved_from: Labels
+    overwritten: NDArray[np.bool_]
     matches: Matches
 
     @classmethod
@@ -61,8 +67,8 @@ class ReviewedImages:
         matches = _match_once(tuple(reviews), paths, digests)
         key = ClassKeys(dataset.classes)
         numbers = {key(name): number for number, name in enumerate(dataset.classes)}
-        labels, unknown = np.full(len(train), NO_LABEL), set()
-        excluded, spot_checked, typed = np.zeros((3, len(train)), bool)
+        (labels, moved_from), unknown = np.full((2, len(train)), NO_LABEL), set()
+        excluded, spot_checked, typed, overwritten = np.zeros((4, len(train)), bool)
         for row, review in matches.by_row.items():
             if review.excluded:
                 excluded[row] = True
@@ -71,6 +77,13 @@ class ReviewedImages:
             else:
                 labels[row], spot_checked[row] = number, review.kind == "spot_check"
                 typed[row] = not review.time.strip()
+                if review.decision == "relabel" and number == train.labels[row]:
+                    left = _folders(review.path) - _folders(paths[row])
+                    earlier = [numbers[key(name)] for name in left if key(name) in numbers]
+                    if len(earlier) == 1:
+                        moved_from[row] = earlier[0]
+                    else:
+                        overwritten[row] = True
         if unknown:
             error = DataError(
                 f"The reviews have labels that are no class: {format_names(sorted(unknown))}. The "
@@ -79,7 +92,7 @@ class ReviewedImages:
             )
             error.without_names = "its reviews have labels that are no class of this run"
             raise error
-        return cls(labels, excluded, spot_checked, typed, matches)
+        return cls(labels, excluded, spot_checked, typed, moved_from, overwritten, matches)
 
     def notes(self) -> list[str]:
         """Say how many reviews apply."""
@@ -119,4 +132,14 @@ class ReviewedImages:
                 f"{len(changed):,} files have changed since their review, which still applies: "
                 f"{format_names(changed, 5)}. Review them again if they show something else."
             )
+        if count := self.overwritten.sum():
+            warnings.append(
+                f"{count:,} corrections of the reviews have been made in the data too, which hides "
+                "how often its labels were wrong. The estimates of wrong labels may be too low. "
+                "For better ones, train on the data as it was, with the same reviews."
+            )
         return warnings
+
+
+def _folders(path: str) -> set[str]:
+    return set(re.split(r"[/\\]", path)[:-1])

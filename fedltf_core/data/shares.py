@@ -20,6 +20,8 @@ from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
 
+_FEW_OVERWRITTEN = 0.1  # Of a site's corrections.
+
 
 @dataclass(frozen=True)
 class Share:
@@ -33,7 +35,7 @@ class Share:
         labels_before: The labels before any review.
         reviewed: The images whose label a person has confirmed or corrected.
         spot_checked: Those of them that were drawn at random. They are held out.
-        corrections_only: Those of them from a typed list that confirms no label at this site.
+        one_sided: Those of them that cannot show how often the site's labels err.
     """
 
     rows: Rows
@@ -43,7 +45,7 @@ class Share:
     labels_before: Labels
     reviewed: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
-    corrections_only: NDArray[np.bool_]
+    one_sided: NDArray[np.bool_]
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -120,6 +122,13 @@ def _reviewed_share(
     """`given` has shape (the site's images,), and the other arrays cover the whole split."""
     answers = reviews.labels[rows]
     reviewed, typed = answers != NO_LABEL, reviews.typed[rows] & ~reviews.spot_checked[rows]
+    earlier, overwritten = reviews.moved_from[rows], reviews.overwritten[rows]
+    given = np.where(earlier != NO_LABEL, earlier, given)
+    corrected = reviewed & (answers != given)
+    # A typed list of corrections lacks the right labels, and corrected data lacks the wrong ones.
+    one_sided = overwritten | (typed & corrected[typed & ~overwritten].all())
+    if overwritten.sum() > _FEW_OVERWRITTEN * corrected.sum():
+        one_sided = reviewed
     return Share(
         rows,
         np.where(reviewed, answers, given),
@@ -128,7 +137,7 @@ def _reviewed_share(
         labels_before=given,
         reviewed=reviewed,
         spot_checked=reviews.spot_checked[rows],
-        corrections_only=typed & (answers != given)[typed].all(),
+        one_sided=one_sided,
     )
 
 

@@ -20,12 +20,12 @@ class Reviewed:
     Attributes:
         mask: Marks the labels that a person has confirmed or corrected.
         labels_before: The labels before any review; negative where there was none.
-        corrections_only: Marks the reviews from a list that leaves out the labels that were right.
+        one_sided: Marks the reviews from a list that lacks the right labels, or the wrong ones.
     """
 
     mask: Tensor
     labels_before: Tensor
-    corrections_only: Tensor
+    one_sided: Tensor
 
     @classmethod
     def none_of(cls, labels: Tensor) -> Self:
@@ -33,12 +33,12 @@ class Reviewed:
         return cls(mask, labels, mask.clone())
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.mask[rows], self.labels_before[rows], self.corrections_only[rows])
+        return type(self)(self.mask[rows], self.labels_before[rows], self.one_sided[rows])
 
     @property
     def checks(self) -> Tensor:
         """Marks the reviews that could have gone either way, and so show how often labels err."""
-        return self.mask & (self.labels_before >= 0) & ~self.corrections_only
+        return self.mask & (self.labels_before >= 0) & ~self.one_sided
 
     def weights(self, site_weight: float = 1.0) -> Tensor:
         """Return each image's weight, shape (images,), for sums that get `site_weight` later.

@@ -1,6 +1,7 @@
 """Training on reviewed labels."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,8 +28,10 @@ from tests.support.user_data import (
     all_suspects,
     check,
     cli,
+    make_classes,
     make_sites,
     refusal,
+    rows_for,
     snapshot,
     write_table,
 )
@@ -245,8 +248,58 @@ def test_only_a_typed_list_without_a_confirmation_counts_as_corrections_alone(da
         ),
     )
 
-    rows = np.concatenate([share.rows[share.corrections_only] for share in shares.values()])
+    rows = np.concatenate([share.rows[share.one_sided] for share in shares.values()])
     assert list(dataset.train.paths[rows]) == ["north/bag/scan0.png"]
+
+
+def test_a_reviewed_label_is_matched_to_its_class_as_a_tables_label_is(tmp_path):
+    root = make_classes(tmp_path / "images", 5, names=("1", "ankle boot", "=x"))
+    typed = {"=x/scan0.png": "1.0", "1/scan0.png": "Ankle  Boot", "1/scan1.png": "'=x"}
+    table = write_table(tmp_path / "typed.csv", [{"path": p, "label": y} for p, y in typed.items()])
+    data = "data=folder", f"data.path={root}", EIGHT_PX, "partition.sites=1"
+
+    dataset, shares = shares_of(*data, f"data.reviews={table}")
+
+    (share,) = shares.values()
+    labels = dict(zip(dataset.train.paths[share.rows], share.given_labels, strict=True))
+    assert [dataset.classes[labels[path]] for path in typed] == ["1", "ankle boot", "=x"]
+
+
+def reviewed_at_the_north(data, folder):
+    """Correct one bag and confirm another, as the page does."""
+    train = shares_of(*data)[0].train
+    digests = dict(zip(train.paths, train.digests, strict=True))
+    reviews = [
+        Review("north/bag/scan0.png", "boot", "relabel"),
+        Review("north/bag/scan1.png", "bag", "keep"),
+    ]
+    return reviews_in(folder, *(replace(r, digest=digests[r.path], time=now()) for r in reviews))
+
+
+def test_a_file_that_is_moved_to_its_reviewed_class_still_counts_as_corrected(data, tmp_path):
+    reviews, north = reviewed_at_the_north(data, tmp_path), tmp_path / "images/north"
+    (north / "bag/scan0.png").rename(north / "boot/moved.png")
+
+    dataset, shares = shares_of(*data, reviews)
+
+    share = shares["north"]
+    paths = dataset.train.paths[share.rows[share.reviewed]]
+    assert list(paths) == ["north/bag/scan1.png", "north/boot/moved.png"]
+    assert share.labels_before[share.reviewed].tolist() == [0, 0]
+    assert share.given_labels[share.reviewed].tolist() == [0, 1]
+    assert not share.one_sided.any()
+
+
+def test_corrections_that_a_table_has_taken_over_are_no_proof_of_right_labels(data, tmp_path):
+    reviews, rows = reviewed_at_the_north(data, tmp_path), rows_for(tmp_path / "images")
+    rows[0]["label"] = "boot"
+    table = write_table(tmp_path / "labels.csv", rows)
+    job = "data=table", f"data.labels={table}", *data[1:], "partition.sites=1", reviews
+
+    (share,) = shares_of(*job)[1].values()
+
+    assert share.one_sided.sum() == share.reviewed.sum() == 2
+    assert "1 corrections of the reviews have been made in the data" in check(*job)["warnings"][0]
 
 
 @pytest.mark.parametrize("balance", ["false", "true"])

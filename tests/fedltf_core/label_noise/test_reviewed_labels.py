@@ -30,12 +30,10 @@ class Site:
             draws = (self.features[pure.bool()] - likeness + 2 * draws).argsort().argsort() / IMAGES
         self.given = torch.where(draws < rate, other, self.truth)
 
-    def reviewing(self, rows, *, corrections_only=False):
+    def reviewing(self, rows, *, one_sided=False):
         mask = torch.zeros(IMAGES, dtype=torch.bool)
         mask[rows] = True
-        return self.truth.where(mask, self.given), Reviewed(
-            mask, self.given, mask & corrections_only
-        )
+        return self.truth.where(mask, self.given), Reviewed(mask, self.given, mask & one_sided)
 
     def scores(self, rows=(), **options):
         labels, reviewed = self.reviewing(list(rows), **options)
@@ -85,7 +83,7 @@ def test_a_list_of_corrections_alone_casts_no_doubt_on_the_other_labels():
     site = Site(0.1)
     rows = (site.given != site.truth).nonzero()[:30, 0].tolist()
 
-    found, _ = site.scores(rows, corrections_only=True)
+    found, _ = site.scores(rows, one_sided=True)
 
     expected = site.scores()[0].scores.index_fill(0, torch.tensor(rows), 0)
     assert found.scores.tolist() == pytest.approx(expected.tolist())
