@@ -21,6 +21,7 @@ from fedltf_core.data.shares import Share
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError
 from fedltf_core.events import printable
+from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
 from fedltf_core.storage.feature_cache import FeatureCache
@@ -33,6 +34,7 @@ class ReviewedRow(NamedTuple):
     row: int
     label_before: int
     spot_checked: bool
+    one_sided: bool
 
 
 class Manifest(JsonFile):
@@ -81,18 +83,14 @@ class SiteData:
         return len(self.labels)
 
     @cached_property
-    def reviewed(self) -> Tensor:
-        """Marks the labels that a person has confirmed or corrected, shape (images,)."""
-        reviewed = torch.zeros(len(self), dtype=torch.bool)
-        reviewed[[each.row for each in self.reviews]] = True
+    def reviewed(self) -> Reviewed:
+        reviewed, rows = Reviewed.none_of(self.labels.clone()), [r.row for r in self.reviews]
+        reviewed.mask[rows] = True
+        reviewed.labels_before[rows] = self.labels.new_tensor(
+            [r.label_before for r in self.reviews]
+        )
+        reviewed.one_sided[[r.row for r in self.reviews if r.one_sided]] = True
         return reviewed
-
-    @cached_property
-    def labels_before(self) -> Tensor:
-        """The labels before any review, shape (images,)."""
-        labels = self.labels.clone()
-        labels[self.reviewed] = labels.new_tensor([each.label_before for each in self.reviews])
-        return labels
 
     def spot_check_rows(self) -> Tensor:
         """Return the reviewed rows that were drawn at random, without copies. All are held out."""
@@ -205,7 +203,12 @@ def _manifest(train: Split, share: Share) -> Manifest:
         files=listed(train.files),
         digests=listed(train.digests),
         reviewed=tuple(
-            ReviewedRow(row, int(share.labels_before[index]), bool(share.spot_checked[index]))
+            ReviewedRow(
+                row,
+                int(share.labels_before[index]),
+                bool(share.spot_checked[index]),
+                bool(share.one_sided[index]),
+            )
             for row, index in enumerate(order.tolist())
             if share.reviewed[index]
         ),

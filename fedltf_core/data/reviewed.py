@@ -1,7 +1,9 @@
 """Work out what a file of reviews says of a data set's training images."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -10,12 +12,14 @@ from numpy.typing import NDArray
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem
 from fedltf_core.errors import DataError
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import ClassKeys, format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import REVIEWS_FILE, Matches, Review, match_reviews, read_reviews
 
 # In a run's folder: the reviews that it began with. The file that it was given may grow.
 APPLIED_REVIEWS = Path("checkpoints", REVIEWS_FILE)
+
+_match_once = lru_cache(maxsize=1)(match_reviews)  # Every simulated site asks the same.
 
 
 def reviews_for(settings: Settings) -> list[Review]:
@@ -43,11 +47,18 @@ class ReviewedImages:
 
     Attributes:
         labels: The reviewed label; NO_LABEL where there is none.
+        typed: The rows that have no time, and so were not made on the page.
+        moved_from: For a file that has since been moved to its reviewed class's folder, the class
+            of the folder that its review names; otherwise NO_LABEL.
+        overwritten: The other corrections that the data now has too. Their old labels are lost.
     """
 
     labels: Labels
     excluded: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
+    typed: NDArray[np.bool_]
+    moved_from: Labels
+    overwritten: NDArray[np.bool_]
     matches: Matches
 
     @classmethod
@@ -55,20 +66,29 @@ class ReviewedImages:
         """Raise DataError if a review gives an image a label that is none of the classes."""
         train = dataset.train
         paths, digests = (
-            list(each) if reviews and each is not None else []
+            tuple(each) if reviews and each is not None else ()
             for each in (train.paths, train.digests)
         )
-        matches = match_reviews(reviews, paths, digests)
-        numbers = {name_key(name): number for number, name in enumerate(dataset.classes)}
-        labels, unknown = np.full(len(train), NO_LABEL), set()
-        excluded, spot_checked = np.zeros((2, len(train)), bool)
+        matches = _match_once(tuple(reviews), paths, digests)
+        key = ClassKeys(dataset.classes)
+        numbers = {key(name): number for number, name in enumerate(dataset.classes)}
+        (labels, moved_from), unknown = np.full((2, len(train)), NO_LABEL), set()
+        excluded, spot_checked, typed, overwritten = np.zeros((4, len(train)), bool)
         for row, review in matches.by_row.items():
             if review.excluded:
                 excluded[row] = True
-            elif (number := numbers.get(name_key(review.label))) is None:
+            elif (number := numbers.get(key(review.label))) is None:
                 unknown.add(review.label)
             else:
                 labels[row], spot_checked[row] = number, review.kind == "spot_check"
+                typed[row] = not review.time.strip()
+                if review.decision == "relabel" and number == train.labels[row]:
+                    left = _folders(review.path) - _folders(paths[row])
+                    earlier = [numbers[key(name)] for name in left if key(name) in numbers]
+                    if len(earlier) == 1:
+                        moved_from[row] = earlier[0]
+                    else:
+                        overwritten[row] = True
         if unknown:
             error = DataError(
                 f"The reviews have labels that are no class: {format_names(sorted(unknown))}. The "
@@ -77,7 +97,7 @@ class ReviewedImages:
             )
             error.without_names = "its reviews have labels that are no class of this run"
             raise error
-        return cls(labels, excluded, spot_checked, matches)
+        return cls(labels, excluded, spot_checked, typed, moved_from, overwritten, matches)
 
     def notes(self) -> list[str]:
         """Say how many reviews apply."""
@@ -117,4 +137,14 @@ class ReviewedImages:
                 f"{len(changed):,} files have changed since their review, which still applies: "
                 f"{format_names(changed, 5)}. Review them again if they show something else."
             )
+        if count := self.overwritten.sum():
+            warnings.append(
+                f"{count:,} corrections of the reviews have been made in the data too, which hides "
+                "how often its labels were wrong. The estimates of wrong labels may be too low. "
+                "For better ones, train on the data as it was, with the same reviews."
+            )
         return warnings
+
+
+def _folders(path: str) -> set[str]:
+    return set(re.split(r"[/\\]", path)[:-1])

@@ -20,6 +20,8 @@ from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
 
+_FEW_OVERWRITTEN = 0.1  # Of a site's corrections.
+
 
 @dataclass(frozen=True)
 class Share:
@@ -33,6 +35,7 @@ class Share:
         labels_before: The labels before any review.
         reviewed: The images whose label a person has confirmed or corrected.
         spot_checked: Those of them that were drawn at random. They are held out.
+        one_sided: Those of them that cannot show how often the site's labels err.
     """
 
     rows: Rows
@@ -42,6 +45,7 @@ class Share:
     labels_before: Labels
     reviewed: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
+    one_sided: NDArray[np.bool_]
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -107,18 +111,34 @@ def split_among_sites(
             error = DataError(f"The reviews exclude every image of {name}. Remove the site.")
             error.without_names = "its reviews exclude all its images"
             raise error
-        kept, given = rows[~reviews.excluded[rows]], given[~reviews.excluded[rows]]
-        reviewed = reviews.labels[kept] != NO_LABEL
-        shares[name] = Share(
-            kept,
-            np.where(reviewed, reviews.labels[kept], given),
-            truth[kept],
-            held[kept],
-            labels_before=given,
-            reviewed=reviewed,
-            spot_checked=reviews.spot_checked[kept],
-        )
+        kept = ~reviews.excluded[rows]
+        shares[name] = _reviewed_share(rows[kept], given[kept], truth, held, reviews)
     return shares
+
+
+def _reviewed_share(
+    rows: Rows, given: Labels, truth: Labels, held: NDArray[np.bool_], reviews: ReviewedImages
+) -> Share:
+    """`given` has shape (the site's images,), and the other arrays cover the whole split."""
+    answers = reviews.labels[rows]
+    reviewed, typed = answers != NO_LABEL, reviews.typed[rows] & ~reviews.spot_checked[rows]
+    earlier, overwritten = reviews.moved_from[rows], reviews.overwritten[rows]
+    given = np.where(earlier != NO_LABEL, earlier, given)
+    corrected = reviewed & (answers != given)
+    # A typed list of corrections lacks the right labels, and corrected data lacks the wrong ones.
+    one_sided = overwritten | (typed & corrected[typed & ~overwritten].all())
+    if overwritten.sum() > _FEW_OVERWRITTEN * corrected.sum():
+        one_sided = reviewed
+    return Share(
+        rows,
+        np.where(reviewed, answers, given),
+        truth[rows],
+        held[rows],
+        labels_before=given,
+        reviewed=reviewed,
+        spot_checked=reviews.spot_checked[rows],
+        one_sided=one_sided,
+    )
 
 
 def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:
