@@ -95,7 +95,7 @@ def _usual_spelling(key: str, counts: Counter[str]) -> str:
 def _tidy(name: str) -> str:
     visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
     # NumPy writes 1 as 1.000000000000000000e+00.
-    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", visible) and float(visible).is_integer():
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][+-]0\d", visible) and float(visible).is_integer():
         return str(int(float(visible)))
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", " ".join(visible.split()))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from client_app.job import Job
 from fedltf_core.settings.phases import PluginSettings
-from fedltf_core.settings.plugin_code import load_code
+from fedltf_core.settings.plugins.code import load_code
 from fedltf_core.wire.protocol import Report
 
 

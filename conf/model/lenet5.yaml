@@ -1,2 +1,3 @@
 # LeNet-5; the smallest
 type: lenet5
+from: null

@@ -3,3 +3,4 @@ type: pretrained
 name: timm/resnet18.a1_in1k
 input_size: null
 interpolation: auto
+from: null

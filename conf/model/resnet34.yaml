@@ -1,2 +1,3 @@
 # ResNet-34
 type: resnet34
+from: null

@@ -1,2 +1,3 @@
 # ResNet-50
 type: resnet50
+from: null

@@ -1,2 +1,3 @@
 # Fixed wavelet features and two learnt layers; good before any training, and the fastest on a CPU
 type: wavelet_cnn
+from: null

@@ -22,7 +22,7 @@ from server_app.records.run_folder import RunFolder
 _SOURCE_KEYS = ("data", "data.path", "data.labels")
 # A stage 1 fits only the very images that it saw, and a review may exclude some.
 _NEVER_TAKEN = (*_SOURCE_KEYS, "output_dir", "data.reviews", "pretrain.from")
-_MODEL_KEYS = ("model", "model.name")
+_MODEL_KEYS = ("model", "model.name", "model.from")
 _SIZE_KEYS = ("data.image_size", "model.input_size")
 
 
@@ -41,7 +41,7 @@ def repeat_overrides(path: Path, run: Path, overrides: Sequence[str]) -> list[st
 
     if len(settings.classifier_phases) > 1 >= len(earlier.classifier_phases):
         taken.setdefault("keep_better_phase", "true")
-    if not names(given, *_SIZE_KEYS):
+    if not (names(given, *_SIZE_KEYS) or settings.model.source):
         taken |= _size(run, earlier, settings, survey)
     taken = _without_unused_by(survey, taken, resolved(taken, given))
     if reviews := _reviews_file(run, settings.data.reviews, wanted=given.get("data.reviews")):
@@ -77,7 +77,9 @@ def _for_another_model(
     taken: Mapping[str, str], given: Mapping[str, str], earlier: Settings
 ) -> dict[str, str]:
     """Drop what described the earlier backbone, and the size that `train` gave it."""
-    dropped = {"model.name", "model.interpolation", "model.input_size"}
+    dropped = {"model.name", "model.from", "model.interpolation", "model.input_size"}
+    if given.get("model.from", "null") != "null":  # It brings its own network and pixels.
+        dropped |= {"model", "data.image_size", "data.channels"}
     usual = {each.name: str(each.size) for each in BACKBONES}.get(earlier.model.name or "")
     if taken.get("data.image_size") == usual:
         dropped.add("data.image_size")

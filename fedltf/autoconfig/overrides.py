@@ -28,7 +28,8 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
     given = split_overrides(overrides)
     chosen = {"method": METHOD, **data_overrides(path, given), "federation.min_images": "1"}
     chosen |= output_dir_override(path, given, given.get("method", METHOD))
-    pretrained = given.get("model", "pretrained") == "pretrained"
+    saved = given.get("model.from", "null") != "null"
+    pretrained = not saved and given.get("model", "pretrained") == "pretrained"
     settings = resolved(chosen | (_pretrained(given) if pretrained else {}), given)
     survey = surveyed(settings)
 
@@ -36,6 +37,8 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
         chosen["partition.sites"] = "1"
     if pretrained:
         chosen |= _model(settings, given, survey, ImageCache(cache_folder()))
+    elif saved and settings.model.type == "pretrained":
+        chosen |= _pretrained(given)
     if len(resolved(chosen, given).classifier_phases) > 1:
         chosen["keep_better_phase"] = "true"
     return joined(chosen, given)

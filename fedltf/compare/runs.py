@@ -86,7 +86,7 @@ def plan_run(sweep: Sweep, cell: Cell) -> tuple[Run, Plan | None]:
     data = [plan.inventory.images, hashed(None if truth is None else truth.tolist())]
     if plan.reviews:
         data.append(hashed([astuple(review) for review in plan.reviews]))
-    weights = digest(pack(plan.network)) if plan.model.pretrained else ""
+    weights = digest(pack(plan.network)) if plan.settings.model.starts_trained else ""
     stamp = hashed(
         [cell.identity, data, dataset.train.labels.tolist(), weights, run_fingerprint()]
     )[:10]

@@ -9,7 +9,7 @@ import tomli_w
 from fedltf_core import __version__
 from fedltf_core.fingerprint import CODE_ROOT
 from fedltf_core.settings.catalogue import CONF_DIR
-from fedltf_core.settings.plugin_code import code_file
+from fedltf_core.settings.plugins.code import code_file
 from fedltf_core.settings.schema import Settings
 
 # The top-level folders of Flower's bundle, and where each is found here.

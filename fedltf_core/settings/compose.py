@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import CONF_DIR, choices
 from fedltf_core.settings.phases import PHASE_KEYS
-from fedltf_core.settings.plugin_methods import (
+from fedltf_core.settings.plugins.methods import (
     METHOD_TABLES,
     PluginMethods,
     plugin_layers,

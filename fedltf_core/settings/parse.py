@@ -5,14 +5,14 @@ Values bypass Hydra's grammar, which rejects ./é and reads the name 1e3 as a nu
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import GROUPS
 
 PATH_KEYS = (
-    *("output_dir", "config_dir", "pretrain.from"),
+    *("output_dir", "config_dir", "pretrain.from", "model.from"),
     *(f"data.{key}" for key in ("path", "labels", "test", "reviews")),
 )
 RESUME_KEYS = (
@@ -32,15 +32,17 @@ class Overrides:
     Attributes:
         texts: Each value as it was typed, for messages.
         values: The same with paths made absolute, and None for `null`.
+        implied: The choices that follow from another key, such as `model` from `model.from`.
     """
 
     texts: Mapping[str, str]
     values: Mapping[str, str | None]
+    implied: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def choices(self) -> dict[str, str]:
         """Those that pick a file of conf/, such as `method=fedavg`."""
-        return {key: text for key, text in self.texts.items() if key in GROUPS}
+        return {**self.implied, **{key: text for key, text in self.texts.items() if key in GROUPS}}
 
     @property
     def config_dir(self) -> Path | None:
@@ -52,6 +54,7 @@ def parse(overrides: Iterable[str], *, base_dir: Path, deployed: bool) -> Overri
     """Parse the overrides of a new run. Deployed sites bring their data unless `data` is named."""
     texts = split_overrides(overrides)
     _refuse_runtime(texts, deployed)
+    _refuse_a_saved_model_as_backbone(texts.get("model.name"), base_dir)
     if deployed:
         texts.setdefault("data", "sites")
     return Overrides(texts, {key: _value(key, text, base_dir) for key, text in texts.items()})
@@ -89,6 +92,16 @@ def _refuse_runtime(given: Mapping[str, str], deployed: bool) -> None:
         raise SettingsError("runtime cannot affect a deployed run. Drop it.")
     if given.get("runtime") == "deploy":
         raise SettingsError("There is no runtime=deploy. Use `fedltf deploy run`.")
+
+
+def _refuse_a_saved_model_as_backbone(name: str | None, base_dir: Path) -> None:
+    path = os.path.join(base_dir, os.path.expanduser(name or ""))
+    is_run = os.path.isfile(f"{path}/config.yaml") and not os.path.isfile(f"{path}/config.json")
+    if name and (is_run or os.path.isfile(path) or name.endswith(".safetensors")):
+        raise SettingsError(
+            f"model.name={name} is neither a name on the hub nor a folder with a config.json. To "
+            f"go on from a model that FedLTF saved, write model.from={name}."
+        )
 
 
 def _value(key: str, text: str, base_dir: Path) -> str | None:

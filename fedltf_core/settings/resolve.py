@@ -8,6 +8,7 @@ from fedltf_core.settings.compose import compose
 from fedltf_core.settings.defaults import apply_defaults
 from fedltf_core.settings.parse import PATH_KEYS, parse, parse_for_resume, split_overrides
 from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.start_model import with_its_architecture, with_its_preprocessing
 from fedltf_core.settings.tree import assign
 from fedltf_core.settings.validate import validate
 
@@ -28,9 +29,9 @@ def resolve_settings(
     Deployed sites bring their own data unless `data` is named. `deployment` is the folder that
     `fedltf deploy init` wrote for them, if it did.
     """
-    parsed = parse(overrides, base_dir=base_dir, deployed=deployed)
+    parsed = with_its_architecture(parse(overrides, base_dir=base_dir, deployed=deployed))
     defaults = compose(parsed.choices, parsed.config_dir)
-    tree = apply_defaults(parsed, defaults, base_dir=base_dir)
+    tree = with_its_preprocessing(apply_defaults(parsed, defaults, base_dir=base_dir), parsed)
     if deployed:
         tree |= {"runtime": "deploy", "deployment": deployment}
     return validate(tree, parsed)

@@ -138,18 +138,24 @@ class DataSettings(Choice):
 
 
 class ModelSettings(Choice):
-    """The architecture. The other keys are for a pretrained backbone.
+    """The architecture, and the weights that it starts with.
 
     Attributes:
-        name: Its name on the hub, or its folder.
+        source: A model file or a run to go on from.
+        name: A pretrained backbone's name on the hub, or its folder.
         input_size: The side in pixels that it resizes images to. None is `data.image_size` if
             that is named, and otherwise the size that it was trained at, up to 224.
         interpolation: The filter that images are resized with. `auto` is that of its processor.
     """
 
+    source: Path | None = Field(None, alias="from")
     name: str | None = None
     input_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     interpolation: Literal["auto", "bilinear", "bicubic", "nearest"] = "bilinear"
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.source or self.name)
 
 
 class PartitionSettings(Choice):

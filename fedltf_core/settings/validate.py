@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.limits import refuse_huge_counts
 from fedltf_core.settings.parse import Overrides
-from fedltf_core.settings.plugin_code import with_code_pinned
+from fedltf_core.settings.plugins.code import with_code_pinned
 from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrides
 from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import Tree

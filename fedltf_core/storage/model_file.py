@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.models import ModelSpec, Network, uninitialised_network
+from fedltf_core.settings.start_model import MODEL_FILE as MODEL_FILE
 from fedltf_core.storage.files import read_tensors, write_tensors
 
-MODEL_FILE = "model.safetensors"
 NEWEST_MODEL_VERSION = 2
 
 _SPEC = TypeAdapter(ModelSpec)

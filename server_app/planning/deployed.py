@@ -20,13 +20,9 @@ from fedltf_core.errors import DataError
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
+from server_app.planning.first_model import with_interpolation
 from server_app.planning.plan import Plan
-from server_app.planning.preflight import (
-    finished_plan,
-    preflight,
-    require_disk,
-    with_interpolation,
-)
+from server_app.planning.preflight import finished_plan, preflight, require_disk
 from server_app.records.summary import SiteSummary
 
 

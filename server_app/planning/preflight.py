@@ -10,21 +10,13 @@ import torch
 from fedltf_core.data.checks import check_dataset, problems_text
 from fedltf_core.data.dataset import NO_LABEL, Dataset
 from fedltf_core.data.shares import Share, label_space
-from fedltf_core.data.sources import load_dataset, training_crop
+from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16
-from fedltf_core.images.preprocessing import Preprocessing
-from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
-from fedltf_core.models.pretrained.fetch import (
-    fetch_pretrained,
-    processor_interpolation,
-    processor_warnings,
-)
-from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.phases import PretrainSettings
-from fedltf_core.settings.plugin_code import check_code
-from fedltf_core.settings.schema import DataSettings, Settings
+from fedltf_core.settings.plugins.code import check_code
+from fedltf_core.settings.schema import Settings
 from fedltf_core.training.memory import (
     check_classes_fit,
     total_memory,
@@ -33,10 +25,11 @@ from fedltf_core.training.memory import (
 )
 from fedltf_core.wire.protocol import KEPT_ROUNDS
 from server_app.evaluation.scorer import loss_samples
+from server_app.planning.first_model import first_model, with_interpolation
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
 from server_app.records.inventory import Inventory
-from server_app.records.run_folder import RunFolder, refuse_used_folder
+from server_app.records.run_folder import refuse_used_folder
 from server_app.records.summary import SiteSummary
 from server_app.records.tensorboard_log import require_tensorboard
 from server_app.strategies import STRATEGIES
@@ -97,28 +90,6 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
     )
 
 
-def with_interpolation(settings: Settings) -> Settings:
-    """Settle `model.interpolation=auto`, and have the decoder resize with the same filter."""
-    model = settings.model
-    if model.name is None:
-        return settings
-    if model.interpolation != "auto":
-        chosen = model.interpolation
-    elif reused := _reused_data(settings):
-        chosen = reused.interpolation
-    else:
-        chosen = processor_interpolation(model.name)
-    return settings.with_values({"model.interpolation": chosen, "data.interpolation": chosen})
-
-
-def _reused_data(settings: Settings) -> DataSettings | None:
-    """Describe the pixels that the stage 1 of `pretrain.from` learnt from."""
-    source = source_of(settings)
-    if source and RunFolder(source).holds_a_run:
-        return RunFolder(source).read_settings().data
-    return None
-
-
 def finished_plan(
     settings: Settings, dataset: Dataset, sites: list[SiteSummary], *, memory: int | None
 ) -> Plan:
@@ -130,7 +101,8 @@ def finished_plan(
     )
     label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
     check_code(settings)
-    model, network = first_model(settings, dataset.classes, dataset.preprocessing)
+    first = first_model(settings, dataset.classes, dataset.preprocessing)
+    model, network = first.spec, first.network
     largest = max(site.images for site in sites)
     warnings = check_classes_fit(
         len(model.classes),
@@ -138,8 +110,6 @@ def finished_plan(
         memory=min(memory or math.inf, total_memory(torch.device("cpu"))),
         largest_site=largest,
     )
-    if settings.model.name:
-        warnings += processor_warnings(settings.model.name)
     settings, notes = with_batches_that_fit(
         settings,
         network,
@@ -151,7 +121,8 @@ def finished_plan(
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
     )
-    return replace(plan, notes=notes, warnings=[*warnings, *_machine_warnings(settings, hardware)])
+    warnings += [*first.warnings, *_machine_warnings(settings, hardware)]
+    return replace(plan, notes=[*first.notes, *notes], warnings=warnings)
 
 
 def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
@@ -172,42 +143,6 @@ def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
             "federation.min_images or the sites' own min-images, or use fewer sites."
         )
     refuse_unreachable_quorum(settings, eligible)
-
-
-def first_model(
-    settings: Settings, classes: tuple[str, ...], preprocessing: Preprocessing
-) -> tuple[ModelSpec, Network]:
-    """Describe the run's network, and build it with the weights that it starts from."""
-    spec = ModelSpec(
-        settings.model.type,
-        preprocessing.channels,
-        preprocessing.image_size,
-        classes,
-        fit=preprocessing.fit,
-        white_level=preprocessing.white_level,
-        interpolation=preprocessing.interpolation,
-        window=preprocessing.window,
-        float_range=preprocessing.float_range,
-        decoder_version=preprocessing.decoder_version,
-        crop=training_crop(settings.data, preprocessing.image_size),
-        label_free_backbone=not any(
-            phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
-        ),
-    )
-    with seeded_initialisation(settings.seed, "network"):
-        if settings.model.name is None:
-            return spec, Network(spec)
-        described, weights = fetch_pretrained(
-            settings.model.name,
-            settings.model.input_size or spec.crop or settings.data.image_size,
-            (_reused_data(settings) or settings.data).reader_version,
-        )
-        spec = replace(spec, pretrained=described)
-        network = Network(spec)
-    (network.backbone.get_submodule("1") if spec.crop else network.backbone).load_state_dict(
-        weights
-    )
-    return spec, network
 
 
 def _site_summary(name: str, share: Share) -> SiteSummary:

@@ -48,6 +48,8 @@ def _drawn(*charts: Chart | None) -> list[Chart]:
 def _setting(settings: Settings, summary: Summary) -> list[str]:
     images = sum(site.trainable for site in summary.sites)
     network = "a pretrained backbone" if settings.model.name else settings.model.type
+    if settings.model.source:
+        network = "a saved model"
     sentences = [
         f"{summary.method} trained {network} on {images:,} images of "
         f"{len(summary.classes)} classes (data={settings.data.type}) at {len(summary.sites)} "

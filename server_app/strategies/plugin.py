@@ -7,7 +7,7 @@ from types import ModuleType
 
 from fedltf_core.errors import RunError
 from fedltf_core.settings.phases import PluginSettings
-from fedltf_core.settings.plugin_code import load_code
+from fedltf_core.settings.plugins.code import load_code
 from fedltf_core.wire.protocol import Report
 from server_app.rounds.round import Round
 from server_app.strategies.supervised import SupervisedStrategy

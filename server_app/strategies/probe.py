@@ -46,6 +46,7 @@ class ProbeStrategy(PhaseStrategy):
         mean, square = outcome.statistics["mean"], outcome.statistics["square"]
         scale = standard_scale(float(square - mean @ mean))
         self.state.values |= {"centre": mean.tolist(), "scale": scale}
-        # Its random weights were drawn for features of another scale.
-        for parameter in self.federation.network.head.parameters():
-            nn.init.zeros_(parameter)
+        if not self.federation.settings.model.source:
+            # Its random weights were drawn for features of another scale.
+            for parameter in self.federation.network.head.parameters():
+                nn.init.zeros_(parameter)

@@ -63,7 +63,7 @@ class FedDualSettings(PhaseSettings):
                 f"{name}.features=pretrained picks images by a frozen encoder's neighbours, so it "
                 f"needs {name}.selector=knn, and {name}.who=global or mutual."
             )
-        if run.model.name is None and not any(phase.rounds for phase in run.phases_before(name)):
+        if not (run.model.starts_trained or any(each.rounds for each in run.phases_before(name))):
             return (
                 f"{name}.features=pretrained has no encoder. Use model=pretrained, or "
                 "method=fedknn_pretrain with pretrain.rounds above 0."

@@ -20,5 +20,6 @@ class CoteachingStrategy(PhaseStrategy):
 
     def begin(self) -> None:
         first = next(iter(self.federation.settings.phases)) == self.name
-        if self.federation.model.pretrained or not first:  # Then only the last layers differ.
+        # Then only the last layers differ.
+        if self.federation.settings.model.starts_trained or not first:
             self._peer.backbone.load_state_dict(self.federation.network.backbone.state_dict())

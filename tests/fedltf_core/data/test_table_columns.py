@@ -41,7 +41,7 @@ def one_hot(n, on="1", off="0"):
         table("Trees of 2020\nBy:,Ann\n\nphoto,species", lambda n, y: (n, y)),
         table("image,oak,elm,ash,fir", lambda n, y: (n, *one_hot(n, "1.0", "0.0"), 0)),
         table("image,oak,elm,ash", lambda n, y: (n, *one_hot(n, "x", ""))),
-        table("image,oak,elm,ash", lambda n, y: (n, *one_hot(n, "1.000e+00", "0.0E+00"))),
+        table("image,oak,elm,ash", lambda n, y: (n, *one_hot(n, "1.000e+00", "0E-01"))),
         table("image,choice", lambda n, y: (n, f"['{y}']")),
         table("", lambda n, y: (f"{n}.png", y)),
         table("", lambda n, y: (f"{n}.png {y}",)),
