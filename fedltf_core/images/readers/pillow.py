@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,7 @@ _TURNS = {
 
 # glibc keeps freed blocks of up to 32 MB for the thread that used them, so with Pillow's 16 MB each
 # thread would hold on to its largest image.
-Image.core.set_block_size(64 << 20)
+cast(Any, Image).core.set_block_size(64 << 20)
 # MAX_PIXELS is the limit here, and Pillow starts to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # It also warns of each fault in the EXIF data, without naming the file.

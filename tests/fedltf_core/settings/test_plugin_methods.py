@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fedltf
 from fedltf.runtimes.staging import stage_app
-from fedltf_core.settings import plugin_code
+from fedltf_core.settings.plugins import code as plugin_code
 from tests.support.runs import (
     TINY,
     documented_methods,
