@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedltf_core.names import name_key
+from fedltf_core.names import ClassKeys
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import (
     Decision,
@@ -40,7 +40,8 @@ class Decisions:
     def __init__(self, predictions: Predictions, file: Path) -> None:
         self.file, self._predictions = file, predictions
         self._finder = ImageFinder(predictions.paths, predictions.digests)
-        self._numbers = {name_key(name): n for n, name in enumerate(predictions.classes)}
+        self._key = ClassKeys(predictions.classes)
+        self._numbers = {self._key(name): n for n, name in enumerate(predictions.classes)}
         # For each call of `decide`: each row, what was written for it, and what stood before.
         self._steps: dict[str, list[tuple[int, Review, Review | None]]] = {}
         self._load()
@@ -112,7 +113,7 @@ class Decisions:
         self.by_row.pop(row, None)
         if not review.withdrawn:
             self.by_row[row] = review
-        number = self._numbers.get(name_key(review.label), UNDECIDED)
+        number = self._numbers.get(self._key(review.label), UNDECIDED)
         self.labels[row] = EXCLUDED if review.excluded else number
         self.spot_checked[row] = review.kind == "spot_check" and self.labels[row] != UNDECIDED
 

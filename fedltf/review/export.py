@@ -13,7 +13,7 @@ from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import ClassKeys, format_names
 from fedltf_core.storage.reviews import REVIEWS_FILE, match_reviews, read_reviews
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
@@ -32,9 +32,10 @@ def export_labels(results: Results, out: Path) -> list[str]:
     )
     if lost := [review.path for review in matches.unmatched]:
         emit(Event("warning", f"These reviews name no training image: {format_names(lost, 5)}."))
-    spelt = {name_key(name): name for name in results.predictions.classes}
+    key = ClassKeys(results.predictions.classes)
+    spelt = {key(name): name for name in results.predictions.classes}
     reviews = {trained[position]: review for position, review in matches.by_row.items()}
-    if new := {r.label for r in reviews.values() if not (r.excluded or name_key(r.label) in spelt)}:
+    if new := {r.label for r in reviews.values() if not (r.excluded or key(r.label) in spelt)}:
         emit(
             Event("warning", f"These labels are no class of the run: {format_names(sorted(new))}.")
         )
@@ -43,8 +44,8 @@ def export_labels(results: Results, out: Path) -> list[str]:
         if (review := reviews.get(row)) is None:
             kept.append(entry)
         elif not review.excluded:
-            changed += name_key(review.label) != name_key(entry.label)
-            kept.append(replace(entry, label=spelt.get(name_key(review.label), review.label)))
+            changed += key(review.label) != key(entry.label)
+            kept.append(replace(entry, label=spelt.get(key(review.label), review.label)))
     write_out(out, _csv(kept), "--export")
     lines = [
         f"{out} lists {len(kept):,} images. Relabelled: {changed:,}. "

@@ -7,9 +7,11 @@ import socket
 import numpy as np
 
 import fedltf
+from fedltf.review.export import export_labels
 from fedltf.review.results import find_results
 from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.storage.reviews import Review, write_reviews
+from tests.support.review import predictions_of, results_of
 from tests.support.runs import ROOT
 from tests.support.user_data import (
     QUICK,
@@ -156,3 +158,18 @@ def test_the_export_of_a_table_follows_a_rename_and_keeps_splits_and_groups(tmp_
     for target in (table, run / "reviews.csv", tmp_path / "a.png", tmp_path / "new.xlsx"):
         assert "Name a" in refusal("review", run, "--export", target)
     assert table.read_bytes() == before
+
+
+def test_the_export_keeps_classes_apart_that_differ_only_in_case(tmp_path):
+    files = [row["path"] for row in rows_for(make_classes(tmp_path, 1))]
+    rows = [{"path": file, "label": label} for file, label in zip(files, "Aa1", strict=True)]
+    table = write_table(tmp_path / "labels.csv", rows)
+    source = {"type": "table", "labels": table, "path": tmp_path, "classes": ["A", "a", "1"]}
+    images = predictions_of([0, 1, 2], classes=source["classes"], source=source)
+    results = results_of(images, tmp_path)
+    write_reviews(results.reviews_file, map(Review, files, ["A", "A", "1.0"]))
+
+    said = export_labels(results, tmp_path / "new.csv")
+
+    assert read_csv(tmp_path / "new.csv") == [rows[0], rows[1] | {"label": "A"}, rows[2]]
+    assert "Relabelled: 1." in said[0]

@@ -155,3 +155,12 @@ def test_a_spot_check_tells_nothing_until_its_last_answer_and_then_the_figures(t
 def test_a_spot_check_needs_held_out_images(tmp_path):
     with pytest.raises(DataError, match="held no image out"):
         opened(tmp_path, predictions_of([BAG]), spot_check=5)
+
+
+def test_labels_name_the_same_classes_as_in_training(tmp_path):
+    images = predictions_of([0, 1, 2, 2], classes=["A", "a", "1"])
+    write_reviews(tmp_path / "reviews.csv", [Review("3.png", "1.0")])
+    decisions, queue = opened(tmp_path, images)
+    decisions.decide({0: 0, 1: 1}, "suspect")
+    assert decisions.labels.tolist() == [0, 1, UNDECIDED, 2]
+    assert queue.summary() == ["Images reviewed: 3. Relabelled: 0. Excluded: 0."]
