@@ -9,10 +9,11 @@ import fedltf
 from fedltf.autoconfig.backbone import BACKBONES
 from fedltf.autoconfig.earlier_run import repeat_overrides
 from fedltf_core.data.reviewed import APPLIED_REVIEWS
+from fedltf_core.events import listening
 from fedltf_core.settings.resolve import resolve_settings, split_overrides
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import Review, append_reviews, read_reviews, write_reviews
-from server_app.records.run_folder import settings_yaml
+from server_app.records.run_folder import RunFolder, settings_yaml
 from tests.support.runs import ROOT, same_weights, settings_for, summary_of, weights_of
 from tests.support.user_data import (
     QUICK,
@@ -119,6 +120,57 @@ def test_every_source_of_reviews_counts_and_the_newest_comes_last(images, run, t
     assert reviews("data.reviews=typed.csv") == [applied, made, typed]
     assert chosen_for(images, run, "data.reviews=null")["data.reviews"] == "null"
     assert snapshot(run) == before
+
+
+def begun_from(images, run, folder, *overrides):
+    """A run that `--from` has begun, with the reviews that it keeps."""
+    begun(folder, *repeat_overrides(images, run, overrides))
+    new = RunFolder(folder)
+    new.keep_reviews(read_reviews(new.read_settings().data.reviews))
+    return folder
+
+
+def labels_in(run):
+    return {review.path: review.label for review in read_reviews(run / APPLIED_REVIEWS)}
+
+
+def test_decisions_made_while_the_next_run_trains_are_not_lost(images, run, tmp_path):
+    def decide(folder, **labels):
+        append_reviews(folder / "reviews.csv", [Review(*each) for each in labels.items()])
+
+    decide(run, a="bag", b="bag")
+    decide(run, b="boot")
+    second = begun_from(images, run, tmp_path / "second")
+    decide(run, a="boot", b="bag", c="bag", d="bag")  # For b, an undo.
+    decide(second, d="boot")
+    third = begun_from(images, second, tmp_path / "third")
+    assert labels_in(third) == {"a": "boot", "b": "bag", "c": "bag", "d": "boot"}
+
+    decide(second, e="bag")
+    fourth = begun_from(images, third, tmp_path / "fourth")
+    assert labels_in(fourth) == labels_in(third) | {"e": "bag"}
+    assert chosen_for(images, fourth)["data.reviews"] == str(fourth / "reviews.csv")
+
+
+def test_a_typed_file_that_was_edited_counts_as_it_is_now(images, run, tmp_path):
+    typed = tmp_path / "typed.csv"
+    typed.write_text("path,label\n=a,bag\nb,bag\n")
+    second = begun_from(images, run, tmp_path / "second", "data.reviews=typed.csv")
+    assert chosen_for(images, second)["data.reviews"] == str(second / "reviews.csv")
+    typed.write_text("path,label\n=a,bag\nb,boot\nc,bag\n")
+    third = begun_from(images, second, tmp_path / "third")
+    assert labels_in(third) == {"./=a": "bag", "b": "boot", "c": "bag"}
+    typed.unlink()
+    assert labels_in(begun_from(images, third, tmp_path / "fourth")) == labels_in(third)
+
+
+def test_a_deleted_row_is_said_to_apply_still(images, run):
+    write_reviews(run / APPLIED_REVIEWS, [Review("bag/scan0.png", "", "exclude")])
+    write_reviews(run / "reviews.csv", [])
+    said = []
+    with listening(said.append):
+        repeat_overrides(images, run, [])
+    assert "they still apply: bag/scan0.png. To take one back" in said[-1].text
 
 
 def test_what_cannot_be_repeated_is_refused_with_the_remedy(images, run, finished, tmp_path):
