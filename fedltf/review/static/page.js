@@ -16,7 +16,8 @@ const run = await ask("run").catch((error) => {
 const spotCheck = run.kind === "spot_check";
 const picker = new Picker(run.classes, pick);
 
-// What can be undone in this tab, oldest first: the server's name of a step, and the rows passed.
+// What can be undone in this tab, oldest first: the server's name of a step, the rows passed,
+// the rows as they were shown, and those that a grid had marked to skip.
 const steps = JSON.parse(sessionStorage.getItem(token) ?? "[]");
 const passed = new Set();
 const marks = new Map(); // What the grid will record for a row, where that is not the default.
@@ -119,7 +120,9 @@ function record(choices) {
     const rows = choices.filter(([, l]) => view.reviewed || l === SKIPPED).map(([c]) => c.row);
     for (const row of rows) passed.add(row);
     for (const [card, label] of choices) if (!grid || label === SKIPPED) marks.delete(card.row);
-    steps.push({ step: saved.step, passed: rows });
+    const order = choices.map(([card]) => card.row);
+    const skipped = grid ? order.filter((_, n) => choices[n][1] === SKIPPED) : [];
+    steps.push({ step: saved.step, passed: rows, order, skipped });
     keepSteps();
     say("status", recorded(decided));
     await load();
@@ -205,9 +208,10 @@ const ACTIONS = {
       steps.pop();
       keepSteps();
       for (const row of last.passed) passed.delete(row);
+      for (const row of last.skipped) marks.set(row, SKIPPED);
       const overtaken = last.step && !rows.length;
       say("status", overtaken ? "That was decided again elsewhere, and stays so." : "Undone.");
-      await load([...rows, ...last.passed]);
+      await load(last.order.filter((row) => rows.includes(row) || last.passed.includes(row)));
     }),
 };
 

@@ -136,6 +136,19 @@ def test_the_grid_confirms_many_and_a_second_tab_loses_none_of_them(browser, run
         assert standing(run) == {path: label}
 
 
+def test_an_undo_brings_the_grid_back_as_it_was(browser, run):
+    def tiles():
+        return [(t.get_attribute("title"), t.inner_text()) for t in page.locator(".tile").all()]
+
+    with serving(run) as (_, url), tab(browser, url) as page:
+        press(page, "g", "x", "s", "a")
+        before = tiles()
+        press(page, "Enter", "u")
+        assert tiles() == before
+        press(page, "Enter")
+        assert set(standing(run)) == {path for path, _ in before} - {before[1][0]}
+
+
 def test_a_spot_check_hides_label_and_prediction_until_its_result(browser, run):
     images = find_results(run).predictions
     rows = draw_spot_check(images, 4)
