@@ -68,7 +68,8 @@ def _refuse_target(results: Results, out: Path) -> None:
             f"--export {out} lies among your images, where `fedltf train` would take it for their "
             f"labels. Name a file outside {root}."
         )
-    is_table = table and table.exists() and os.path.exists(out) and out.samefile(table)
+    given = (table, results.data.test, results.data.reviews)
+    is_table = os.path.exists(out) and any(f and f.is_file() and out.samefile(f) for f in given)
     if is_table or real.name.lower() in (REVIEWS_FILE, SUSPECTS_FILE):
         raise DataError(
             f"--export {out} would take the place of your labels, the reviews or the suspects. "

@@ -5,11 +5,13 @@ import shutil
 import socket
 
 import numpy as np
+import pytest
 
 import fedltf
 from fedltf.review.export import export_labels
 from fedltf.review.results import find_results
 from fedltf.review.spot_check import draw_spot_check
+from fedltf_core.errors import DataError
 from fedltf_core.storage.reviews import Review, write_reviews
 from tests.support.review import predictions_of, results_of
 from tests.support.runs import ROOT
@@ -173,3 +175,12 @@ def test_the_export_keeps_classes_apart_that_differ_only_in_case(tmp_path):
 
     assert read_csv(tmp_path / "new.csv") == [rows[0], rows[1] | {"label": "A"}, rows[2]]
     assert "Relabelled: 1." in said[0]
+
+
+@pytest.mark.parametrize("key", ["reviews", "test"])
+def test_the_export_replaces_no_table_that_the_run_was_given(tmp_path, key):
+    (table := tmp_path / "typed.csv").write_text("path,label\n")
+    source = {"type": "folder", "path": make_classes(tmp_path / "images", 1), key: table}
+    with pytest.raises(DataError, match="would take the place of"):
+        export_labels(results_of(predictions_of([0], source=source), tmp_path), table)
+    assert table.read_text() == "path,label\n"
