@@ -18,13 +18,10 @@ from fedltf_core.label_noise.suspects.noise_range import NEXT_TO_NONE, standardi
 from fedltf_core.metrics import wilson_interval
 
 # The priors are normal, and centred on the model as it was. So a few reviews move it little.
-_LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD, _LOOKS_SPREAD = (
-    0.25,
-    0.3,
-    1.5,
-    0.5,
-    0.3,
-)
+_LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD = 0.25, 0.3, 1.5, 0.5
+# How strongly wrong labels follow an image's looks: between noise at random (0) and people's.
+# Only reviews of labels that the model agrees with can show it. So many of them free it by half.
+_USUAL_LOOKS, _LOOKS_SPREAD, _AGREEING_REVIEWS = 0.25, 2.5, 200
 # The labels alone cannot tell a sharper model from more noise, so they count only so many times
 # as much as the reviews.
 _LABELS_PER_REVIEW = 10
@@ -45,7 +42,9 @@ def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> T
     sample, known = rows[:_MOST_IMAGES], rows[reviewed.checks[rows]][:_MOST_IMAGES]
     if not len(known):
         return model.probs(before)
-    changes = _Changes(model.transition_matrix, size)
+    agreeing = int((model.logits[known].argmax(dim=1) == before[known]).sum())
+    looks_spread = _LOOKS_SPREAD * agreeing / (agreeing + _AGREEING_REVIEWS)
+    changes = _Changes(model.transition_matrix, size, looks_spread)
     label_weight = min(1.0, _LABELS_PER_REVIEW * len(known) / len(sample))
     of_labels = row_chunks(model.logits[sample], scores[sample], before[sample])
     of_reviews = row_chunks(model.logits[known], scores[known], before[known], labels[known])
@@ -88,21 +87,23 @@ def range_after_reviews(
     # No order of review favours right labels, so the others are not wrong more often.
     checked = reviewed.checks
     wrong, count = int((labels != reviewed.labels_before)[checked].sum()), int(checked.sum())
-    most = wilson_interval(wrong, count)[1] / 100 if count else 1
-    most *= float((~reviewed.mask)[labels >= 0].float().mean())
-    return rate - below if rate - below > NEXT_TO_NONE else 0.0, max(rate, min(rate + above, most))
+    least, most = (end / 100 for end in wilson_interval(wrong, count)) if count else (1, 1)
+    left = float((~reviewed.mask)[labels >= 0].float().mean())
+    # Reviews that found next to no error leave room for none at all.
+    low = min(rate - below, least * left)
+    return low if low > NEXT_TO_NONE else 0.0, max(rate, min(rate + above, most * left))
 
 
 class _Changes:
-    """Changes to a noise model, all 0 at first.
+    """Changes to a noise model.
 
     One is new to it: people err towards the class that an image looks like. A model that errs there
-    too then agrees with the wrong label, and only reviews can show how often.
+    too then agrees with the wrong label, which hides it from the labels alone.
     """
 
-    def __init__(self, transition_matrix: Tensor, size: float) -> None:
+    def __init__(self, transition_matrix: Tensor, size: float, looks_spread: float) -> None:
         """`size` is the root mean square of the model's logits."""
-        classes, self._size = len(transition_matrix), size
+        classes, self._size, self._looks_spread = len(transition_matrix), size, looks_spread
         mistakes = transition_matrix.clamp_min(1e-9) * (1 - torch.eye(classes))
         self._odds = mistakes / transition_matrix.diag().clamp_min(1e-3)[:, None]
         shapes = (), (classes,), (), (classes, classes), ()
@@ -115,7 +116,7 @@ class _Changes:
         log_classes = (logits + sharper + _BIAS_SPREAD * bias).log_softmax(dim=1)
         # The odds of the label y for the class c are mistakes[c, y] * exp(pull[y] - pull[c]).
         mistakes = self._odds * (_ODDS_SPREAD * odds + _PAIR_SPREAD * pairs).exp()
-        pull = (_LOOKS_SPREAD * looks * scores).log_softmax(dim=1)
+        pull = ((_USUAL_LOOKS + self._looks_spread * looks) * scores).log_softmax(dim=1)
         of_any = (pull.exp() @ mistakes.T).clamp_min(1e-30).log() - pull
         of_given = (
             mistakes.clamp_min(1e-30).log().T[labels] + pull.gather(1, labels[:, None]) - pull

@@ -133,3 +133,13 @@ def test_losses_take_a_reviewed_label_as_it_is():
 
     assert corrected.tolist() == pytest.approx([-math.log(0.55), -math.log(0.1)])
     assert kept.tolist() == pytest.approx([-math.log(0.1)] * 2)
+
+
+def test_the_range_holds_0_while_no_review_has_found_an_error():
+    site = Site(0.3)
+    right = (site.given == site.truth).nonzero()[:10, 0].tolist()
+
+    found, _ = site.scores(right)
+
+    assert site.scores()[0].noise_range[0] > 0.05
+    assert found.noise_range[0] == 0
