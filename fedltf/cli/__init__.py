@@ -38,6 +38,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
 }
 
+# With Rich installed, Typer 0.20 escapes brackets even in plain help, and prints the backslashes.
+typer.core.HAS_RICH = False
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,

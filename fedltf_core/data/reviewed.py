@@ -128,18 +128,18 @@ class ReviewedImages:
         warnings = []
         if lost:
             warnings.append(
-                f"{len(lost):,} reviews name no training image, and are left out: "
+                f"Reviews that name no training image are left out ({len(lost):,}): "
                 f"{format_names(lost, 5)}. Write each path as suspects.csv does. Reviews never "
                 "change a test set."
             )
         if changed:
             warnings.append(
-                f"{len(changed):,} files have changed since their review, which still applies: "
+                f"Files have changed since their review, which still applies ({len(changed):,}): "
                 f"{format_names(changed, 5)}. Review them again if they show something else."
             )
         if count := self.overwritten.sum():
             warnings.append(
-                f"{count:,} corrections of the reviews have been made in the data too, which hides "
+                f"The data now has {count:,} of the reviews' corrections too, which hides "
                 "how often its labels were wrong. The estimates of wrong labels may be too low. "
                 "For better ones, train on the data as it was, with the same reviews."
             )

@@ -299,7 +299,7 @@ def test_corrections_that_a_table_has_taken_over_are_no_proof_of_right_labels(da
     (share,) = shares_of(*job)[1].values()
 
     assert share.one_sided.sum() == share.reviewed.sum() == 2
-    assert "1 corrections of the reviews have been made in the data" in check(*job)["warnings"][0]
+    assert "The data now has 1 of the reviews' corrections too" in check(*job)["warnings"][0]
 
 
 @pytest.mark.parametrize("balance", ["false", "true"])

@@ -28,6 +28,10 @@ def test_help_loads_nothing_heavy(tmp_path):
     assert not imported & {"torch", "flwr", "hydra", "numpy", "pydantic"}
 
 
+def test_help_shows_brackets_as_they_are(cli):
+    assert "RUN  [required]" in cli("review", "--help").stdout
+
+
 def test_list_describes_every_choice(cli):
     lines = [line.split(maxsplit=1) for line in cli("list").stdout.splitlines()]
     for group in GROUPS:
