@@ -319,6 +319,7 @@ def test_the_probe_counts_reviewed_labels_twice_and_flags_none_of_them(
     assert (counts.tolist() == pytest.approx([36] * 10)) == (balance == "true")
     assert (counts - sent[0].statistics["added"]).sum() == pytest.approx(240, rel=0.02)
     reviewed = {each.path for each in read_reviews(tmp_path / "reviews.csv")}
-    flagged = {row["path"] for row in all_suspects(folder) if row["flagged"] == "true"}
-    assert flagged
-    assert not flagged & reviewed
+    # So many confirmations leave no label flagged, but only the reviewed ones are beyond doubt.
+    doubted = {row["path"] for row in all_suspects(folder) if float(row["score"]) > 0}
+    assert len(doubted) > 100
+    assert not doubted & reviewed

@@ -43,6 +43,7 @@ def test_the_run_folder_is_complete(finished):
             for index in range(4)
             for name in ("site.json", "suspects.csv", "suspects.html", "report.html")
         ),
+        *(f"sites/site-0{index}/predictions.safetensors" for index in range(4)),
     }
     assert summary == summary_of(folder)
     assert (summary["format_version"], summary["status"]) == (1, "completed")

@@ -21,6 +21,7 @@ from fedltf_core.label_noise.suspects.noise_range import (
     estimate_noise,
     standardised,
 )
+from fedltf_core.label_noise.suspects.shrinkage import with_shrunk_pairs, with_sum
 from fedltf_core.label_noise.suspects.unmixing import unmixed
 from fedltf_core.label_noise.transition_matrix import at_noise_rates, uniform_transition_matrix
 from fedltf_core.pixels import Pixels
@@ -157,13 +158,18 @@ def _scored(
     """The model's `logits`, shape (images, classes), suggest a class where there is no label."""
     before, labelled = reviewed.labels_before, labels >= 0
     model = _with_floor(estimate.model, before)
-    scores, likeliest_other = _doubts(model.probs(before), before)
+    # The model as it was fitted says how much is wrong, and the shrunk one which labels are.
+    total = float(_doubts(model.probs(before), before)[0].sum())
+    shrunk = _with_floor(with_shrunk_pairs(estimate.model, before), before)
+    scores, likeliest_other = _doubts(shrunk.probs(before), before)
+    scores = with_sum(scores, total)
     rate = float(scores[before >= 0].mean())
     low, high = min(estimate.low, rate), max(estimate.high, rate)
     if reviewed.mask.any():
         unreviewed = labelled & ~reviewed.mask
         expected = float((scores * unreviewed)[labelled].mean())
-        scores, likeliest_other = _doubts(calibrated_probs(model, labels, reviewed), before)
+        if reviewed.checks.any():
+            scores, likeliest_other = _doubts(calibrated_probs(model, labels, reviewed), before)
         scores = scores * unreviewed
         first, rate = (low, rate, high), float(scores[labelled].mean())
         low, high = range_after_reviews(first, rate, expected, labels, reviewed)
