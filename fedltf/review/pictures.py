@@ -51,4 +51,5 @@ class Pictures:
 
 def _picture(pixels: Pixels, row: int) -> Image.Image:
     channels = pixels[np.array([row])][0]
-    return Image.fromarray(channels[0] if len(channels) == 1 else channels.transpose(1, 2, 0))
+    values = channels[0] if len(channels) == 1 else channels.transpose(1, 2, 0)
+    return Image.fromarray(values).convert("RGB")

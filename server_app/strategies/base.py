@@ -154,7 +154,8 @@ class PhaseStrategy(Strategy):
             # Here, so that no reducer draws a result from too few.
             counted, needed = len(outcome.counted), self.sites_needed(step)
             if counted < needed and outcome.diverged and outcome.diverged == list(outcome.left_out):
-                raise DivergedError(f"{step.title} failed. {by_cause(outcome.left_out)}")
+                who = "Too many sites" if counted else "Every site"
+                raise DivergedError(f"{who} failed in {step.title}. {by_cause(outcome.left_out)}")
             require_quorum(counted, needed, outcome.left_out, step.title)
 
         models, outcome.statistics = step.reducer(step, reports())
