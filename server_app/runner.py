@@ -125,7 +125,8 @@ class Runner:
             phase.bytes_up, phase.bytes_down = exchange.bytes_up, exchange.bytes_down
             phase.seconds = round(time.monotonic() - began, 2)
             self._recorder.save()
-            self._checkpoint_round(strategy, frozen)
+            if strategy.asked or step.trains:  # A step that asked no site is quick to repeat.
+                self._checkpoint_round(strategy, frozen)
             if step.trains:
                 progress.announce(round_line(step.title, outcome.metrics, phase.test_accuracy))
         self._recorder.folder.save_phase(strategy.name, network, self._plan.model)

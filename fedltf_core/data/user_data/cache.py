@@ -135,12 +135,14 @@ class ImageCache:
         self, digests: Sequence[str], preprocessing: Preprocessing
     ) -> dict[str, CachedImage]:
         """Return those of the digests whose pixels are here."""
-        query = "SELECT slot, look FROM pixels WHERE form = ? AND digest = ?"
-        name = _name(preprocessing)
+        query = (
+            "SELECT digest, slot, look FROM json_each(?) CROSS JOIN pixels "
+            "WHERE form = ? AND digest = value"
+        )
         with self._index() as index:
             self._next_slot(index, preprocessing)
-            rows = ((each, index.execute(query, (name, each)).fetchone()) for each in digests)
-            return {digest: CachedImage(*row) for digest, row in rows if row}
+            rows = index.execute(query, (json.dumps(list(digests)), _name(preprocessing)))
+            return {digest: CachedImage(slot, look) for digest, slot, look in rows}
 
     def has_room_for(self, digests: Sequence[str], preprocessing: Preprocessing) -> bool:
         """Tell whether the disk can take those of the images that are not here yet."""

@@ -118,29 +118,30 @@ class _Profile:
         least_scale = _least_scale(scores)
         # Drawn, not strided: a site's images may be in the order of their labels, or take turns.
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-        known, given = scores[rows[:_MOST_LABELS]], labels[rows[:_MOST_LABELS]]
+        # The fit's shapes are (rates, classes, images), since a short last axis is slow.
+        known, given = scores[rows[:_MOST_LABELS]].T.contiguous(), labels[rows[:_MOST_LABELS]]
         rates = torch.tensor([rate for rate in _RATES if rate <= 1 - 1 / classes + 1e-6]).float()
         spread = _SCALE_SPREAD * (_SCALE_LABELS / (_SCALE_LABELS + other_labels)) ** 0.5
 
         def fitted(some_rates: Tensor) -> tuple[Tensor, ...]:
-            label_probs = at_noise_rates(model.transition_matrix, mix, some_rates).mT[:, given]
-            scale, bias = (torch.zeros(len(some_rates), 1, width) for width in (1, classes))
+            label_probs = at_noise_rates(model.transition_matrix, mix, some_rates)[:, :, given]
+            scale, bias = (torch.zeros(len(some_rates), width, 1) for width in (1, classes))
 
             def scales() -> Tensor:
                 return torch.abs(spread * scale + max(usual_scale - least_scale, 0.1)) + least_scale
 
             def class_probs() -> Tensor:
-                return (scales() * known + log_shares + bias).softmax(dim=2)
+                return torch.addcmul(log_shares[:, None] + bias, scales(), known).softmax(dim=1)
 
             def log_likelihood() -> Tensor:
-                return (class_probs() * label_probs).sum(dim=2).clamp_min(1e-12).log().sum(dim=1)
+                return (class_probs() * label_probs).sum(dim=1).clamp_min(1e-12).log().sum(dim=1)
 
             maximise_posterior(lambda: [log_likelihood().sum()], [scale, bias])
-            prior = torch.cat([scale, bias], dim=2).square().sum(dim=(1, 2)) / 2
+            prior = torch.cat([scale, bias], dim=1).square().sum(dim=(1, 2)) / 2
             joint = class_probs() * label_probs
-            right = joint[:, torch.arange(len(given)), given] / joint.sum(dim=2).clamp_min(1e-30)
-            shares = 1 - torch.stack([right, class_probs().amax(dim=2)], dim=2).mean(dim=1)
-            return log_likelihood() - prior, scales().flatten(), (log_shares + bias)[:, 0], shares
+            right = joint[:, given, torch.arange(len(given))] / joint.sum(dim=1).clamp_min(1e-30)
+            shares = 1 - torch.stack([right, class_probs().amax(dim=1)], dim=2).mean(dim=1)
+            return log_likelihood() - prior, scales().flatten(), log_shares + bias[:, :, 0], shares
 
         # No rate's fit depends on another's, so with many classes a few are made at a time.
         at_once = rows_at_once(len(rates), classes, per_class=max(len(given), classes))
