@@ -44,4 +44,4 @@ def with_sum(scores: Tensor, total: float) -> Tensor:
 
     if not excess(-20) < 0 < excess(20):  # All are as good as 0 or 1.
         return scores
-    return (log_odds + brentq(excess, -20, 20)).sigmoid().float()
+    return torch.sigmoid(log_odds + brentq(excess, -20, 20)).float()
