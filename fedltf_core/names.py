@@ -16,9 +16,10 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
-@lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """Return what names have in common that differ only in case, outer spaces or Unicode form."""
+    if name.isascii():
+        return name.strip().lower()
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", clean_name(name)).casefold())
 
 

@@ -1,6 +1,7 @@
 """The time to find the files of a table of bare ids, over nested folders, at two sizes."""
 
 import argparse
+import gc
 import hashlib
 import statistics
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.measure import machine, verdict
 from fedltf_core.data.user_data.table.reader import list_table
-from fedltf_core.names import class_key, clean_name, name_key
+from fedltf_core.names import class_key, clean_name
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
 
 SIZES = (10_000, 100_000)
@@ -31,8 +32,9 @@ def write_set(folder: Path, count: int) -> None:
 def seconds_to_list(folder: Path, count: int) -> float:
     overrides = ["data=table", f"data.labels={folder / 'train.csv'}", NO_RUN_FOLDER]
     settings = resolve_settings(overrides, base_dir=Path.cwd()).data
-    for remembered in (clean_name, name_key, class_key):
+    for remembered in (clean_name, class_key):
         remembered.cache_clear()
+    gc.collect()  # Or this turn would pay for the last one.
     started = time.process_time()
     found = len(list_table(settings, folder).entries)
     seconds = time.process_time() - started

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
@@ -21,7 +20,21 @@ _LOCAL_FILE = re.compile(r"[?&]d=([^&#]*)")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(\.0+)?")
 
-Index = dict[str, list[str]]
+
+class Index:
+    """Paths by key. Most keys have one, and a list for each would slow the garbage collector."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]] = ()) -> None:
+        self._first: dict[str, str] = {}
+        self._others: dict[str, list[str]] = {}
+        for key, path in pairs:
+            if key in self._first:
+                self._others.setdefault(key, []).append(path)
+            else:
+                self._first[key] = path
+
+    def get(self, key: str) -> list[str]:
+        return [self._first[key], *self._others.get(key, ())] if key in self._first else []
 
 
 class FileFinder:
@@ -56,7 +69,7 @@ class FileFinder:
             found = by_ending.get(parts[-1]) or self._uploads.get(_UPLOAD_PREFIX.sub("", parts[-1]))
         if not found and (number := _WHOLE_NUMBER.fullmatch(text)):  # A spreadsheet drops zeros.
             found = self._numbers.get(number[1])
-        return found or []
+        return found
 
     def why_not(self, written: str, fitting: list[str]) -> str:
         """Say why a cell has no file, given the files that fit it."""
@@ -77,7 +90,7 @@ class FileFinder:
                 return path
         found = ""
         for part in (path or "..").split("/"):
-            matches = self._names_in(found).get(name_key(part), [])
+            matches = self._names_in(found).get(name_key(part))
             if len(matches) != 1 and part not in matches:
                 return None
             found = posixpath.join(found, part if part in matches else matches[0])
@@ -102,8 +115,8 @@ class FileFinder:
         try:
             names = os.listdir(posixpath.join(self._root, folder))
         except OSError:
-            return {}
-        return _index((name_key(name), name) for name in names)
+            return Index()
+        return Index((name_key(name), name) for name in names)
 
     @cached_property
     def _images(self) -> list[str]:
@@ -120,18 +133,18 @@ class FileFinder:
             for spelling, path in spellings
             for cut in re.finditer("^|/", spelling)
         )
-        return _index(endings), _index(spellings)
+        return Index(endings), Index(spellings)
 
     @cached_property
     def _uploads(self) -> Index:
         """The images by the names that Label Studio gives them when they are uploaded."""
         names = ((name_key(posixpath.basename(path)), path) for path in self._images)
-        return _index((re.sub(r"[^-\w.]", "", n.replace(" ", "_")), path) for n, path in names)
+        return Index((re.sub(r"[^-\w.]", "", n.replace(" ", "_")), path) for n, path in names)
 
     @cached_property
     def _numbers(self) -> Index:
         stems = ((_WHOLE_NUMBER.fullmatch(posixpath.basename(_stem(p))), p) for p in self._images)
-        return _index((number[1], path) for number, path in stems if number)
+        return Index((number[1], path) for number, path in stems if number)
 
 
 def narrow(fitting: list[str], *, folder: str, split: str, site: str) -> list[str]:
@@ -148,10 +161,3 @@ def narrow(fitting: list[str], *, folder: str, split: str, site: str) -> list[st
 
 def _stem(path: str) -> str:
     return name_key(posixpath.splitext(path)[0] if format_by_suffix(path) else path)
-
-
-def _index(pairs: Iterable[tuple[str, str]]) -> Index:
-    index = defaultdict(list)
-    for key, value in pairs:
-        index[key].append(value)
-    return index
