@@ -1,5 +1,7 @@
 """The command line: the app, and its table of commands. Importing it loads no PyTorch."""
 
+import atexit
+import gc
 from collections.abc import Callable
 from typing import Annotated
 
@@ -67,3 +69,4 @@ def main(
     ] = False,
 ) -> None:
     """Train one image classifier across sites whose labels are often wrong."""
+    atexit.register(gc.freeze)  # Else collecting PyTorch's objects delays the exit by a second.
