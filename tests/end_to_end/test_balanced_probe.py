@@ -8,6 +8,8 @@ from fedltf_core.training.local_probe import fit_alone
 from tests.support.runs import EIGHT_PX, metrics_of, same_weights, settings_for, weights_of
 from tests.support.user_data import QUICK, all_suspects, make_classes, pictures, save
 
+pytestmark = pytest.mark.slow
+
 PLUS, PROBE_ONLY = "method=fedltf_plus", "finetune.rounds=0"
 BALANCED_STEPS = [
     *("ridge_counts", "ridge_sums", "ridge_balanced_cross_validation"),

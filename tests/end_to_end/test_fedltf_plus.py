@@ -17,6 +17,8 @@ from tests.support.user_data import (
     save,
 )
 
+pytestmark = pytest.mark.slow
+
 PLUS, PROBE_ONLY = "method=fedltf_plus", "finetune.rounds=0"
 LARGER = (PLUS, PROBE_ONLY, "data.train_images=2000", "data.test_images=1000")
 

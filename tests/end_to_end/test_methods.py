@@ -23,6 +23,8 @@ from server_app.records.checkpoints import Checkpoints
 from tests.support.runs import metrics_of, settings_for, weights_of
 from tests.support.user_data import QUICK, make_classes
 
+pytestmark = pytest.mark.slow
+
 METHODS = [f"method={name}" for name in choices("method")]
 VARIANTS = METHODS + [f"ssl={name}" for name in choices("ssl") if name != "byol"]
 SMALL = (
@@ -92,7 +94,6 @@ def in_a_new_process(reply_to):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.slow
 def test_each_ends_the_same_with_new_site_processes_and_stops_on_the_way(
     smoke, tmp_path, monkeypatch, variant
 ):
@@ -139,7 +140,6 @@ def odd_sites(tmp_path_factory):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.slow
 def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp_path, variant):
     told = ["train.forget_rate=0.5"] * (variant == "method=coteaching")
     told += ["federation.min_images=1"] * (variant == "method=fedltf_plus")

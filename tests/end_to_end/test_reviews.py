@@ -36,6 +36,8 @@ from tests.support.user_data import (
     write_table,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def data(tmp_path):
@@ -152,7 +154,6 @@ def test_a_reviewed_label_counts_for_more_than_the_sites_others(tmp_path):
     assert not same_weights(weights("half", confirming(tmp_path, *job, every=2)), plain)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "statistic", "untouched"),
     [

@@ -27,6 +27,8 @@ from tests.support.runs import (
     weights_of,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_run_folder_is_complete(finished):
     summary, folder = finished
@@ -216,7 +218,6 @@ def test_a_short_run_learns(tmp_path, method):
     assert result.summary["test_accuracy"] > 50
 
 
-@pytest.mark.slow
 def test_one_step_of_each_phase_at_the_papers_settings(tmp_path):
     one_step = [
         f"{p}.{key}=1"

@@ -11,6 +11,8 @@ from tests.support.image_files import make_ct_classes, save_tiff
 from tests.support.runs import ROOT, same_weights, weights_of
 from tests.support.user_data import KINDS, QUICK, cli, make_classes, pictures, read_csv
 
+pytestmark = pytest.mark.slow
+
 LUNGS = "data.window=-472,256"  # From -600 to -345 HU, which is where the pictures lie.
 JOB = (*QUICK, "method=fedavg", "data=folder", "data.holdout=0", "partition.sites=2")
 
@@ -37,7 +39,6 @@ def outputs(model, images, out):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "named", "stored"),
     [

@@ -39,6 +39,8 @@ from tests.support.user_data import (
     write_table,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

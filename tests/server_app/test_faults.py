@@ -17,6 +17,8 @@ from fedltf_core.training.loop import shuffled_batches
 from fedltf_core.wire.options import PrepareOptions
 from tests.support.runs import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
 
+pytestmark = pytest.mark.slow
+
 
 def tamper(monkeypatch, task, change, sites=("site-02",)):
     honest = TASKS[task]

@@ -33,6 +33,8 @@ from tests.support.user_data import (
     write_table,
 )
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("north", "south", "west")
 
 
@@ -337,7 +339,6 @@ def review_at(nodes, number, *reviews):
     append_reviews(file, reviews)
 
 
-@pytest.mark.slow
 def test_sites_apply_their_own_reviews_and_send_only_counts_of_enough_images(nodes, tmp_path):
     pooled = tmp_path / "pooled.csv"
     for number, name, checked in ((10, "north", 4), (11, "south", 3), (12, "west", 2)):
@@ -371,7 +372,6 @@ def test_sites_apply_their_own_reviews_and_send_only_counts_of_enough_images(nod
         nodes.train(f"data.reviews={pooled}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("began_with", [[], [Review("bag/scan0.png", "boot")]])
 def test_reviews_made_during_a_run_reach_neither_it_nor_its_resume(nodes, began_with):
     review_at(nodes, 10, *began_with)

@@ -15,6 +15,8 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.losses import coteaching
 from tests.support.runs import NO_REPORT, settings_for
 
+pytestmark = pytest.mark.slow
+
 # Small images keep this quick, and still teach the network something.
 DATA = ("device=cpu", NO_REPORT, "data.image_size=8", "data.test_images=20")
 PER_SITE = ("noise=per_site", "noise.exact=true", "noise.least=0.7", "partition.sites=5")

@@ -12,6 +12,8 @@ from fedltf_core.metrics import wilson_interval
 from tests.support.browser import opened_cleanly
 from tests.support.user_data import QUICK, cli, make_classes
 
+pytestmark = pytest.mark.slow
+
 JOB = (*QUICK, "method=fedltf_plus", "finetune.rounds=0", "federation.min_images=1", "data=sites")
 ODD = "<marquee>bag"
 
