@@ -35,13 +35,12 @@ def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> T
     Args:
         model: Fitted to the labels before any review.
         labels: Those after the reviews, shape (images,).
+        reviewed: Must hold at least one of `checks`.
     """
     before, (scores, size) = reviewed.labels_before, standardised(model.logits)
     rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     rows = rows[before[rows] >= 0]
     sample, known = rows[:_MOST_IMAGES], rows[reviewed.checks[rows]][:_MOST_IMAGES]
-    if not len(known):
-        return model.probs(before)
     agreeing = int((model.logits[known].argmax(dim=1) == before[known]).sum())
     looks_spread = _LOOKS_SPREAD * agreeing / (agreeing + _AGREEING_REVIEWS)
     changes = _Changes(model.transition_matrix, size, looks_spread)

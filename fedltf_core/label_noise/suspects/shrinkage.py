@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from fedltf_core.label_noise.noise_model import NoiseModel
+from fedltf_core.label_noise.rare_classes import label_frequencies
 
 _MOST_SHRINKAGE = 0.75
 _TINY = 1e-12
@@ -24,11 +25,11 @@ def with_shrunk_pairs(model: NoiseModel, labels: Tensor) -> NoiseModel:
     """
     learnt = model.transition_matrix
     identity = torch.eye(len(learnt))
-    counts = labels[labels >= 0].bincount(minlength=len(learnt))
-    wrongly_given = (counts / counts.sum()) @ (learnt * (1 - identity))
+    shares = label_frequencies(labels[labels >= 0], len(learnt))
+    wrongly_given = shares @ (learnt * (1 - identity))
     targets = wrongly_given.clamp_min(_TINY) * (1 - identity)
     even = identity.lerp(targets / targets.sum(dim=1, keepdim=True), wrongly_given.sum())
-    pairs = (counts > 0)[:, None] & (counts > 0) & (identity == 0)
+    pairs = (shares > 0)[:, None] & (shares > 0) & (identity == 0)
     if not pairs.any():
         return model
     evenness = float((learnt / even.clamp_min(_TINY))[pairs].median().clamp_max(1))
