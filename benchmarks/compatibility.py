@@ -74,7 +74,6 @@ def cases(old: Path, inputs: Path, sample: Sequence[str]) -> dict[str, list[str]
         "half-precision": "federation.half_precision=true",
         # The server's optimiser, the probe's scale and an absent site's target must all survive.
         "stop-fedltf": "aggregator=adam federation.fraction=0.75 probe.standardise=true",
-        # Only sites of unlike noise make the probe fit a second time.
         "stop-fedltf_plus": "method=fedltf_plus noise=per_site noise.rate=0.5 noise.exact=true",
         "stop-fedcorr": "method=fedcorr noise=per_site noise.rate=0.5 noise.exact=true",
         "stop-fednoro": "method=fednoro noise=per_site noise.rate=0.5 noise.exact=true",

@@ -19,7 +19,6 @@ from fedltf_core.privacy.sum_layout import SumLayout
 from fedltf_core.privacy.sum_site import SumSite, UsedKeyError
 from fedltf_core.storage.files import write_text
 from fedltf_core.wire import secure_sums as wire
-from fedltf_core.wire.options import RidgeOptions
 from fedltf_core.wire.protocol import Report, read_frozen, report_content
 from fedltf_core.wire.weights import digest
 
@@ -106,14 +105,6 @@ def _refuse_own_weights(job: Job, layout: SumLayout) -> None:
     # Scaled down and rounded at each site, the total would no longer have all the noise.
     if layout.total_images and job.order.settings.is_private:
         raise SecureSumError("it adds its noisy sums up as they are, and takes no mean of them")
-    options = job.order.options
-    if isinstance(options, RidgeOptions) and (
-        options.site_weight != 1 or (options.balance and options.balance.trusted_in)
-    ):
-        raise SecureSumError(
-            "it takes no weight of its own in a secure sum, since two sums with different weights "
-            "give a site away; set probe.weigh_sites=false"
-        )
 
 
 def _subject(job: Job, content: RecordDict, layout: SumLayout) -> bytes:

@@ -24,18 +24,56 @@ class ClassCounts:
 
     Attributes:
         counts: Those three rows, shape (3, classes).
+        squares: The sum of each group's squared count, for each class and then for all; shape
+            (classes + 1,). None if the images are independent.
     """
 
     counts: NDArray[np.float64]
+    squares: NDArray[np.float64] | None = None
 
     @classmethod
-    def from_predictions(cls, predicted: Tensor, labels: Tensor, classes: int) -> Self:
-        """Count from class numbers, both of shape (images,)."""
+    def from_predictions(
+        cls,
+        predicted: Tensor,
+        labels: Tensor,
+        classes: int,
+        groups: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Self:
+        """Count from class numbers. All have shape (images,), and `weights` need `groups`."""
+        weights = torch.ones(len(labels), dtype=torch.float64) if weights is None else weights
         rows = [
-            each.bincount(minlength=classes)
-            for each in (labels, predicted, labels[predicted == labels])
+            each.bincount(counted, classes).double()
+            for each, counted in (
+                (labels, weights),
+                (predicted, weights),
+                (labels, weights * (predicted == labels)),
+            )
         ]
-        return cls(torch.stack(rows).double().numpy())
+        if groups is None:
+            return cls(torch.stack(rows).numpy())
+        cells, numbers = (groups * classes + labels).unique(return_inverse=True)
+        by_class = (cells % classes).bincount(numbers.bincount(weights).double() ** 2, classes)
+        in_all = groups.bincount(weights).square().sum()
+        return cls(torch.stack(rows).numpy(), np.append(by_class.numpy(), float(in_all)))
+
+    @property
+    def groups(self) -> float:
+        """How many independent images these are worth, if a group's are right or wrong together.
+
+        That is Kish's effective sample size: the number of groups, or less if their sizes differ.
+        """
+        return float(self._worth[-1])
+
+    @property
+    def _worth(self) -> NDArray[np.float64]:
+        images = np.append(self.counts[0], self.counts[0].sum())
+        return images if self.squares is None else images**2 / np.maximum(self.squares, 1e-12)
+
+    def recall_interval(self, number: int, z: float = _Z) -> Interval | None:
+        """Return the interval of a class's recall, in percent; None if it has no image."""
+        (images, _, correct), worth = self.counts[:, number], self._worth[number]
+        return wilson_interval(correct / images * worth, worth, z) if images else None
 
     @property
     def accuracy(self) -> float | None:
@@ -61,7 +99,8 @@ class ClassCounts:
     @property
     def interval(self) -> Interval | None:
         """The accuracy's 95% interval, in percent."""
-        return wilson_interval(self.counts[2].sum(), self.images) if self.images else None
+        images, _, correct = self.counts.sum(axis=1)
+        return wilson_interval(correct / images * self.groups, self.groups) if images else None
 
     @property
     def balanced_interval(self) -> Interval | None:
@@ -74,7 +113,7 @@ class ClassCounts:
         if not len(labelled):
             return None
         recalls = 100 * correct / labelled
-        bounds = np.array(list(map(wilson_interval, correct, labelled)))
+        bounds = np.array(list(filter(None, map(self.recall_interval, range(len(self.counts[0]))))))
         below, above = np.linalg.norm(bounds - recalls[:, None], axis=0) / len(recalls)
         return round(float(recalls.mean() - below), 2), round(float(recalls.mean() + above), 2)
 
@@ -91,7 +130,7 @@ class ClassCounts:
             int(number)
             for number, recall, usual in zip(present, recalls, others, strict=True)
             if recall < _WEAK_BELOW * usual
-            and wilson_interval(correct[number], labelled[number], z)[1] < usual
+            and (self.recall_interval(int(number), z) or (0, 100))[1] < usual
         ]
 
     def per_class(self) -> list[dict[str, float | None]]:
@@ -138,7 +177,7 @@ def clearly_above(
     return first - second > math.hypot(first - first_interval[0], second_interval[1] - second)
 
 
-def compare_accuracies(first: float, second: float, images: int) -> int:
+def compare_accuracies(first: float, second: float, images: float) -> int:
     """Return 1 if the first percentage of `images` is clearly higher, -1 if lower, and else 0."""
     one, other = ((x, wilson_interval(x / 100 * images, images)) for x in (first, second))
     return clearly_above(*one, *other) - clearly_above(*other, *one)

@@ -40,7 +40,7 @@ class Assessment:
             return
         if held_out:
             self.agreements.setdefault("held-out", {})[phase.name] = held_out.counts.tolist()
-        if sample := self.sites.training_sample(leave_one_out=strategy.keeps_held_out_logits):
+        if sample := self.sites.training_sample(out_of_fold=strategy.keeps_held_out_logits):
             self.agreements.setdefault("training", {})[phase.name] = sample.counts.tolist()
 
     def after_divergence(self, phase: str, error: DivergedError) -> None:

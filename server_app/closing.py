@@ -19,9 +19,9 @@ def close_sites(scores: SiteScores) -> Answers:
         alone, federated = by_name[site.name].alone, by_name[site.name].federated
         if not scores.on_test_set or alone is None or federated is None:
             return CloseOptions(trained_on=trained_on)
-        comparison = Comparison(
-            images=by_name[site.name].compared_images, alone=alone, federated=federated
-        )
+        images = by_name[site.name].compared_images
+        groups = by_name[site.name].compared_groups or images
+        comparison = Comparison(images=images, groups=groups, alone=alone, federated=federated)
         return CloseOptions(trained_on=trained_on, comparison=comparison)
 
     emit(Event("tick", "Listing suspect labels", 1.0))
@@ -30,8 +30,8 @@ def close_sites(scores: SiteScores) -> Answers:
         "taking the model and listing its suspects",
         federation.settings.federation.prepare_timeout,
         {} if private or queries.sums else {"noise_rate": (), "noise_range": (2,)},
-        with_model=True,
         options=options,
+        **scores.model_inputs(),
     )
     # This is a site's last chance of the model, so even one that is not needed is awaited.
     remaining = [site.name for site in federation.sites if site.name not in queries.closed]

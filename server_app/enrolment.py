@@ -83,13 +83,12 @@ def add_up_counts(plan: Plan, queries: Queries, recorder: RunRecorder) -> None:
         "counting its labels",
         plan.settings.round_timeout,
         _count_shapes(plan),
-        summed=True,
         is_possible=lambda _, said: all(0 <= x.min() <= x.max() <= images for x in said.values()),
     )
-    if (answers := queries.ask(query, sites)).has_total:
-        summary.reviewed, summary.spot_checked = answers.total("reviews").astype(int).tolist()
+    if total := queries.add_up(query, sites).statistics:
+        summary.reviewed, summary.spot_checked = total["reviews"].astype(int).tolist()
         if plan.settings.sites_bring_data:  # A simulation's report counts for itself.
-            counts = {"All sites": answers.total("per_class").astype(int).tolist()}
+            counts = {"All sites": total["per_class"].astype(int).tolist()}
             Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
 
 

@@ -1,11 +1,8 @@
 """The one round loop. It opens a method, runs its phases in order, and closes it."""
 
-import itertools
 import time
 import uuid
-from collections.abc import Iterable, Iterator
 
-from flwr.app import ConfigRecord, Message
 from pydantic import JsonValue
 from torch import nn
 
@@ -155,6 +152,8 @@ class Runner:
             }
         else:
             self._summary.phases.append(PhaseSummary(name=strategy.name))
+            if [strategy.name] == self._settings.classifier_phases[:1]:
+                self._assessment.sites.find_look_alikes()
             strategy.begin()
         return FrozenInputs(frozen)
 
@@ -162,25 +161,13 @@ class Runner:
         self, strategy: PhaseStrategy, frozen: FrozenInputs, progress: Progress
     ) -> Outcome:
         number = self._position.steps
-        step, exchange = strategy.rounds[number - 1], self._exchange
-        heard = itertools.count()  # A secure sum may take several attempts, which count as one.
+        step = strategy.rounds[number - 1]
 
-        def with_progress(replies: Iterable[Message]) -> Iterator[Message]:
-            progress.advance(0, step.title)
-            for reply in replies:
-                if next(heard) < len(strategy.asked):
-                    progress.advance(step.work / len(strategy.asked), step.title)
-                yield reply
+        def advance(share: float) -> None:
+            progress.advance(share * step.work, step.title)
 
-        if self._sums:
-            arrays, _ = strategy.train_securely(number, self._sums, frozen, with_progress)
-        else:
-            messages = strategy.configure_train(
-                number, step.pack_models(), ConfigRecord(), exchange.grid
-            )
-            addressed = zip((site.name for site in strategy.asked), messages, strict=True)
-            replies = exchange.replies(addressed, frozen, self._settings.round_timeout)
-            arrays, _ = strategy.aggregate_train(number, with_progress(replies))
+        advance(0)
+        strategy.run_round(number, self._queries, frozen, advance)
         outcome = strategy.outcome
         if outcome.left_out:
             self._recorder.warn(f"Left out of {step.title}: {by_cause(outcome.left_out)}")
@@ -188,7 +175,8 @@ class Runner:
             self._recorder.warn(warning)
         for site in self._summary.sites:
             site.judged_noisy = outcome.judged_noisy.get(site.name, site.judged_noisy)
-        step.load_models(arrays)
+        if outcome.site_effect:
+            self._summary.site_effect, self._summary.cell_agreement = outcome.site_effect
         return outcome
 
     def _extra_modules(self, strategy: PhaseStrategy) -> dict[str, nn.Module]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.deployment.network import Deployment, machines
 from benchmarks.measure import same_model, verdict
 
-JOB = ("method=fedltf_plus", "finetune.rounds=0", "probe.weigh_sites=false", "probe.balance=false")
+JOB = ("method=fedltf_plus", "finetune.rounds=0")
 
 
 def main() -> int:

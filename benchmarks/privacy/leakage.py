@@ -10,7 +10,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +30,8 @@ from fedltf_core.events import listening
 from fedltf_core.hardware import Hardware
 from fedltf_core.privacy import bounded_sums
 from fedltf_core.privacy.releases import CENTRE, RELEASES, site_sigmas, summed_sigmas
+from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.site import ProbeSite, Question
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.model_file import MODEL_FILE, read_model
 from fedltf_core.wire.options import ProbeOptions
@@ -100,6 +102,31 @@ def pool_of(run: Path) -> Pool:
         np.concatenate([split.labels for split in splits]),
         np.array([*dataset.train.sites, *[""] * len(dataset.test)]),
     )
+
+
+def probe_sums(messages: Sequence[Exchanged]) -> Seen:
+    """Return the probe's first sums, with each label's sum of features as `by_label`.
+
+    The first gradient is taken at W = 0, where it is a known mixture of those sums.
+    """
+    moments, gradient = (first_round(messages, f"ridge_{name}") for name in ("moments", "gradient"))
+    question = Question(**{k: torch.tensor(x) for k, x in gradient.models["question"].items()})
+    classes, centre = len(CLASSES), question.centre.double().numpy()
+    # One made-up image for each label, with that label as its features, gives the mixture.
+    unit = replace(question, layers=torch.zeros(classes + 1, *question.layers.shape[1:]))
+    site = ProbeSite(
+        torch.eye(classes), SiteLabels.plain(torch.arange(classes)), torch.zeros(classes).long(), classes, classes
+    )
+    mixture = site.gradient(replace(unit, centre=torch.zeros(classes)))["gradient"][:-1, -1, 0]
+    mixture = np.column_stack([mixture.double().numpy(), np.ones(classes)])
+
+    def with_labels(first: Statistics, second: Statistics) -> Statistics:
+        by_class = second["gradient"][:, -1, 0]
+        mixed = np.column_stack([by_class[:-1] + np.outer(centre, by_class[-1]), first["features"]])
+        return {**first, "by_label": np.linalg.lstsq(mixture.T, mixed.T, rcond=None)[0].T}
+
+    by_site = {s: with_labels(x, gradient.by_site[s]) for s, x in moments.by_site.items()}
+    return replace(moments, by_site=by_site, total=with_labels(moments.total, gradient.total))
 
 
 def in_the_clear(seen: Seen, pool: Pool) -> dict[str, bool]:
@@ -224,10 +251,10 @@ def main() -> int:
             return recorded_run(out / "runs" / name, *run, *overrides)
 
     print("In the clear", flush=True)
-    clear, pool = first_round(recorded("clear"), "ridge_sums"), pool_of(out / "runs" / "clear")
+    clear, pool = probe_sums(recorded("clear")), pool_of(out / "runs" / "clear")
     targets |= in_the_clear(clear, pool)
     print("With secure sums", flush=True)
-    targets |= with_secure_sums(first_round(recorded("secure", SECURE), "ridge_sums"), pool)
+    targets |= with_secure_sums(probe_sums(recorded("secure", SECURE)), pool)
     print("At epsilon 1, by a coordinator that knows every other image and all the labels")
     for name, more in (("with", (SECURE,)), ("without", ())):
         aucs = [

@@ -20,7 +20,7 @@ from fedltf_core.privacy.sum_layout import Arrays, SumLayout
 SECURE = "privacy.secure_aggregation=true"
 _PROBE = (
     "method=fedltf_plus model=pretrained model.name=timm/resnet18.a1_in1k data.image_size=128 "
-    "finetune.rounds=0 probe.weigh_sites=false partition.sites=10 data=folder device=cpu"
+    "finetune.rounds=0 partition.sites=10 data=folder device=cpu"
 )
 _FEDAVG = "method=fedavg preset=smoke data.test_images=100 report.draw=false train.max_batches=1"
 _FLOAT32_STEP = float(np.finfo(np.float32).eps)

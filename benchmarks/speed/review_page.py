@@ -72,7 +72,9 @@ def write_site(folder: Path) -> None:
         runner_up=(suggested + 1) % CLASSES,
         scores=scores,
         gaps=gaps,
-        held_out=generator.random(IMAGES) < 0.1,
+        held_out=(held_out := generator.random(IMAGES) < 0.1),
+        unseen=held_out,
+        groups=np.arange(IMAGES),
     ).save(run := folder / "work/runs/made-up")
     (run / "suspects.csv").touch()
     server = ServerFile(host="localhost", port=9443, control_port=9093)

@@ -18,6 +18,8 @@ from client_app.site.folder import SiteFolder
 from client_app.site.node import Node
 from client_app.site.policy import min_images
 from fedltf_core.hardware import choose_hardware
+from fedltf_core.probe.folds import deal_folds, group_lots
+from fedltf_core.probe.site import ProbeSite
 from fedltf_core.seeds import derive_seed
 from fedltf_core.settings.phases import Phase, PhaseSettings
 from fedltf_core.settings.phases.augmentation import AugmentedSettings
@@ -85,6 +87,20 @@ class Job:
         return FrozenModels(
             self._frozen_digests, self.models, self.folder, self.data, cache, private
         )
+
+    @cached_property
+    def folds(self) -> Tensor:
+        """Each image's fold, shape (images,). It is FOLDS if nothing of its group is trained on."""
+        data, labels = self.data, self.data.probe_labels
+        lots = group_lots(labels.groups, data.unit_names)
+        return deal_folds(
+            labels, lots, trained=data.trainable, min_images=self.min_images, shared=data.spanning
+        )
+
+    def probe_site(self, features: Tensor) -> ProbeSite:
+        """Return the site as the probe sees it, with those features of all its images."""
+        classes = len(self.order.model.classes)
+        return ProbeSite(features, self.data.probe_labels, self.folds, self.data.trainable, classes)
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         """Return the settings of the order's phase, which must be of this kind."""

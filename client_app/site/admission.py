@@ -78,9 +78,8 @@ def require_approval(
 
 def _terms(settings: Settings, text: str) -> str:
     """Hash what was shown, and the phases but for what the plan settles after the hello."""
-    settled = {"batch_size", *["weigh_sites"] * settings.privacy.secure_aggregation}
     phases = [phase.model_dump(mode="json") for phase in settings.phases.values()]
-    fixed = [{key: x for key, x in phase.items() if key not in settled} for phase in phases]
+    fixed = [{key: x for key, x in phase.items() if key != "batch_size"} for phase in phases]
     return hashlib.sha256(
         json.dumps([text, fixed, settings.privacy.model_dump()]).encode()
     ).hexdigest()

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +18,13 @@ from client_app.site.sources import share_of
 from fedltf_core.data.checks import problems_csv
 from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
 from fedltf_core.data.public.locate import cache_folder
-from fedltf_core.data.shares import Share
+from fedltf_core.data.shares import Share, labels_of
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError, RefusedError
 from fedltf_core.events import printable
-from fedltf_core.label_noise.reviewed_labels import Reviewed
 from fedltf_core.names import changes_between
 from fedltf_core.pixels import Pixels
+from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.files import JsonFile, write_text
 from fedltf_core.storage.reviews import Review, read_reviews, write_reviews
@@ -41,7 +42,12 @@ class Manifest(JsonFile):
     """What a site holds, fixed when a run starts.
 
     The rows are in three runs: `labelled` ones to train on, unlabelled ones up to `trainable`,
-    and then those held out. A public data set has no `files` and no `digests`.
+    and then those held out. A public data set has no `files` and no `digests`. The fields from
+    `ballots` on are empty where they would say nothing.
+
+    Attributes:
+        ballots, named_groups: The `votes` and `named_groups` of its SiteLabels.
+        units, spanning: Those of its Share, the second as rows.
     """
 
     paths: list[str]
@@ -52,12 +58,27 @@ class Manifest(JsonFile):
     digests: list[str]
     votes: tuple[str, ...] = ()
     reviewed: tuple[ReviewedRow, ...] = ()
+    ballots: tuple[tuple[int, ...], ...] = ()
+    named_groups: tuple[int, ...] = ()
+    units: tuple[str, ...] = ()
+    spanning: tuple[int, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
-        hashed = self.model_dump(exclude={"files", "votes"}, exclude_defaults=True)
+        fields = {"paths", "labels", "labelled", "trainable", "digests", "reviewed"}
+        hashed = self.model_dump(include=fields, exclude_defaults=True)
         content = json.dumps([run_id, hashed])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    def reordered(self, order: list[int]) -> Self:
+        """Put those rows first to last."""
+        places = {row: place for place, row in enumerate(order)}
+        by_row = "paths", "labels", "files", "digests", "votes", "ballots", "named_groups", "units"
+        columns = {name: getattr(self, name) for name in by_row if getattr(self, name)}
+        changes: dict[str, object] = {n: [x[row] for row in order] for n, x in columns.items()}
+        changes["reviewed"] = tuple(each._replace(row=places[each.row]) for each in self.reviewed)
+        changes["spanning"] = tuple(places[row] for row in self.spanning)
+        return self.model_copy(update=changes)
 
     def by_path(self) -> dict[str, str]:
         """Describe each image by its label and hash, so that changes can be named."""
@@ -67,7 +88,10 @@ class Manifest(JsonFile):
 
 @dataclass(frozen=True)
 class SiteData:
-    """All that a task can see: uint8 images and given labels, in the manifest's order."""
+    """All that a task can see: uint8 images and given labels, in the manifest's order.
+
+    Once the site has its `look_alike_groups`, whole ones have been swapped into the holdout.
+    """
 
     pixels: Pixels
     labels: Tensor
@@ -78,6 +102,11 @@ class SiteData:
     digests: Sequence[str] = ()
     reviews: Sequence[ReviewedRow] = ()
     votes: Sequence[str] = ()
+    ballots: Sequence[Sequence[int]] = ()
+    named_groups: Sequence[int] = ()
+    units: Sequence[str] = ()
+    spanning: Sequence[int] = ()
+    look_alike_groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -91,6 +120,30 @@ class SiteData:
         )
         reviewed.one_sided[[r.row for r in self.reviews if r.one_sided]] = True
         return reviewed
+
+    @property
+    def unit_names(self) -> Sequence[str]:
+        """Name what each image must stay with, by the data alone."""
+        return self.units or self.digests or self.paths
+
+    @cached_property
+    def unit_numbers(self) -> Tensor:
+        return torch.tensor(np.unique(self.unit_names, return_inverse=True)[1], dtype=torch.long)
+
+    @property
+    def has_look_alikes(self) -> bool:
+        """Whether the site has looked for them."""
+        return self.look_alike_groups is not None
+
+    @cached_property
+    def probe_labels(self) -> SiteLabels:
+        return SiteLabels(
+            self.labels,
+            torch.tensor(self.ballots) if self.ballots else self.reviewed.labels_before[:, None],
+            self.reviewed,
+            self.unit_numbers if self.look_alike_groups is None else self.look_alike_groups,
+            torch.tensor(self.named_groups) if self.named_groups else torch.arange(len(self)),
+        )
 
     def spot_check_rows(self) -> Tensor:
         """Return the reviewed rows that were drawn at random, without copies. All are held out."""
@@ -164,6 +217,8 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     manifest = Manifest.read(folder.manifest) or write_manifest(order, node, folder, [])
     if manifest.files and node and not order.settings.sites_bring_data:
         raise RefusedError("a run of that name began on this site's own images. Start a new run")
+    if found := folder.groups():
+        manifest = manifest.reordered(found[1].tolist())
     if manifest.files:
         cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
         stored = cache.restore(dict(zip(manifest.digests, manifest.files, strict=True)), form)
@@ -181,6 +236,11 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.digests,
         manifest.reviewed,
         manifest.votes,
+        manifest.ballots,
+        manifest.named_groups,
+        manifest.units,
+        manifest.spanning,
+        found[0] if found else None,
     )
 
 
@@ -193,6 +253,10 @@ def feature_cache(order: Order, node: Node | None) -> FeatureCache | None:
 
 def _manifest(train: Split, share: Share) -> Manifest:
     order, trained = share.order(), ~share.held_out
+    labels, has_units = (
+        labels_of(train, share, order),
+        any(x is not None for x in (train.groups, train.clusters)),
+    )
 
     def listed(column: Texts | None) -> list[str]:
         return [] if column is None else list(column[share.rows[order]])
@@ -215,4 +279,8 @@ def _manifest(train: Split, share: Share) -> Manifest:
             if share.reviewed[index]
         ),
         votes=tuple(listed(train.votes)),
+        ballots=() if train.ballots is None else tuple(map(tuple, labels.votes.tolist())),
+        named_groups=() if train.groups is None else tuple(labels.named_groups.tolist()),
+        units=tuple(share.units[order]) if has_units else (),
+        spanning=tuple(np.flatnonzero(share.spans_sites[order]).tolist()),
     )

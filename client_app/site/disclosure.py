@@ -8,7 +8,7 @@ from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
 
 # Those outside any phase.
 QUERIES = (
-    *("prepare", "holdout", "spot_check", "training_agreement", "alone", "close"),
+    *("prepare", "look_alikes", "holdout", "spot_check", "training_agreement", "alone", "close"),
     *("count_labels", KEYS_TASK, UNMASK_TASK),  # Of secure sums.
 )
 _NETWORK = "the network's weights, and the mean loss"
@@ -29,12 +29,9 @@ _BY_PHASE = {
     ),
     "probe": Disclosure("the last layer's weights, and the features' mean", ("moments",)),
     "ridge": Disclosure(
-        "sums of the images' features and of their products, by label, and counts of votes",
-        (
-            *("ridge_counts", "ridge_sums", "ridge_cross_validation", "ridge_votes"),
-            *("ridge_balanced_cross_validation", "ridge_trust", "ridge_scales", "ridge_estimate"),
-            *RELEASES,
-        ),
+        "sums of the images' features and of their products, counts of labels, and some 25 to 50 "
+        "further sums, mostly gradients",
+        ("ridge_moments", "ridge_gradient", "ridge_calibration", "ridge_noise", *RELEASES),
     ),
     "coteaching": Disclosure("the weights of two networks, and the mean loss"),
     "fedcorr_preprocess": Disclosure(
@@ -75,6 +72,12 @@ def _protection(settings: Settings) -> str:
     privacy, parts = settings.privacy, []
     if privacy.secure_aggregation:
         parts.append("secure sums, so the coordinator reads only the total over the sites")
+        if privacy.epsilon is None:
+            parts.append(
+                "that total can still show someone who has an image whether it took part, and "
+                "someone who has nearly all the images at which site. Only privacy.epsilon "
+                "hides that"
+            )
     if privacy.epsilon is not None:
         parts.append(f"noise for epsilon {privacy.epsilon:g} at delta {privacy.delta:g}")
     return "; ".join(parts) or (
@@ -99,6 +102,7 @@ def _sent(settings: Settings, least: int) -> list[str]:
     return [
         "at the start: the number of images, their usual size and depth, and the classes' names",
         f"at the start{masked}: the count of each class that has {least} or more images",
+        *[f"before training{masked}: how many images look alike"] * settings.data.near_duplicates,
         *rounds,
         f"after a phase{masked}: how many labels of each class the model agrees with",
         *([] if secure else ["at the end: the estimated share of wrong labels"]),

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from fedltf_core.errors import DataError
+from fedltf_core.probe.site import Estimate
 from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.storage.migrations import migrated_estimate
 from fedltf_core.wire.weights import Weights, digest
 
 Tensors = dict[str, Tensor]
 
 _UNSAFE = re.compile(r'[\x00-\x1f%/\\:*?"<>|]|^\.|\.$')
 _LONGEST_NAME = 200
+_ESTIMATE_VERSION = 2
 
 
 class SiteFolder:
@@ -26,8 +29,10 @@ class SiteFolder:
         self.root = root
         self.manifest = root / "state" / "manifest.json"
         self.private_mark = root / "state" / "private"  # The working files are a private run's.
-        # Not among the working files: a run that is stopped while it closes reports again.
+        # Not among the working files: a run that is stopped while it closes needs these again.
         self.alone = root / "alone.safetensors"
+        self._estimate = root / "opinion.safetensors"
+        self._groups = root / "groups.safetensors"
         self.applied_reviews = root / "applied-reviews.csv"
 
     def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
@@ -65,6 +70,27 @@ class SiteFolder:
             if file not in kept:
                 file.unlink()
 
+    def estimate(self) -> Estimate | None:
+        """Return what the probe made of the site's images; None if that is missing or damaged."""
+        try:
+            tensors = migrated_estimate(*read_tensors(self._estimate, newest=_ESTIMATE_VERSION))
+        except DataError:
+            return None
+        return Estimate(**tensors) if tensors else None
+
+    def keep_estimate(self, estimate: Estimate) -> None:
+        write_tensors(self._estimate, vars(estimate), {"format_version": str(_ESTIMATE_VERSION)})
+
+    def groups(self) -> tuple[Tensor, Tensor] | None:
+        """Return each image's group with its look-alikes, and its row in the manifest."""
+        tensors = _read(self._groups)
+        return (tensors["groups"], tensors["order"]) if tensors else None
+
+    def keep_groups(self, groups: Tensor, order: Tensor) -> None:
+        """Save what `groups` returns, and drop what was computed in the order before."""
+        self._forget_outputs()
+        write_tensors(self._groups, {"groups": groups, "order": order})
+
     def log_error(self, text: str) -> None:
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / "errors.log").open("a", encoding="utf-8", errors="replace") as log:
@@ -72,13 +98,17 @@ class SiteFolder:
 
     def forget_images(self) -> None:
         """Drop the list of images, and all that was computed in its order."""
-        computed = (self.root / "cache").glob("*-outputs.safetensors")
-        for file in (*computed, self._cache_file("data"), self.manifest):
+        self._forget_outputs()
+        for file in (self._cache_file("data"), self.manifest, self._groups, self._estimate):
             file.unlink(missing_ok=True)
 
     def clear_working_files(self) -> None:
         for name in ("cache", "state"):
             shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def _forget_outputs(self) -> None:
+        for file in list((self.root / "cache").glob("*-outputs.safetensors")):
+            file.unlink(missing_ok=True)
 
     def _cache_file(self, key: str) -> Path:
         return self.root / "cache" / f"{key}.safetensors"

@@ -70,8 +70,9 @@ def _gain(
             "", [f"The 95% interval is {interval_text(held_out.interval)}.", text]
         )
     images, alone, shared = comparison.images, comparison.alone, comparison.federated
-    intervals = {score: wilson_interval(score / 100 * images, images) for score in (alone, shared)}
-    if (sign := compare_accuracies(shared, alone, images)) > 0:
+    groups = comparison.groups
+    intervals = {score: wilson_interval(score / 100 * groups, groups) for score in (alone, shared)}
+    if (sign := compare_accuracies(shared, alone, groups)) > 0:
         verdict = "Joining clearly helped this site."
     elif sign < 0:
         verdict = (
@@ -82,8 +83,8 @@ def _gain(
     evidence = (
         f"Both were scored on the same {images:,} test images."
         if on_test_set
-        else f"Both were scored against the labels that this site held out of training, {images:,} "
-        "in all. Some of those may be wrong, which lowers both scores."
+        else f"Both were scored against {images:,} of this site's labels, each held out of "
+        "training for that. Some of those may be wrong, which lowers both scores."
     )
     rows = [
         [name, percent(score, 1), interval_cell(intervals[score])]
@@ -109,9 +110,11 @@ def _classes(classes: Sequence[str], suspects: Sequence[Suspect], held_out: Clas
             f"{flagged[name]:,}",
             f"{int(scored):,}" if held_out.images else "",
             percent(100 * correct / scored, 1) if scored else "",
-            interval_cell(wilson_interval(correct, scored)) if scored else "",
+            interval_cell(held_out.recall_interval(number)) if scored else "",
         ]
-        for name, (scored, _, correct) in zip(classes, held_out.counts.T.tolist(), strict=True)
+        for number, (name, (scored, _, correct)) in enumerate(
+            zip(classes, held_out.counts.T.tolist(), strict=True)
+        )
     ]
     header = ["Class", "Images", "Flagged", "Held out", "Recall", "95% interval"]
     return Section("Classes", tables=[Table(header, rows).without_blank_columns()])

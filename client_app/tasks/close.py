@@ -7,19 +7,12 @@ import torch
 from torch import Tensor
 
 from client_app.job import Job
-from client_app.site.probe_estimate import ProbeEstimate
 from client_app.site.report import write_site_report
-from client_app.tasks.scoring import shared_logits
+from client_app.tasks.scoring import class_counts, is_unseen, scored_rows, unseen_logits
 from fedltf_core.errors import DataError
-from fedltf_core.label_noise.noise_model import NoiseModel
-from fedltf_core.label_noise.suspects.ranking import (
-    LabelScores,
-    score_labels,
-    score_labels_by_probe,
-    scoring_features,
-)
-from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import build_uninitialised
+from fedltf_core.probe.alone import estimate_by_model, scoring_features
+from fedltf_core.probe.suspects import LabelScores, score_labels
 from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import MODEL_FILE, save_model
 from fedltf_core.storage.predictions import Predictions
@@ -58,10 +51,9 @@ def close(job: Job) -> Report:
 
 def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
     data, settings = job.data, job.order.settings
-    held_out = torch.arange(len(data)) >= data.trainable
     # A spot check scores the model that is handed over, and not the probe or shifted copies.
-    logits = logits.float().clone()
-    logits[held_out] = shared_logits(job, held_out.nonzero()[:, 0]).float()
+    logits, unseen = logits.float().clone(), is_unseen(job)
+    logits[unseen] = unseen_logits(job, unseen.nonzero()[:, 0]).float()
     top = logits.nan_to_num().topk(2, dim=1)
     own = job.node and settings.sites_bring_data and job.node.data_settings(settings.data)
     Predictions(
@@ -78,63 +70,53 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
         runner_up=top.indices[:, 1].numpy(),
         scores=scores.scores.float().numpy(),
         gaps=(top.values[:, 0] - top.values[:, 1]).numpy(),
-        held_out=held_out.numpy(),
+        held_out=(torch.arange(len(data)) >= data.trainable).numpy(),
+        unseen=unseen.numpy(),
+        groups=data.probe_labels.groups.numpy(),
     ).save(job.folder.root)
 
 
 def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) -> None:
-    rows, classes = job.data.held_out_rows(), job.order.model.classes
-    labels, predicted = job.data.labels[rows], shared_logits(job, rows).argmax(dim=1)
-    checked = torch.isin(rows, job.data.spot_check_rows())
-    held_out = ClassCounts.from_predictions(predicted, labels, len(classes))
+    rows, checked = scored_rows(job), job.data.spot_check_rows()
+    held_out, spot_check = (
+        class_counts(job, unseen_logits(job, each).argmax(dim=1), each) for each in (rows, checked)
+    )
     tested = comparison = job.options(CloseOptions).comparison
     if not tested and held_out.accuracy is not None:
         with suppress(DataError):  # The site fitted no probe of its own.
-            alone = 100 * (read_tensors(job.folder.alone)[0]["predicted"] == labels).double().mean()
-            comparison = Comparison(
-                images=len(rows), alone=float(alone), federated=held_out.accuracy
-            )
+            predicted = read_tensors(job.folder.alone)[0]["predicted"]
+            if len(predicted) == len(rows):  # Not so if it has lost its groups or its estimate.
+                comparison = Comparison(
+                    images=len(rows),
+                    groups=held_out.groups,
+                    alone=100 * float((predicted == job.data.labels[rows]).double().mean()),
+                    federated=held_out.accuracy,
+                )
     write_site_report(
         job.folder.root,
         job.order.site,
-        classes,
+        job.order.model.classes,
         suspects=suspects,
         noise_range=scores.noise_range,
         held_out=held_out,
-        spot_check=ClassCounts.from_predictions(predicted[checked], labels[checked], len(classes)),
+        spot_check=spot_check,
         comparison=comparison,
         on_test_set=tested is not None,
     )
 
 
+@torch.no_grad()
 def _label_scores(job: Job) -> tuple[LabelScores, Tensor]:
-    """Also return the logits that the scores rest on, shape (images, classes)."""
-    data, estimate = job.data, ProbeEstimate.load(job.folder)
-    trained_on = job.options(CloseOptions).trained_on
-    if estimate and estimate.scores_labels:
-        probe = NoiseModel(estimate.logits, estimate.transition_matrix)
-        scores = score_labels_by_probe(
-            probe,
-            data.labels,
-            lambda: job.frozen.features().cpu(),
-            trained_on=trained_on,
-            reviewed=data.reviewed,
-        )
-        return scores, estimate.shared_logits
+    """Also return the shared model's logits for the images, shape (images, classes)."""
+    data = job.data
+    if (estimate := job.folder.estimate()) and estimate.scored.any():
+        return score_labels(estimate, data.probe_labels), estimate.logits + estimate.log_prior
     if job.order.model.label_free_backbone:
-        features = job.frozen.features()  # The probe has computed them already.
+        features = job.frozen.features().cpu()  # The probe has computed them already.
     else:
-        features = scoring_features(
-            job.frozen.encoder(), data.pixels, job.hardware, label_free=False
-        )
-    with torch.no_grad():
-        logits = job.models.head(features.shape[1])(features.to(job.hardware.device))
-    scores = score_labels(
-        features.cpu(),
-        logits.cpu(),
-        data.labels,
-        trained_on=trained_on,
-        seen=data.labelled,
-        reviewed=data.reviewed,
-    )
-    return scores, logits.cpu()
+        encoder = job.frozen.encoder()
+        features = scoring_features(encoder, data.pixels, job.hardware, label_free=False)
+    logits = job.models.head(features.shape[1])(features.to(job.hardware.device)).cpu()
+    from_others = 1 - data.labelled / max(job.options(CloseOptions).trained_on, data.labelled, 1)
+    estimate = estimate_by_model(job.probe_site(features), logits, from_others=from_others)
+    return score_labels(estimate, data.probe_labels, logits), logits

@@ -9,18 +9,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 
 from client_app.job import Job
-from client_app.site.probe_estimate import ProbeEstimate
 from fedltf_core.hardware import Hardware
-from fedltf_core.label_noise.rare_classes import rare_classes
-from fedltf_core.label_noise.transition_matrix import (
-    site_transition_matrix,
-    uniform_transition_matrix,
-)
 from fedltf_core.losses.forward_correction import forward_corrected_loss
 from fedltf_core.models import Network
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.pretrained.blocks import split_network
-from fedltf_core.settings.phases import CorrectedSettings
+from fedltf_core.probe.alone import estimate_by_model, scoring_features
+from fedltf_core.probe.noise import posterior
+from fedltf_core.probe.site import Estimate
+from fedltf_core.settings.phases import CorrectedSettings, RidgeSettings
 from fedltf_core.training.augmentation import blended, blended_loss, viewed
 from fedltf_core.training.inputs import Rows
 from fedltf_core.training.learner import Batch, Learner
@@ -73,7 +70,7 @@ class _Corrected(Learner):
         student = logits - batch["student_offsets"]
         distilled = cross_entropy(student, batch["targets"], reduction="none")
         corrected = forward_corrected_loss(
-            logits, batch["labels"], batch["transition_matrix"], batch["reviewed"]
+            logits, batch["labels"], batch["transition_matrix"], batch["certain"]
         )
         return batch["alpha"] * corrected + batch["beta"] * distilled
 
@@ -87,19 +84,21 @@ def train_corrected(job: Job) -> Report:
     )
     if learner.early is not None:
         job.frozen.load_into(learner.early, "early")
-    estimate = ProbeEstimate.load(job.folder) or _estimate_from(learner.network, job)
-    offsets = estimate.logit_offsets
+    estimate = job.folder.estimate() or _estimate_from(learner.network, job)
+    # Logit adjustment (Menon et al., 2021): the site's mix takes the place of the model's own.
+    offsets = (len(estimate.mix) * estimate.mix).log() - estimate.log_prior
+    certain = _is_certain(estimate, job)
     means = job.fit(
         rows={
             **_input_rows(learner, job),
             "labels": job.train_set.all_labels(),
-            "targets": job.hardware.move(_targets(estimate, job)),
-            "reviewed": job.train_set.reviewed,
+            "targets": job.hardware.move(_targets(estimate, certain, job)),
+            "certain": job.hardware.move(certain),
         },
         constants={
             "transition_matrix": estimate.transition_matrix,
             "offsets": offsets,
-            "student_offsets": offsets if estimate.balanced else torch.zeros_like(offsets),
+            "student_offsets": offsets if estimate.has_rare_class else torch.zeros_like(offsets),
             **_loss_weights(settings, estimate),
         },
         draw=job.augmentation(),
@@ -107,9 +106,9 @@ def train_corrected(job: Job) -> Report:
     return job.report({sent: learner.module}, **means)
 
 
-def _loss_weights(settings: CorrectedSettings, estimate: ProbeEstimate) -> dict[str, Tensor]:
+def _loss_weights(settings: CorrectedSettings, estimate: Estimate) -> dict[str, Tensor]:
     alpha, beta = settings.alpha, settings.beta
-    if settings.refresh and not estimate.balanced:
+    if settings.refresh and not estimate.has_rare_class:
         # CE against the posterior of a step's own logits has the forward correction's gradient.
         alpha, beta = alpha + beta, 0
     return {"alpha": torch.tensor(float(alpha)), "beta": torch.tensor(float(beta))}
@@ -131,25 +130,35 @@ def _has_room(early: nn.Module, job: Job) -> bool:
     return needed <= min(_MOST_CACHED_BYTES, _MOST_SHARE_OF_FREE_DISK * free)
 
 
-def _targets(estimate: ProbeEstimate, job: Job) -> Tensor:
+def _is_certain(estimate: Estimate, job: Job) -> Tensor:
+    """Mark the training labels that are taken as right, shape (images,)."""
+    labels = job.data.probe_labels[: len(job.train_set)]
+    probes = job.order.settings.phases_of(RidgeSettings).values()
+    is_trusting = not all(probe.learn_noise for probe in probes)
+    return labels.reviewed.mask | ~estimate.scored[labels.given] | is_trusting
+
+
+def _targets(estimate: Estimate, certain: Tensor, job: Job) -> Tensor:
     """Return what is distilled, on the CPU, shape (images, classes)."""
-    count = len(job.train_set)
-    if estimate.balanced:
+    labels, logits = job.data.probe_labels[: len(certain)], estimate.logits[: len(certain)]
+    if estimate.has_rare_class:
         # A network learns a rare class's few images by heart, and then ceases to predict it. The
         # probe's balanced probabilities for all the other images hold the boundary in place.
-        return estimate.shared_logits[:count].softmax(dim=1)
-    given, reviewed = job.data.labels[:count], job.data.reviewed[:count]
-    return reviewed.with_answers(estimate.probs(given), given)
+        targets, certain = logits.softmax(dim=1), ~estimate.scored[labels.given]
+    else:
+        logits = labels.pooled(logits)[0] + estimate.mix.log()
+        targets = posterior(logits, labels.votes, estimate.transition_matrix)
+    targets[certain] = 0
+    targets[certain.nonzero()[:, 0], labels.given[certain]] = 1
+    return targets
 
 
-def _estimate_from(network: Network, job: Job) -> ProbeEstimate:
+@torch.no_grad()
+def _estimate_from(network: Network, job: Job) -> Estimate:
     """Stand in for the probe's estimate, at a site that missed the probe or lost its folder."""
     job.notes.append("it lacks the probe's estimate of its labels, and takes the network's")
-    logits, labels = job.train_set.outputs(network).cpu(), job.train_set.all_labels().cpu()
-    counts, predicted = (x.bincount(minlength=logits.shape[1]) for x in (labels, logits.argmax(1)))
-    rare, prior = rare_classes(predicted, counts), uniform_transition_matrix(counts)
-    before = job.data.reviewed[: len(labels)].with_labels_before(logits)
-    transition_matrix = site_transition_matrix(*before, prior=prior, rare=rare)
-    estimate = ProbeEstimate.of(logits, labels, transition_matrix, rare=rare, scores_labels=False)
-    estimate.save(job.folder)
+    features = scoring_features(network.backbone, job.data.pixels, job.hardware, label_free=False)
+    logits = network.head(features.to(job.hardware.device)).cpu()
+    estimate = estimate_by_model(job.probe_site(features), logits, from_others=1)
+    job.folder.keep_estimate(estimate)
     return estimate

@@ -2,31 +2,49 @@
 
 import math
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from client_app.job import Job
-from client_app.site.policy import in_large_class
-from client_app.site.probe_estimate import ProbeEstimate
 from fedltf_core.metrics import ClassCounts, confidence_histogram
+from fedltf_core.probe.alone import fit_alone
+from fedltf_core.probe.folds import FOLDS, in_large_cell
+from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
 from fedltf_core.storage.files import write_tensors
-from fedltf_core.training.local_probe import fit_alone
-from fedltf_core.wire.options import AgreementOptions, AloneOptions
+from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
 from fedltf_core.wire.protocol import Report
 
 
 def score_holdout(job: Job) -> Report:
-    """Report how the shared model agrees with the held-out labels, by class and by confidence."""
-    held_out = job.data.held_out_rows()
-    rows = _reportable(job, held_out)
-    if len(rows) < len(held_out):
+    """Report how the shared model agrees with labels that it has not seen.
+
+    That is by class and by confidence, and in all for the labels as they were before any review.
+    """
+    scored, data = scored_rows(job), job.data
+    rows = _reportable(job, scored)
+    if len(rows) < len(scored):
         job.notes.append(
-            f"its held-out score leaves out the classes with under {job.min_images} held-out "
-            "images; raise data.holdout, or name a data.test"
+            f"its held-out score leaves out the classes with under {job.min_images} images to "
+            "score; add images, or name a data.test"
         )
-    logits, labels = shared_logits(job, rows), job.data.labels[rows]
-    confidences = confidence_histogram(logits, labels, job.min_images if job.node else 1)
-    return job.report({}, agreement=_class_counts(logits, labels), confidences=confidences)
+    logits, labels = unseen_logits(job, rows), data.labels[rows]
+    predicted, before = logits.argmax(dim=1), data.reviewed.labels_before[rows]
+    if not len(if_enough(job, (before != labels).nonzero())):  # The difference would show them.
+        before = labels
+    counts, by_cell = class_counts(job, predicted, rows), {}
+    if job.options(HoldoutOptions).by_cell:
+        kept = in_large_cell(labels, FEWEST_IN_CELL)
+        cells = class_counts(job, predicted[kept], rows[kept], balanced=True)
+        by_cell = {"cell_agreement": cells.counts, "cell_squares": np.asarray(cells.squares)}
+    return job.report(
+        {},
+        agreement=counts.counts,
+        squares=np.asarray(counts.squares),
+        confidences=confidence_histogram(logits, labels, job.min_images if job.node else 1),
+        before_reviews=[int((before >= 0).sum()), int((predicted == before).sum())],
+        **by_cell,
+    )
 
 
 def score_spot_check(job: Job) -> Report:
@@ -36,7 +54,7 @@ def score_spot_check(job: Job) -> Report:
     labelled = if_enough(job, rows[before[rows] >= 0])
     return job.report(
         {},
-        model=[len(rows), int((shared_logits(job, rows).argmax(dim=1) == answers[rows]).sum())],
+        model=[len(rows), int((unseen_logits(job, rows).argmax(dim=1) == answers[rows]).sum())],
         labels=[len(labelled), int((before[labelled] == answers[labelled]).sum())],
     )
 
@@ -46,60 +64,63 @@ def score_training_sample(job: Job) -> Report:
     options, labelled = job.options(AgreementOptions), job.data.labelled
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
     rows = _reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
-    estimate = ProbeEstimate.load(job.folder) if options.leave_one_out else None
-    logits = estimate.shared_logits[rows] if estimate else shared_logits(job, rows)
-    return job.report({}, agreement=_class_counts(logits, job.data.labels[rows]))
+    logits = _logits(job, rows, job.folder.estimate() if options.out_of_fold else None)
+    return job.report({}, agreement=class_counts(job, logits.argmax(dim=1), rows).counts)
 
 
-@torch.no_grad()
 def train_alone(job: Job) -> Report:
-    """Fit the probe on this site's images alone, and report its agreement with the held-out labels.
+    """Fit the probe on this site's images alone, and score it as the shared model is scored.
 
-    It weighs the classes alike, as a site on its own would be advised to.
     Its predictions stay here, for the site's report. So does the layer, except in a simulation,
     where the server may score it on the test set.
     """
-    options, data = job.options(AloneOptions), job.data
-    if options.send_layer and job.node:
+    send_layer = job.options(AloneOptions).send_layer
+    if send_layer and job.node:
         raise PermissionError("a deployed site does not send the probe that it fitted alone")
-    layer, logits = keep_fit_alone(job)
-    rows = _reportable(job, data.held_out_rows())
-    sent = (
-        {"weight": layer.weight.numpy(), "bias": layer.bias.numpy()} if options.send_layer else {}
-    )
-    correct = int((logits[rows].argmax(dim=1) == data.labels[rows]).sum())
-    return job.report({}, scored=len(rows), correct=correct, **sent)
+    layer, predicted = keep_fit_alone(job)
+    rows = _reportable(job, scored_rows(job))
+    counts = class_counts(job, predicted[rows], rows)
+    sent = {name: values.numpy() for name, values in layer.items() if send_layer}
+    correct = counts.counts[2].sum()
+    return job.report({}, scored=len(rows), correct=correct, groups=counts.groups, **sent)
 
 
-@torch.no_grad()
-def keep_fit_alone(job: Job) -> tuple[nn.Linear, Tensor]:
-    """Fit the site's own probe, and keep its held-out predictions for the site's report.
-
-    Returns the layer, and its logits of shape (images, classes).
-    """
-    data, classes = job.data, len(job.order.model.classes)
-    features, labelled = job.frozen.features().cpu(), slice(data.labelled)
-    layer = fit_alone(
-        features[labelled],
-        data.labels[labelled],
-        classes,
-        balance=True,
-        reviewed=data.reviewed[labelled],
-    )
-    logits = layer(features)
-    if len(held_out := data.held_out_rows()):
-        write_tensors(job.folder.alone, {"predicted": logits[held_out].argmax(dim=1)})
-    return layer, logits
+def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
+    """Return the site's own layer and each image's predicted class, and keep the scored ones."""
+    layer, estimate = fit_alone(job.probe_site(job.frozen.features()))
+    predicted = estimate.logits.argmax(dim=1)
+    if len(rows := scored_rows(job)):
+        write_tensors(job.folder.alone, {"predicted": predicted[rows]})
+    return layer, predicted
 
 
-@torch.no_grad()
-def shared_logits(job: Job, rows: Tensor) -> Tensor:
-    """Run the order's model on those rows. The shape is (rows, classes), on the CPU."""
-    if not len(rows):
-        return torch.zeros(0, len(job.order.model.classes))
-    features = job.frozen.features(rows)
-    logits: Tensor = job.models.head(features.shape[1])(features)
-    return logits.cpu()
+def is_unseen(job: Job) -> Tensor:
+    """Mark the images that `unseen_logits` judges without having learnt from their groups."""
+    if _fold_estimate(job):
+        return torch.ones(len(job.data), dtype=torch.bool)
+    return (torch.arange(len(job.data)) >= job.data.trainable) & (job.folds == FOLDS)
+
+
+def scored_rows(job: Job) -> Tensor:
+    """Return the unseen rows with a label. A class that lies in one fold is not scored."""
+    labels, estimate = job.data.labels, _fold_estimate(job)
+    is_scored = is_unseen(job) & (labels >= 0)
+    return (is_scored & estimate.scored[labels] if estimate else is_scored).nonzero()[:, 0]
+
+
+def unseen_logits(job: Job, rows: Tensor) -> Tensor:
+    """Return the logits that the run's score rests on, shape (rows, classes), on the CPU."""
+    return _logits(job, rows, _fold_estimate(job))
+
+
+def class_counts(
+    job: Job, predicted: Tensor, rows: Tensor, *, balanced: bool = False
+) -> ClassCounts:
+    """Count the predictions for those rows. With `balanced`, each class has a weight of 1."""
+    labels, groups = job.data.labels[rows], job.data.probe_labels.groups[rows]
+    weights = 1 / labels.bincount()[labels].double() if balanced else None
+    classes = len(job.order.model.classes)
+    return ClassCounts.from_predictions(predicted, labels, classes, groups, weights)
 
 
 def if_enough(job: Job, rows: Tensor) -> Tensor:
@@ -107,11 +128,22 @@ def if_enough(job: Job, rows: Tensor) -> Tensor:
     return rows[:0] if job.node and len(rows) < job.min_images else rows
 
 
+def _fold_estimate(job: Job) -> Estimate | None:
+    return job.folder.estimate() if job.order.settings.scored_by_folds else None
+
+
+@torch.no_grad()
+def _logits(job: Job, rows: Tensor, estimate: Estimate | None) -> Tensor:
+    """Take the estimate's logits, without the site's mix, or else run the order's model."""
+    if estimate:
+        return estimate.logits[rows] + estimate.log_prior
+    if not len(rows):
+        return torch.zeros(0, len(job.order.model.classes))
+    features = job.frozen.features(rows)
+    logits: Tensor = job.models.head(features.shape[1])(features)
+    return logits.cpu()
+
+
 def _reportable(job: Job, rows: Tensor) -> Tensor:
     """Keep a deployed site's minimum. A simulation's sites would often have nothing to score."""
-    return rows[in_large_class(job.data.labels[rows], job.min_images)] if job.node else rows
-
-
-def _class_counts(logits: Tensor, labels: Tensor) -> Tensor:
-    counts = ClassCounts.from_predictions(logits.argmax(dim=1), labels, logits.shape[1]).counts
-    return torch.from_numpy(counts)
+    return rows[in_large_cell(job.data.labels[rows], job.min_images)] if job.node else rows

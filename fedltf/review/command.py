@@ -42,8 +42,11 @@ def serve(folder: Path, *, goal: Goal, spot_check: int | None, port: int, browse
         if spot_check:
             queue = SpotCheckQueue(results, decisions, spot_check)
             if len(queue.rows) < spot_check:
-                text = f"The run held out only {len(queue.rows):,} images, so those are all drawn."
-                emit(Event("warning", f"{text} Raise data.holdout for a narrower interval."))
+                text = (
+                    f"The run can score only {len(queue.rows):,} separate images, so all are drawn."
+                )
+                remedy = "More images, or a larger data.holdout, would narrow the interval."
+                emit(Event("warning", f"{text} {remedy}"))
             if not len(queue.unanswered):
                 return _say(queue.summary())
         else:

@@ -68,4 +68,6 @@ def rebuild_predictions(run: RunFolder, sites: Collection[Path]) -> None:
             scores=np.array(scores, np.float32),
             gaps=(top.values[:, 0] - top.values[:, 1]).numpy(),
             held_out=share.held_out,
+            unseen=share.held_out,
+            groups=np.unique(share.units, return_inverse=True)[1],
         ).save(site)

@@ -16,7 +16,7 @@ from fedltf.review.results import Results
 from fedltf.review.spot_check import draw_spot_check, score_spot_check, spot_check_text
 from fedltf_core.errors import DataError
 from fedltf_core.events import printable
-from fedltf_core.label_noise.suspects.ranking import FLAGGED_ABOVE
+from fedltf_core.probe.suspects import FLAGGED_ABOVE
 from fedltf_core.storage.reviews import TIME_FORMAT, Kind
 
 MOST_CARDS = 200
@@ -173,7 +173,7 @@ class SuspectQueue:
 
 
 class SpotCheckQueue:
-    """Held-out images at random. Nothing that it returns tells of a label or a prediction."""
+    """Unseen images at random. Nothing that it returns tells of a label or a prediction."""
 
     kind: Kind = "spot_check"
 

@@ -1,4 +1,4 @@
-"""Measure the true accuracy, from a person's answers for held-out images drawn at random."""
+"""Measure the true accuracy, from a person's answers for unseen images drawn at random."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,26 +47,30 @@ class SpotCheck:
 
 
 def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list[int]:
-    """Return the rows of up to `count` held-out images.
+    """Return the rows of up to `count` unseen images, each from another group.
 
     The draw depends on the images' content alone. So it is the same after a restart, a larger one
     begins with the smaller, and neither scores nor earlier reviews can bias it.
     """
 
-    def lot(row: int) -> int:
-        return derive_seed(seed, "spot check", predictions.digests[row] or predictions.paths[row])
+    def name(row: int) -> str:
+        return predictions.digests[row] or predictions.paths[row]
 
-    rows = sorted(np.flatnonzero(predictions.held_out).tolist(), key=lot)
+    # One image stands for its group, so that a large group is no likelier to be drawn.
+    first: dict[int, int] = {}
+    for row in sorted(np.flatnonzero(predictions.unseen).tolist(), key=name):
+        first.setdefault(int(predictions.groups[row]), row)
+    rows = sorted(first.values(), key=lambda row: derive_seed(seed, "spot check", name(row)))
     return without_copies(predictions, rows)[:count]
 
 
 def score_spot_check(predictions: Predictions, reviews: Mapping[int, Review]) -> SpotCheck:
-    """Count the reviews, by row, that are spot checks of images which this run held out."""
+    """Count the reviews, by row, that are spot checks of images which this run had not seen."""
     key = ClassKeys(predictions.classes)
     numbers = {key(name): number for number, name in enumerate(predictions.classes)}
     checked = without_copies(
         predictions,
-        (r for r in sorted(reviews) if reviews[r].kind == "spot_check" and predictions.held_out[r]),
+        (r for r in sorted(reviews) if reviews[r].kind == "spot_check" and predictions.unseen[r]),
     )
     rows = [row for row in checked if not reviews[row].excluded]
     # A class that the model lacks gets a number that nothing has.

@@ -2,21 +2,26 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedltf.display import Display
 from fedltf.saved_model.data import dataset_for_model, settings_for_model
 from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
-from fedltf_core.data.shares import split_among_sites
+from fedltf_core.data.shares import labels_of, split_among_sites
 from fedltf_core.errors import DataError
 from fedltf_core.events import Event, emit, listening
 from fedltf_core.hardware import choose_hardware
-from fedltf_core.label_noise.reviewed_labels import Reviewed
-from fedltf_core.label_noise.suspects.ranking import score_labels, scoring_features
 from fedltf_core.models import ModelSpec, Network
+from fedltf_core.probe.alone import estimate_by_model, scoring_features
+from fedltf_core.probe.folds import deal_folds, group_lots
+from fedltf_core.probe.look_alikes import wavelet_features, with_look_alikes
+from fedltf_core.probe.site import ProbeSite
+from fedltf_core.probe.suspects import score_labels
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
@@ -62,17 +67,19 @@ def _suspects(
         features = scoring_features(backbone, images, hardware, label_free=spec.label_free_backbone)
         with torch.no_grad():
             logits = network.head(features)
-        labels = torch.from_numpy(share.given_labels)
-        reviewed = Reviewed(
-            *map(torch.from_numpy, (share.reviewed, share.labels_before, share.one_sided))
-        )
-        label_scores = score_labels(
-            features, logits, labels, trained_on=trained_on, reviewed=reviewed
-        )
+        labels = labels_of(train, share, np.arange(len(share.rows)))
+        if settings.data.near_duplicates:
+            looks = features if spec.label_free_backbone else wavelet_features(images, hardware)
+            labels = replace(labels, groups=with_look_alikes(looks, labels.groups))
+        lots = group_lots(labels.groups, share.units.tolist())
+        folds = deal_folds(labels, lots, trained=len(features))
+        site = ProbeSite(features, labels, folds, len(features), len(spec.classes))
+        from_others = 1 - int((labels.given >= 0).sum()) / max(trained_on, 1)
+        estimate = estimate_by_model(site, logits, from_others=from_others)
         suspects += suspects_of(
-            label_scores,
+            score_labels(estimate, labels, logits),
             train.paths[share.rows],
-            labels.tolist(),
+            labels.given.tolist(),
             share.rows.tolist(),
             spec.classes,
             () if train.votes is None else train.votes[share.rows].tolist(),

@@ -45,6 +45,8 @@ class Split:
         sites: The owner, if the source names it.
         groups: Images with the same value stay on one side of every split.
         votes: How several raters voted, in words; empty where there was one.
+        ballots: The same as class numbers, the commonest first and then NO_LABEL; shape
+            (images, raters).
         clusters: Near-duplicates have the same number, and stay on one side of the holdout.
         leaked: In a test set, the images that have a near-duplicate among the training images.
             None if there are none, or if none were looked for.
@@ -59,6 +61,7 @@ class Split:
     sites: Texts | None = None
     groups: Texts | None = None
     votes: Texts | None = None
+    ballots: Labels | None = None
     clusters: Rows | None = None
     leaked: NDArray[np.bool_] | None = None
 

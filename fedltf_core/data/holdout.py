@@ -21,7 +21,7 @@ def held_out(
     near-duplicates with it. It never takes a site past half of its labelled images. The classes
     play no part.
     """
-    units = _units(split)
+    units = units_of(split)
     labelled = split.labels != NO_LABEL
     members, weights = defaultdict(list), defaultdict[str, Counter[str]](Counter)
     for site, rows in parts.items():
@@ -45,7 +45,7 @@ def held_out_one_by_one(split: Split, fraction: float, seed: int) -> NDArray[np.
 
     Groups and copies still go whole, but no image plays a part in another's lot.
     """
-    units = _units(replace(split, clusters=None))
+    units = units_of(replace(split, clusters=None))
     lots = np.array([derive_seed(seed, "holdout", unit) / 2**63 for unit in units])
     return np.asarray((lots < fraction) & (split.labels != NO_LABEL))
 
@@ -54,15 +54,15 @@ def with_their_units(split: Split, marked: NDArray[np.bool_]) -> NDArray[np.bool
     """Also mark the copies, near-duplicates and groups of the marked images."""
     if split.digests is None or not marked.any():
         return marked
-    units = _units(split)
+    units = units_of(split)
     wanted = set(units[marked])
     return np.array([unit in wanted for unit in units])
 
 
-def _units(split: Split) -> Texts:
+def units_of(split: Split) -> Texts:
     """Name what each image must stay with, in a way that does not depend on other sites."""
-    assert split.digests is not None
-    units = split.digests
+    units = split.paths if split.digests is None else split.digests
+    assert units is not None
     if split.groups is not None:
         units = np.where(split.groups != "", split.groups, units)
     if split.clusters is None:

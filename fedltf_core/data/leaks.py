@@ -62,7 +62,7 @@ def _warning(leaks: int, tested: int, copies: int, look_alikes: int) -> str:
             "which flatters the test accuracy. Take them out of the test set."
         )
     if copies:
-        holdout = "" if tested else " Each stays on the same side of the holdout as its original."
+        holdout = "" if tested else " Each is scored together with its original."
         sentences.append(f"Near-duplicates among the training images: {copies:,}.{holdout}")
     if look_alikes:
         sentences.append(

@@ -1,21 +1,24 @@
 """What each simulated site holds. Server and sites each work it out from the settings."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fedltf_core.data import noise
 from fedltf_core.data.class_map import read_class_map
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split
-from fedltf_core.data.holdout import held_out, held_out_one_by_one, with_their_units
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split, Texts
+from fedltf_core.data.holdout import held_out, held_out_one_by_one, units_of, with_their_units
 from fedltf_core.data.noise import LabelSpace
 from fedltf_core.data.partition import partition, partition_groups
 from fedltf_core.data.public.classes import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
 from fedltf_core.data.reviewed import ReviewedImages, reviews_for
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.pixels import Pixels
+from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
@@ -36,6 +39,8 @@ class Share:
         reviewed: The images whose label a person has confirmed or corrected.
         spot_checked: Those of them that were drawn at random. They are held out.
         one_sided: Those of them that cannot show how often the site's labels err.
+        units: Names what each image must stay with: its group, its copies and near-duplicates.
+        spans_sites: The images whose unit another site holds too.
     """
 
     rows: Rows
@@ -46,6 +51,8 @@ class Share:
     reviewed: NDArray[np.bool_]
     spot_checked: NDArray[np.bool_]
     one_sided: NDArray[np.bool_]
+    units: Texts
+    spans_sites: NDArray[np.bool_]
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -59,7 +66,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class _SiteLabels:
+class _Labelled:
     """The labelled images of one site, with all that a noise model may look at."""
 
     labels: Labels
@@ -95,7 +102,8 @@ def split_among_sites(
         parts.setdefault(only, np.arange(0))
     held = _held_out(dataset, parts, settings, reviews.spot_checked)
     positions = {name: n for n, name in enumerate(settings.partition.names or parts)}
-    shares = {}
+    units, shares = units_of(train), {}
+    holders = Counter(unit for rows in parts.values() for unit in set(units[rows]))
     for name, rows in parts.items():
         if only not in (None, name):
             continue
@@ -103,14 +111,16 @@ def split_among_sites(
         known = given != NO_LABEL
         images = Selection(train.images, rows[known])
         generator = numpy_generator(settings.seed, "noise", name)
-        site = _SiteLabels(given[known], images, positions[name], len(positions), space, generator)
+        site = _Labelled(given[known], images, positions[name], len(positions), space, generator)
         given[known] = NOISE_MODELS[settings.noise.type](site, settings)
         if len(rows) and reviews.excluded[rows].all() and not dataset.file_by_file:
             error = DataError(f"The reviews exclude every image of {name}. Remove the site.")
             error.without_names = "its reviews exclude all its images"
             raise error
         kept = ~reviews.excluded[rows]
-        shares[name] = _reviewed_share(rows[kept], given[kept], truth, held, reviews)
+        shares[name] = _reviewed_share(
+            rows[kept], given[kept], truth, held, reviews, units, holders
+        )
     return shares
 
 
@@ -128,7 +138,13 @@ def _held_out(
 
 
 def _reviewed_share(
-    rows: Rows, given: Labels, truth: Labels, held: NDArray[np.bool_], reviews: ReviewedImages
+    rows: Rows,
+    given: Labels,
+    truth: Labels,
+    held: NDArray[np.bool_],
+    reviews: ReviewedImages,
+    units: Texts,
+    holders: Counter[str],
 ) -> Share:
     """`given` has shape (the site's images,), and the other arrays cover the whole split."""
     answers = reviews.labels[rows]
@@ -149,7 +165,27 @@ def _reviewed_share(
         reviewed=reviewed,
         spot_checked=reviews.spot_checked[rows],
         one_sided=one_sided,
+        units=units[rows],
+        spans_sites=np.array([holders[unit] > 1 for unit in units[rows]], bool),
     )
+
+
+def labels_of(train: Split, share: Share, order: Rows) -> SiteLabels:
+    """Return what the probe knows of the share's images in that order, before any look-alikes."""
+    rows, before = share.rows[order], share.labels_before[order]
+    votes = before[:, None]
+    if train.ballots is not None:
+        votes = np.pad(votes, [(0, 0), (0, train.ballots.shape[1] - 1)], constant_values=NO_LABEL)
+        # Added noise, or a file that has been moved, leaves the raters' votes behind.
+        rated = (train.ballots[rows, 0] != NO_LABEL) & (before == train.labels[rows])
+        votes[rated] = train.ballots[rows[rated]]
+    named = np.arange(len(rows)) if train.groups is None else group_numbers(train)[rows]
+    groups = np.unique(share.units[order], return_inverse=True)[1]
+    reviewed = share.reviewed[order], before, share.one_sided[order]
+    given, votes_, groups_, named_ = map(
+        torch.tensor, (share.given_labels[order], votes, groups, named)
+    )
+    return SiteLabels(given, votes_, Reviewed(*map(torch.tensor, reviewed)), groups_, named_)
 
 
 def label_space(classes: Sequence[str], settings: Settings) -> LabelSpace:
@@ -171,27 +207,27 @@ def _corrupt_pooled(train: Split, settings: Settings, space: LabelSpace) -> Spli
     return replace(train, labels=labels)
 
 
-def _by_rule(site: _SiteLabels, settings: Settings) -> Labels:
+def _by_rule(site: _Labelled, settings: Settings) -> Labels:
     noise_settings = settings.noise
     return noise.corrupt(
         site.labels, noise_settings.type, noise_settings.rate, site.space, site.generator
     )
 
 
-def _by_site(site: _SiteLabels, settings: Settings) -> Labels:
+def _by_site(site: _Labelled, settings: Settings) -> Labels:
     draws = numpy_generator(settings.seed, "noisy sites")
     rate = noise.site_noise_rates(site.sites, settings.noise, draws)[site.position]
     return noise.redraw_labels(site.labels, rate, site.space.classes, site.generator)
 
 
-def _by_instance(site: _SiteLabels, settings: Settings) -> Labels:
+def _by_instance(site: _Labelled, settings: Settings) -> Labels:
     rate, classes = settings.noise.rate, site.space.classes
     return noise.corrupt_by_instance(
         site.labels, site.images, rate, classes, site.generator, seed=settings.seed
     )
 
 
-NOISE_MODELS: dict[str, Callable[[_SiteLabels, Settings], Labels]] = {
+NOISE_MODELS: dict[str, Callable[[_Labelled, Settings], Labels]] = {
     **dict.fromkeys(noise.NOISE_RULES, _by_rule),
     "per_site": _by_site,
     "instance": _by_instance,
@@ -224,5 +260,6 @@ def group_numbers(train: Split) -> Rows:
     assert train.groups is not None
     numbers: dict[str | int, int] = {}
     return np.array(
-        [numbers.setdefault(group or row, len(numbers)) for row, group in enumerate(train.groups)]
+        [numbers.setdefault(group or row, len(numbers)) for row, group in enumerate(train.groups)],
+        np.int64,
     )

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.label_noise.noise_model import USUAL_SCALE, log_class_shares
-from fedltf_core.label_noise.transition_matrix import (
+from fedltf_core.privacy.bounded_sums import OCTAVES, Sums, unpacked_products
+from fedltf_core.privacy.transition_matrix import (
     backward_correction,
     shrink_to_prior,
     uniform_transition_matrix,
 )
-from fedltf_core.privacy.bounded_sums import OCTAVES, Sums, unpacked_products
-from fedltf_core.training.balance import is_uneven
+from fedltf_core.probe.noise import class_mix, has_rare_class
 
+_USUAL_SCALE = 2.2  # It turns scores with a root mean square of 1 into logits.
 _LEAST_RIDGE = 2.0  # What wrong labels call for, even without any noise.
 _RIDGE_PER_NOISE = 0.5  # For each unit of the noise matrix's largest eigenvalue.
 _OCTAVES_AROUND_PEAK = 2
@@ -115,7 +115,7 @@ class PrivateProbe(nn.Module):
         labels = self.label_counts
         learnt = shrink_to_prior(votes * worth, uniform_transition_matrix(labels))
         commonest_mistake = (learnt - learnt.diag().diag()).max()
-        if commonest_mistake > _WORTH_CORRECTING and not is_uneven(labels.clamp_min(_TINY)):
+        if commonest_mistake > _WORTH_CORRECTING and not has_rare_class(labels.clamp_min(_TINY)):
             self.correction.copy_(backward_correction(learnt))
 
     @torch.no_grad()
@@ -134,7 +134,7 @@ class PrivateProbe(nn.Module):
         to_means = correction * signal * counts / (signal * counts.square() + noise + _TINY)
         contrasts = to_means - to_means.mean(dim=1, keepdim=True)
         variance = (contrasts.T @ self.scatter @ contrasts).trace() / classes
-        scale = USUAL_SCALE * signal_share * (counts.sum() / variance.clamp_min(_TINY)).sqrt()
+        scale = _USUAL_SCALE * signal_share * (counts.sum() / variance.clamp_min(_TINY)).sqrt()
         weight = scale * (self.solution @ to_means).T / self.radius
         bias = scale * self.offsets @ to_means
         # A mean's squared length keeps a rare class from claiming too much. Classes are even where
@@ -143,7 +143,7 @@ class PrivateProbe(nn.Module):
             bias -= scale * signal_share * to_means.diag().square() * self.energies / 2
         bias -= weight @ self.centre
         head.weight.copy_(weight)
-        head.bias.copy_(bias if balanced else bias + log_class_shares(counts))
+        head.bias.copy_(bias if balanced else bias + class_mix(counts).log())
 
 
 def _shrunk_to_mean(counts: Tensor, sigma: float) -> Tensor:

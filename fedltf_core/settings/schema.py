@@ -313,6 +313,17 @@ class Settings(Block):
         return not any(phase.backbone_batch_size for phase in self.phases.values())
 
     @property
+    def ends_with_folds(self) -> bool:
+        """Whether the model is that of a probe which scores every image out of fold."""
+        last = [self.phases[name] for name in self.classifier_phases[-1:]]
+        return any(phase.type == "ridge" for phase in last) and not self.is_private
+
+    @property
+    def scored_by_folds(self) -> bool:
+        """Whether those folds give the run's score, in place of a holdout."""
+        return self.ends_with_folds and not self.data.holdout
+
+    @property
     def round_timeout(self) -> float | None:
         """Seconds. A simulation waits for ever unless it is given a limit."""
         usual = _DEPLOYED_ROUND_SECONDS + (self.federation.patience or 0)

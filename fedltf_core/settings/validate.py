@@ -34,6 +34,12 @@ def validate(tree: Tree, overrides: Overrides) -> Settings:
             if derived := phase.derived_values(name, settings):
                 settings = settings.with_values({f"{name}.{k}": v for k, v in derived.items()})
         settings = with_private_values(with_code_pinned(settings))
+        if (
+            settings.ends_with_folds
+            and settings.backbone_is_frozen
+            and not settings.fixes("data.holdout")
+        ):
+            settings = settings.with_values({"data.holdout": 0})
     settings = _with_timeouts_that_win(settings, overrides)
     refuse_conflicts(settings)
     refuse_idle_overrides(overrides.texts, settings)

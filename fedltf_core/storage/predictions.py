@@ -15,11 +15,23 @@ from pydantic import TypeAdapter
 from fedltf_core.errors import DataError
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.storage.migrations import migrated_predictions
 
 PREDICTIONS_FILE = "predictions.safetensors"
 
 _TEXTS = ("sites", "paths", "files", "digests")
-_ARRAYS = ("given", "suggested", "predicted", "runner_up", "scores", "gaps", "held_out")
+_ARRAYS = (
+    "given",
+    "suggested",
+    "predicted",
+    "runner_up",
+    "scores",
+    "gaps",
+    "held_out",
+    "unseen",
+    "groups",
+)
+_VERSION = 2
 _PREPROCESSING = TypeAdapter(Preprocessing)
 
 
@@ -33,10 +45,13 @@ class Predictions:
         files, digests: Each image's absolute file and its hash; "" in a public data set.
         given: The label in the data, before any review; negative where there is none.
         suggested: The likeliest class, given the image and its label.
-        predicted, runner_up: The top two classes, from the image alone. For a held-out image they
-            are the final model's.
+        predicted, runner_up: The top two classes, from the image alone. For an unseen image they
+            are those that the run's score rests on.
         scores: The probability that the label is wrong.
         gaps: The logit of `predicted` less that of `runner_up`.
+        held_out: The images that nothing was trained on.
+        unseen: Those that were predicted without their groups: held out, or out of fold.
+        groups: Images of one thing have the same number.
     """
 
     classes: list[str]
@@ -53,6 +68,8 @@ class Predictions:
     scores: NDArray[np.float32]
     gaps: NDArray[np.float32]
     held_out: NDArray[np.bool_]
+    unseen: NDArray[np.bool_]
+    groups: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -63,13 +80,14 @@ class Predictions:
         texts = json.dumps(fields | {"preprocessing": asdict(self.preprocessing)})
         tensors = {name: torch.tensor(getattr(self, name)) for name in _ARRAYS}
         tensors["texts"] = torch.frombuffer(bytearray(texts.encode()), dtype=torch.uint8)
-        write_tensors(folder / PREDICTIONS_FILE, tensors)
+        write_tensors(folder / PREDICTIONS_FILE, tensors, {"format_version": str(_VERSION)})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read one site's."""
-        tensors, _ = read_tensors(file := folder / PREDICTIONS_FILE)
+        tensors, metadata = read_tensors(file := folder / PREDICTIONS_FILE, newest=_VERSION)
         try:
+            tensors = migrated_predictions(tensors, metadata)
             fields = json.loads(tensors["texts"].numpy().tobytes())
             fields["preprocessing"] = _PREPROCESSING.validate_python(fields["preprocessing"])
             return cls(**(fields | {name: tensors[name].numpy().copy() for name in _ARRAYS}))
@@ -83,4 +101,6 @@ class Predictions:
             **{name: list(chain(*(getattr(part, name) for part in parts))) for name in _TEXTS},
             **{name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS},
         }
+        lengths = [len(part) for part in parts]
+        columns["groups"] += np.repeat(np.cumsum(lengths) - lengths, lengths)
         return replace(parts[0], **columns)

@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import Environment
 from PIL import Image
 
-from fedltf_core.label_noise.suspects.ranking import FLAGGED_ABOVE, LabelScores
 from fedltf_core.pixels import Pixels
+from fedltf_core.probe.suspects import FLAGGED_ABOVE, LabelScores
 from fedltf_core.storage.files import FORMAT_VERSION, write_text
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 

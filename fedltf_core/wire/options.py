@@ -15,6 +15,7 @@ class Comparison(BaseModel):
     """The accuracies of a site's own fit and of the shared model, in percent of `images`."""
 
     images: int
+    groups: float  # How many independent images those are worth.
     alone: float
     federated: float
 
@@ -39,6 +40,13 @@ class CloseOptions(TaskOptions):
     comparison: Comparison | None = None
 
 
+class HoldoutOptions(TaskOptions):
+    """With `by_cell`, the site also reports counts in which each of its classes weighs the same."""
+
+    kind: Literal["holdout"] = "holdout"
+    by_cell: bool
+
+
 class AloneOptions(TaskOptions):
     """With `send_layer`, the fitted layer is reported. Only a simulated site does that."""
 
@@ -51,12 +59,12 @@ class AgreementOptions(TaskOptions):
 
     Attributes:
         share: Of the site's labelled images, to be sampled.
-        leave_one_out: Take the ridge probe's held-out predictions, and not the fitted ones.
+        out_of_fold: Take the probe's predictions from out of fold, and not the fitted ones.
     """
 
     kind: Literal["agreement"] = "agreement"
     share: Annotated[float, Field(gt=0, le=1)]
-    leave_one_out: bool
+    out_of_fold: bool
 
 
 class ProbeOptions(TaskOptions):
@@ -65,58 +73,6 @@ class ProbeOptions(TaskOptions):
     kind: Literal["probe"] = "probe"
     centre: list[float] | None = None
     scale: float = 1.0
-
-
-class Balance(BaseModel):
-    """How a balanced probe weighs a site's images.
-
-    Attributes:
-        class_weights: For an image of each label.
-        trusted_in: The round in which the sites kept their trust in each label, which is a further
-            factor; 0 in the first fit.
-    """
-
-    class_weights: list[float]
-    trusted_in: int = 0
-
-
-class RidgeOptions(TaskOptions):
-    """How a site weighs its images in the ridge probe.
-
-    Attributes:
-        balance: Without it, every label that was not reviewed counts once.
-        site_weight: The factor that the server puts on the site's sums.
-    """
-
-    balance: Balance | None = None
-    site_weight: Annotated[float, Field(gt=0)] = 1.0
-
-
-class RidgeSumsOptions(RidgeOptions):
-    kind: Literal["ridge_sums"] = "ridge_sums"
-
-
-class CrossValidationOptions(RidgeOptions):
-    """The ridge strengths to try, and the weight of the site's sums in the fit (0 if none)."""
-
-    kind: Literal["cross_validation"] = "cross_validation"
-    strengths: list[float]
-    weight: float
-
-
-class LeaveOneOutOptions(RidgeOptions):
-    """Where a site finds the leverages that turn the probe's scores into held-out ones.
-
-    Attributes:
-        validated_in: The round that last cross-validated the strengths.
-        strength_index: Which of them it chose.
-        mean_leverage: For a site that missed that round.
-    """
-
-    kind: Literal["leave_one_out"] = "leave_one_out"
-    validated_in: int
-    strength_index: int
-    mean_leverage: float
 
 
 class FedCorrOptions(TaskOptions):
@@ -136,12 +92,10 @@ class FedNoRoOptions(TaskOptions):
 AnyOptions = Annotated[
     PrepareOptions
     | CloseOptions
+    | HoldoutOptions
     | AloneOptions
     | AgreementOptions
     | ProbeOptions
-    | RidgeSumsOptions
-    | CrossValidationOptions
-    | LeaveOneOutOptions
     | FedCorrOptions
     | FedNoRoOptions,
     Field(discriminator="kind"),

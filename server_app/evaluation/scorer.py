@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from fedltf_core.data.dataset import NO_LABEL, Split
-from fedltf_core.data.shares import Share
+from fedltf_core.data.shares import Share, group_numbers
 from fedltf_core.hardware import Hardware
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import Network
@@ -46,13 +46,16 @@ class Scorer:
     ) -> None:
         self._cache, self._digests = cache, [] if split.digests is None else list(split.digests)
         self._images, self.labels = split.images, torch.tensor(split.labels)
+        self.groups = None if split.groups is None else torch.tensor(group_numbers(split))
         self._hardware = Hardware(device, bf16=False)  # As `predict` does, so that they agree.
         self._features_of: tuple[str, Tensor] | None = None
 
     def class_counts(self, network: Network) -> ClassCounts | None:
         if (predicted := self.predicted(network)) is None:
             return None
-        return ClassCounts.from_predictions(predicted, self.labels, network.head.out_features)
+        return ClassCounts.from_predictions(
+            predicted, self.labels, network.head.out_features, self.groups
+        )
 
     def predicted(self, network: Network) -> Tensor | None:
         """Return each image's predicted class, shape (images,)."""

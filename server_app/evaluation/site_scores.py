@@ -3,19 +3,22 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts, wilson_interval
-from fedltf_core.wire.options import AgreementOptions, AloneOptions
+from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
 from fedltf_core.wire.protocol import Shapes, Statistics
+from fedltf_core.wire.weights import pack
 from server_app.evaluation.evaluator import Evaluator
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
-from server_app.records.summary import SpotCheckSummary
-from server_app.transport.queries import Queries, Query
+from server_app.records.summary import LookAlikeSummary, SpotCheckSummary
+from server_app.transport.exchange import FrozenInputs
+from server_app.transport.queries import Answers, Queries, Query
 from server_app.transport.site_registry import Site
 
 _TRAINING_SAMPLE = 1000  # Images, over all sites.
@@ -29,40 +32,82 @@ class SiteScores:
     recorder: RunRecorder
     evaluator: Evaluator
 
+    def find_look_alikes(self) -> None:
+        """Have the sites group their images of one thing, before any label is learnt."""
+        federation, summary = self.queries.federation, self.recorder.summary
+        settings, model = federation.settings, federation.model
+        if settings.is_private or not settings.data.near_duplicates:
+            return
+        # An untrained backbone sees little, and one that has learnt labels sees only those.
+        is_fit = model.label_free_backbone or (model.pretrained and not settings.model.source)
+        most = sum(site.images or 0 for site in summary.sites)
+        query = Query(
+            "look_alikes",
+            "looking for images of one thing",
+            settings.federation.prepare_timeout,
+            {"counts": (3,)},  # The images, those that look like others, and their groups.
+            frozen=self.model_inputs()["frozen"] if is_fit else FrozenInputs({}),
+            is_possible=lambda _, said: (
+                _are_counts(said["counts"][:2, None], most)
+                and _are_counts(said["counts"][1:, None], most)
+            ),
+        )
+        if total := self._add_up(query, federation.sites).statistics:
+            _, images, groups = total["counts"].astype(int).tolist()
+            summary.look_alikes = LookAlikeSummary(images=images, groups=groups)
+
     def holdout(self) -> ClassCounts | None:
-        """Return the agreement with the held-out labels, and make it the run's and each site's."""
+        """Return the agreement with unseen labels, and make it the run's and each site's."""
         summary, federation = self.recorder.summary, self.queries.federation
-        holding = {site.name for site in summary.sites if site.held_out}
-        if not (sites := [site for site in federation.sites if site.name in holding]):
+        if not (sites := [site for site in federation.sites if self._scorable([site])]):
             return None
-        shapes = {**self._agreement_shape, "confidences": (2, CONFIDENCE_BINS)}
-        timeout = federation.settings.round_timeout
+        by_cell, squares = summary.site_effect == "shortcut", (len(summary.classes) + 1,)
+        counts = {
+            **self._agreement_shape,
+            "confidences": (2, CONFIDENCE_BINS),
+            "before_reviews": (2,),
+        }
+        cells = {"cell_agreement": counts["agreement"], "cell_squares": squares} if by_cell else {}
+
+        def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
+            most = self._scorable(sites)
+            return all(
+                _are_counts(said[n].reshape(len(said[n]), -1), most) for n in counts
+            ) and all(((x >= 0) & (x <= most**2)).all() for x in said.values())
+
         query = Query(
             "holdout",
             "scoring its held-out images",
-            timeout,
-            shapes,
-            summed=True,
-            with_model=True,
-            is_possible=self._fits_holdout,
+            federation.settings.round_timeout,
+            {**counts, "squares": squares, **cells},
+            options=lambda _: HoldoutOptions(by_cell=by_cell),
+            is_possible=is_possible,
+            **self.model_inputs(),
         )
-        answers = self.queries.ask(query, sites)
-        self.queries.require_quorum(answers)
+        answers = self._add_up(query, sites)
         for site in summary.sites:
             report = answers.reports.get(site.name)
             site.holdout_agreement = (
                 ClassCounts(report.statistics["agreement"]).accuracy if report else None
             )
-        if not answers.has_total:
-            return None
-        total = ClassCounts(answers.total("agreement"))
-        summary.holdout_agreement = total.accuracy
-        summary.balanced_holdout_agreement = total.balanced_accuracy
+        return self._record_holdout(answers.statistics) if answers.statistics else None
+
+    def _record_holdout(self, said: Statistics) -> ClassCounts:
+        summary, by_folds = self.recorder.summary, self.queries.federation.settings.scored_by_folds
+        headline = total = ClassCounts(said["agreement"], said["squares"])
+        if "cell_agreement" in said:  # A mean over the images would reward knowing the site.
+            headline = ClassCounts(said["cell_agreement"], said["cell_squares"])
+        summary.scored_by = "folds" if by_folds else "holdout"
+        summary.holdout_agreement = headline.accuracy
+        summary.balanced_holdout_agreement = headline.balanced_accuracy
+        labelled, agreed = said["before_reviews"].tolist()
+        if summary.reviewed and labelled:
+            summary.agreement_before_reviews = round(100 * agreed / labelled, 2)
         diagnostics = Diagnostics.of(self.recorder.folder)
         diagnostics.holdout = total.counts.tolist()
         if total.images and not self.evaluator.test_images:
-            summary.describe_headline(total)
-            diagnostics.confidences = answers.total("confidences").tolist()
+            summary.describe_headline(headline, total)
+            diagnostics.confidences = said["confidences"].tolist()
         diagnostics.write(self.recorder.folder.diagnostics)
         return total
 
@@ -83,16 +128,14 @@ class SiteScores:
             "scoring its spot check",
             federation.settings.round_timeout,
             {"model": (2,), "labels": (2,)},  # The images, and those that match the answer.
-            summed=True,
-            with_model=True,
             is_possible=is_possible,
+            **self.model_inputs(),
         )
-        answers = self.queries.ask(query, sites)
-        self.queries.require_quorum(answers)
-        told = [name for name, each in answers.reports.items() if each.statistics["model"][0]]
-        if not (counted := told or answers.contributors):
+        answers = self._add_up(query, sites)
+        silent = [name for name, each in answers.reports.items() if not each.statistics["model"][0]]
+        if not (counted := [name for name in answers.counted if name not in silent]):
             return
-        (images, correct), (labelled, right) = map(answers.total, query.statistics)
+        (images, correct), (labelled, right) = (answers.statistics[n] for n in query.statistics)
         low, high = (
             round(end / 100, 4) for end in wilson_interval(labelled - right, labelled or 1)
         )
@@ -105,7 +148,7 @@ class SiteScores:
             noise_interval=(low, high) if labelled else None,
         )
 
-    def training_sample(self, *, leave_one_out: bool) -> ClassCounts | None:
+    def training_sample(self, *, out_of_fold: bool) -> ClassCounts | None:
         """Return the agreement with a sample of the training labels; None if any site fails."""
         sites = self._training_sites
         share = min(1, _TRAINING_SAMPLE / sum(site.labelled for site in sites))
@@ -114,29 +157,27 @@ class SiteScores:
             "scoring a sample of its images",
             self.queries.federation.settings.round_timeout,
             self._agreement_shape,
-            summed=True,
-            with_model=True,
-            options=lambda _: AgreementOptions(share=share, leave_one_out=leave_one_out),
+            options=lambda _: AgreementOptions(share=share, out_of_fold=out_of_fold),
             is_possible=lambda sites, said: _are_counts(
                 said["agreement"], sum(site.labelled for site in sites)
             ),
+            **self.model_inputs(),
         )
-        answers = self.queries.ask(query, sites)
-        self.queries.require_quorum(answers)
+        answers = self._add_up(query, sites)
         # Phases compare only on the same images.
-        whole = answers.has_total and not answers.failures
-        return ClassCounts(answers.total("agreement")) if whole else None
+        whole = answers.statistics and not answers.failures
+        return ClassCounts(answers.statistics["agreement"]) if whole else None
 
     def fit_alone(self) -> None:
         """Have each of several sites fit a probe of its own on the frozen features, and score it.
 
-        A simulation with a test set uses that. Otherwise each site uses its held-out labels.
+        A simulation with a test set uses that. Otherwise each site uses its own labels.
         With secure sums the score stays at the site, for its own report.
         """
         federation, summary = self.queries.federation, self.recorder.summary
         network, by_name = federation.network, {site.name: site for site in summary.sites}
         tested = self.on_test_set
-        sites = [site for site in self._training_sites if tested or by_name[site.name].held_out]
+        sites = [site for site in self._training_sites if tested or self._scorable([site])]
         if len(federation.sites) < 2 or not sites:
             return
         layer = {name: tuple(x.shape) for name, x in network.head.named_parameters() if tested}
@@ -144,15 +185,15 @@ class SiteScores:
             "alone",
             "fitting a probe alone",
             federation.settings.round_timeout,
-            {} if self.queries.sums else {"scored": (), "correct": (), **layer},
-            with_model=True,
+            {} if self.queries.sums else {"scored": (), "correct": (), "groups": (), **layer},
             options=lambda _: AloneOptions(send_layer=tested),
             is_possible=lambda sites, said: (
                 not said
                 or _are_counts(
-                    np.stack([said["scored"], said["correct"]])[:, None], self._held_out(sites)
+                    np.stack([said["scored"], said["correct"]])[:, None], self._scorable(sites)
                 )
             ),
+            **self.model_inputs(),
         )
         answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
@@ -162,9 +203,12 @@ class SiteScores:
                 head.load_state_dict({key: torch.tensor(report.statistics[key]) for key in layer})
                 by_name[name].alone = self.evaluator.accuracy_with(network, head)
                 by_name[name].compared_images = self.evaluator.test_images
+                by_name[name].compared_groups = summary.scored_groups
             elif (scored := float(report.statistics.get("scored", 0))) > 0:
                 by_name[name].alone = round(100 * float(report.statistics["correct"]) / scored, 2)
                 by_name[name].compared_images = int(scored)
+                groups = min(max(float(report.statistics["groups"]), 1), scored)
+                by_name[name].compared_groups = round(groups, 1)
 
     def note_federated(self) -> None:
         """Put the final model's score beside each site's `alone`, on the same images."""
@@ -172,12 +216,22 @@ class SiteScores:
         for site in summary.sites:
             site.federated = summary.test_accuracy if tested else site.holdout_agreement
 
-    def _fits_holdout(self, sites: Sequence[Site], statistics: Statistics) -> bool:
-        return all(_are_counts(counts, self._held_out(sites)) for counts in statistics.values())
+    def model_inputs(self) -> dict[str, Any]:
+        """Return a Query's fields that send the last layer, and the backbone as `encoder`."""
+        network = self.queries.federation.network
+        encoder = FrozenInputs({"encoder": pack(network.backbone)})
+        return {"models": {"head": pack(network.head)}, "frozen": encoder}
 
-    def _held_out(self, sites: Sequence[Site]) -> int:
-        names = {site.name for site in sites}
-        return sum(s.held_out or 0 for s in self.recorder.summary.sites if s.name in names)
+    def _add_up(self, query: Query, sites: Sequence[Site]) -> Answers:
+        answers = self.queries.add_up(query, sites, keep_reports=True)
+        self.queries.require_quorum(answers)
+        return answers
+
+    def _scorable(self, sites: Sequence[Site]) -> int:
+        """Return how many images these sites can score at most."""
+        names, by_folds = {s.name for s in sites}, self.queries.federation.settings.scored_by_folds
+        own = [site for site in self.recorder.summary.sites if site.name in names]
+        return sum((site.held_out or 0) + by_folds * site.labelled for site in own)
 
     @property
     def on_test_set(self) -> bool:

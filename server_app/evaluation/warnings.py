@@ -50,7 +50,12 @@ def class_warnings(summary: Summary, counts: ClassCounts) -> list[str]:
         warnings.append(
             f"The recall of {format_names(weak)} is far below the other classes'.{advice}"
         )
-    if unscored:
+    if unscored and summary.test_accuracy is None and summary.scored_by == "folds":
+        warnings.append(
+            f"{format_names(unscored)} is not scored, and its labels are not checked: its images "
+            "are too few, or all in one group. Add images of other examples of it."
+        )
+    elif unscored:
         warnings.append(
             f"No scored image is of the class {format_names(unscored)}, so the score ignores it."
         )

@@ -25,7 +25,7 @@ from server_app.planning.epsilon import epsilon_warnings
 from server_app.planning.first_model import first_model, with_interpolation
 from server_app.planning.plan import Plan
 from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
-from server_app.planning.secure_sums import check_secure_sums, without_site_weights
+from server_app.planning.secure_sums import check_secure_sums
 from server_app.records.inventory import Inventory
 from server_app.records.run_status import refuse_used_folder
 from server_app.records.summary import SiteSummary
@@ -125,14 +125,13 @@ def finished_plan(
         memory=memory or total_memory(hardware.device),
         largest_site=largest,
     )
-    settings, turned_off = without_site_weights(settings)
     warnings += check_secure_sums(settings, model, network, members)
     partition = settings.partition.type if dataset.train.sites is None else "as given"
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
     )
     warnings += [*first.warnings, *_machine_warnings(settings, hardware)]
-    return replace(plan, notes=[*first.notes, *notes, *turned_off], warnings=warnings)
+    return replace(plan, notes=[*first.notes, *notes], warnings=warnings)
 
 
 def uncounted_sites(sites: list[SiteSummary]) -> list[Site]:

@@ -1,11 +1,10 @@
-"""What a run with secure sums must do without, and what is refused before it starts."""
+"""What a run with secure sums is refused for, before it starts."""
 
 from collections.abc import Collection, Sequence
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.privacy.peers import MIN_SIMULATED_PEERS
-from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.settings.schema import Settings
 from server_app.rounds.secure import needs_single_replies
 from server_app.strategies import STRATEGIES, strategy_for
@@ -14,21 +13,6 @@ from server_app.transport.federation import Federation
 from server_app.transport.site_registry import Site
 
 _OR_WITHOUT = "or set privacy.secure_aggregation=false"
-
-
-def without_site_weights(settings: Settings) -> tuple[Settings, list[str]]:
-    """Turn off a probe's second fit if the run has secure sums, with a note for each such phase."""
-    keys = [
-        f"{name}.weigh_sites"
-        for name, phase in settings.phases_of(RidgeSettings).items()
-        if phase.weigh_sites and phase.learn_noise and settings.privacy.secure_aggregation
-    ]
-    notes = [
-        f"{key} is off: two secure sums of the same images with different weights would give "
-        "single sites away."
-        for key in keys
-    ]
-    return settings.with_values(dict.fromkeys(keys, False)) if keys else settings, notes
 
 
 def check_secure_sums(

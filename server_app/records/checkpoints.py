@@ -13,6 +13,7 @@ from pydantic import BaseModel, JsonValue
 from fedltf_core.errors import DataError, LaterFormatError
 from fedltf_core.models import ModelSpec
 from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.storage.migrations import migrated_checkpoint
 from fedltf_core.wire.protocol import KEPT_ROUNDS, Models
 from server_app.records.summary import Summary
 from server_app.rounds.state import Handover
@@ -114,11 +115,12 @@ def _read(file: Path) -> Checkpoint:
     tensors, metadata = read_tensors(file)
     if _checksum(metadata["record"], tensors) != metadata["checksum"]:
         raise ValueError("the checksum fails")
+    tensors, record = migrated_checkpoint(tensors, metadata["record"])
     arrays: Models = {}
     for key, tensor in tensors.items():
         name, _, inner = key.rpartition("/")
         arrays.setdefault(name, {})[inner] = tensor.numpy().copy()
-    return Checkpoint(Record.model_validate_json(metadata["record"]), arrays)
+    return Checkpoint(Record.model_validate_json(record), arrays)
 
 
 def _checksum(record: str, tensors: Mapping[str, torch.Tensor]) -> str:

@@ -30,6 +30,56 @@ def noise_estimate_text(sites: Sequence[SiteSummary]) -> str:
     return f"{about} of the labels {still}look wrong ({low:.0%} to {high:.0%})"
 
 
+def look_alikes_text(summary: Summary) -> str:
+    """Say how many images the sites took for views of one thing."""
+    if not (found := summary.look_alikes):
+        return ""
+    if not found.images:
+        return "No images look so alike that they had to be kept together."
+    return (
+        f"{found.images:,} images look like others, and were kept together in {found.groups:,} "
+        "groups, so that none is judged by a model that learnt from its look-alike."
+    )
+
+
+def site_effect_text(summary: Summary) -> str:
+    """Say so if a model could score well by telling the sites apart."""
+    if summary.site_effect == "unknown":
+        return (
+            "The site alone largely tells the label, and this run cannot tell whether the model "
+            "knows the classes or only the sites. For that, several sites must hold the same "
+            "classes, and probe.weigh_sites must be on."
+        )
+    if summary.site_effect != "shortcut":
+        return ""
+    found = (
+        "The site alone largely tells the label, and a model that ignores this takes the site for "
+        "a shortcut. So each site's mix of classes was taken out in training."
+    )
+    if summary.test_accuracy is not None or summary.scored_by == "holdout":
+        return (
+            f"{found} With each class at each site counting alike, the probe agrees with "
+            f"{summary.cell_agreement:.2f}% of the labels."
+        )
+    return f"{found} For the same reason, each class at each site counts alike in the score."
+
+
+def before_reviews_text(summary: Summary) -> str:
+    if summary.agreement_before_reviews is None or summary.test_accuracy is not None:
+        return ""
+    return (
+        "An accepted suggestion agrees with the model by construction. With the labels as they "
+        f"were before any review, the agreement is {summary.agreement_before_reviews:.2f}%."
+    )
+
+
+def scored_on_text(summary: Summary) -> str:
+    """Count the images behind the headline, and their groups if those are what counts."""
+    images, groups = summary.scored_images, round(summary.scored_groups or 0)
+    worth = f", which are worth {groups:,} independent ones" if 0 < groups < 0.95 * images else ""
+    return f"{images:,} images{worth}"
+
+
 def reviews_text(summary: Summary) -> str:
     reviewed = summary.reviewed or sum(site.reviewed or 0 for site in summary.sites)
     return f"Reviewed labels that this run took as right: {reviewed:,}." if reviewed else ""
@@ -57,7 +107,7 @@ def spot_check_text(summary: Summary) -> str:
 def gain_text(sites: Sequence[SiteSummary]) -> str:
     """Say at how many sites the shared model clearly beats the site's own fit, or loses to it."""
     signs = [
-        compare_accuracies(site.federated, site.alone, site.compared_images)
+        compare_accuracies(site.federated, site.alone, site.compared_groups or site.compared_images)
         for site in sites
         if site.federated is not None and site.alone is not None
     ]
@@ -88,7 +138,7 @@ def leak_text(summary: Summary) -> str:
 
 def chance_text(summary: Summary) -> str:
     """Say so if the scores cannot show that the model beats guessing."""
-    scored = sum(each.images > 0 for each in summary.per_class or ())
+    scored = sum(each.recall is not None for each in summary.per_class or ())
     if scored < 2 or not summary.balanced_interval or summary.balanced_interval[0] > 100 / scored:
         return ""
     return "These scores do not show that the model is better than guessing."

@@ -11,11 +11,15 @@ from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
 from fedltf_core.storage.page import interval_text
 from server_app.records.findings import (
+    before_reviews_text,
     chance_text,
     gain_text,
     leak_text,
+    look_alikes_text,
     noise_estimate_text,
     reviews_text,
+    scored_on_text,
+    site_effect_text,
     spot_check_text,
 )
 from server_app.records.privacy_text import PRIVATE_SCORES, privacy_line
@@ -104,7 +108,11 @@ def _result(summary: Summary) -> list[str]:
     if summary.headline is None and summary.privacy.epsilon is not None:
         return [f"Finished {after}.", f"{PRIVATE_SCORES} For a shared score, name a data.test."]
     if summary.headline is None:
-        return [f"Finished {after}. No image was scored; name a data.test, or raise data.holdout."]
+        remedy = (
+            "add images of more things" if summary.scored_by == "folds" else "raise data.holdout"
+        )
+        unscored = f"Finished {after}. No image was scored; name a data.test, or {remedy}."
+        return [unscored, *filter(None, [look_alikes_text(summary)])]
     tested = summary.test_accuracy is not None
     lines = [
         f"{'Test accuracy' if tested else 'Holdout agreement'} {summary.headline:.2f}% "
@@ -112,18 +120,27 @@ def _result(summary: Summary) -> list[str]:
     ]
     if summary.interval:
         lines.append(
-            f"On {summary.scored_images:,} images, the 95% interval is "
+            f"On {scored_on_text(summary)}, the 95% interval is "
             f"{interval_text(summary.interval)} "
             f"(balanced {interval_text(summary.balanced_interval)})."
         )
+    if not tested and summary.scored_by == "folds":
+        lines.append("Each image was scored by the one of five fits that left it out.")
     if not tested:
         remedy = " For an accuracy, name a data.test, or add --spot-check 100 to `fedltf review`."
         remedy = "" if summary.spot_check else remedy
         lines.append(f"That is agreement with labels that may be wrong.{remedy}")
     if summary.regression and summary.regression.handed_over:
         lines.append(f"The result is the model of {summary.regression.better_phase}.")
-    findings = [spot_check_text(summary), leak_text(summary), chance_text(summary)]
-    return [*lines, *filter(None, findings)]
+    texts = (
+        before_reviews_text,
+        site_effect_text,
+        look_alikes_text,
+        spot_check_text,
+        leak_text,
+        chance_text,
+    )
+    return [*lines, *filter(None, (text(summary) for text in texts))]
 
 
 def _class_table(summary: Summary) -> list[str]:
@@ -132,7 +149,12 @@ def _class_table(summary: Summary) -> list[str]:
     if rest > 0:
         classes = sorted(classes, key=lambda each: (each.recall is None, each.recall))[:-rest]
     rows = [
-        [each.name, f"{each.images:,}", _percent(each.recall), interval_text(each.interval) or "-"]
+        [
+            each.name,
+            f"{each.images:,}",
+            "not scored" if each.recall is None else _percent(each.recall),
+            interval_text(each.interval) or "-",
+        ]
         for each in classes
     ]
     table = format_table(["Class", "Images", "Recall", "95% interval"], rows)

@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedltf_core import __version__
-from fedltf_core.metrics import ClassCounts, Interval, wilson_interval
+from fedltf_core.metrics import ClassCounts, Interval
+from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
 
 
@@ -29,6 +30,7 @@ class SiteSummary(BaseModel):
     alone: float | None = None
     federated: float | None = None
     compared_images: int = 0
+    compared_groups: float | None = None
     rounds_missed: int = 0
 
     @property
@@ -81,6 +83,13 @@ class LeakSummary(BaseModel):
     interval_without: Interval | None
 
 
+class LookAlikeSummary(BaseModel):
+    """How many images the sites joined to others by their looks, and into how many groups."""
+
+    images: int
+    groups: int
+
+
 class SpotCheckSummary(BaseModel):
     """The final model, and the labels before any review, against the spot checks of `sites`."""
 
@@ -119,6 +128,12 @@ class Summary(BaseModel):
     balanced_accuracy: float | None = None
     holdout_agreement: float | None = None
     balanced_holdout_agreement: float | None = None
+    agreement_before_reviews: float | None = None
+    scored_by: Literal["folds", "holdout"] | None = None
+    scored_groups: float | None = None
+    look_alikes: LookAlikeSummary | None = None
+    site_effect: SiteEffect | None = None
+    cell_agreement: float | None = None
     interval: Interval | None = None
     balanced_interval: Interval | None = None
     per_class: list[ClassSummary] | None = None
@@ -154,19 +169,20 @@ class Summary(BaseModel):
     def scored_images(self) -> int:
         return sum(each.images for each in self.per_class or ())
 
-    def describe_headline(self, counts: ClassCounts) -> None:
+    def describe_headline(self, counts: ClassCounts, unweighted: ClassCounts | None = None) -> None:
         """Note the intervals and each class's recall, from the counts behind the headline."""
+        self.scored_groups, sizes = round(counts.groups, 1), (unweighted or counts).counts[0]
         self.interval, self.balanced_interval = counts.interval, counts.balanced_interval
         self.weak_classes = [self.classes[number] for number in counts.weak_classes]
         self.per_class = [
             ClassSummary(
                 name=name,
-                images=int(images),
+                images=int(sizes[number]),
                 recall=round(100 * correct / images, 2) if images else None,
-                interval=wilson_interval(correct, images) if images else None,
+                interval=counts.recall_interval(number),
             )
-            for name, (images, _, correct) in zip(
-                self.classes, counts.counts.T.tolist(), strict=True
+            for number, (name, (images, _, correct)) in enumerate(
+                zip(self.classes, counts.counts.T.tolist(), strict=True)
             )
         ]
 

@@ -10,15 +10,18 @@ from server_app.report.canvas import drawing, series_style
 _SHARES_LISTED = (1.0, 0.9, 0.75, 0.5, 0.25)
 
 
-def coverage_section(diagnostics: Diagnostics, *, tested: bool) -> Section:
-    """Draw the curve with its 95% band, and list some values for `predict --min-confidence`."""
+def coverage_section(diagnostics: Diagnostics, *, tested: bool, worth: float) -> Section:
+    """Draw the curve with its 95% band, and list some values for `predict --min-confidence`.
+
+    `worth` is what an image counts for in an interval: less than 1 if they come in groups.
+    """
     title, measure = "Answering only when sure", "Accuracy" if tested else "Agreement"
     counts = np.array(diagnostics.confidences).reshape(2, -1)
     if not len(bins := np.flatnonzero(counts[0] > 0)):
         return Section(title)
     answered, correct = counts[:, ::-1].cumsum(axis=1)[:, ::-1][:, bins]
     shares, scores = answered / answered[0], 100 * correct / answered
-    intervals = list(map(wilson_interval, correct, answered))
+    intervals = list(map(wilson_interval, worth * correct, worth * answered))
     chart = Chart(
         "coverage", f"{measure} against the share answered", "The band is the 95% interval."
     )

@@ -1,11 +1,12 @@
 """A run's report, from the files in its folder alone."""
 
+import math
 import shlex
 
 import numpy as np
 
 from fedltf_core.events import format_duration
-from fedltf_core.metrics import ClassCounts, wilson_interval
+from fedltf_core.metrics import ClassCounts
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent, write_page
 from server_app.records.diagnostics import Diagnostics
@@ -27,7 +28,11 @@ def write_report(folder: RunFolder) -> None:
     sections = [
         Section("", verdict(summary)),
         _classes(diagnostics, summary),
-        coverage_section(diagnostics, tested=summary.test_accuracy is not None),
+        coverage_section(
+            diagnostics,
+            tested=summary.test_accuracy is not None,
+            worth=min(1, (summary.scored_groups or math.inf) / max(1, summary.scored_images)),
+        ),
         Section("The run", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
         _privacy(settings, summary),
         Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds if len(lines) > 1))),
@@ -105,14 +110,14 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
 
     rows = [
         [
-            name,
+            scored.name,
             f"{each['images']:,}",
-            percent(each["accuracy"], 1),
-            interval_cell(wilson_interval(correct, images)) if images else "",
+            "not scored" if scored.recall is None else percent(scored.recall, 1),
+            interval_cell(scored.interval) if scored.interval else "",
             percent(each["precision"], 1),
         ]
-        for name, each, images, correct in zip(
-            summary.classes, ClassCounts(np.array(counts)).per_class(), *counts[::2], strict=True
+        for each, scored in zip(
+            ClassCounts(np.array(counts)).per_class(), summary.per_class or (), strict=False
         )
     ]
     confusion = _drawn(maps.confusion(diagnostics, summary.classes))

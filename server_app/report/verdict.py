@@ -3,11 +3,15 @@
 from fedltf_core.names import format_names
 from fedltf_core.storage.page import interval_text
 from server_app.records.findings import (
+    before_reviews_text,
     chance_text,
     gain_text,
     leak_text,
+    look_alikes_text,
     noise_estimate_text,
     reviews_text,
+    scored_on_text,
+    site_effect_text,
     spot_check_text,
 )
 from server_app.records.privacy_text import PRIVATE_SCORES
@@ -52,9 +56,11 @@ def verdict(summary: Summary) -> list[str]:
     evidence.insert(int(summary.test_accuracy is not None), [spot_check_text(summary)])
     paragraphs = [
         *evidence,
+        [site_effect_text(summary), look_alikes_text(summary)],
         [_classes(summary)],
         [
             reviews_text(summary),
+            before_reviews_text(summary),
             f"{estimate[0].upper()}{estimate[1:]}." if estimate else "",
             gain_text(summary.sites),
         ],
@@ -73,10 +79,15 @@ def _evidence(summary: Summary) -> list[str]:
     if summary.spot_check and summary.test_accuracy is None:
         sentences.append(f"The model agrees with {summary.headline:.2f}% of the held-out labels.")
     if summary.interval and not summary.leaks:
+        by_folds = summary.test_accuracy is None and summary.scored_by == "folds"
+        how = (
+            "Each was left out of one of five fits"
+            if by_folds
+            else "They were kept out of training"
+        )
         sentences.append(
-            f"That was measured on {summary.scored_images:,} images that were kept out of "
-            f"training. On more images like them, expect {interval_text(summary.interval)} "
-            "(the 95% interval)."
+            f"That was measured on {scored_on_text(summary)}. {how}. On more images like them, "
+            f"expect {interval_text(summary.interval)} (the 95% interval)."
         )
     if summary.balanced_headline is not None and not _unscored(summary):
         interval = f" ({interval_text(summary.balanced_interval)})" if summary.interval else ""
@@ -106,7 +117,9 @@ def _unscored(summary: Summary) -> str:
 def _classes(summary: Summary) -> str:
     scored = [each for each in summary.per_class or () if each.recall is not None]
     unscored = _unscored(summary)
-    rest = f" Nothing is known of {unscored}, which had no image to score." if unscored else ""
+    by_folds = summary.test_accuracy is None and summary.scored_by == "folds"
+    why = "a class that lies in one fold is not scored" if by_folds else "no image was scored"
+    rest = f" Nothing is known of {unscored}: {why}." if unscored else ""
     if len(scored) < 2:
         return rest.strip()
     if weak := [f"{c.name} ({c.recall:.0f}%)" for c in scored if c.name in summary.weak_classes]:

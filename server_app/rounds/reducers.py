@@ -69,15 +69,13 @@ class Average:
 
 @dataclass(frozen=True)
 class Sum:
-    """Adds the statistics up. `weight` takes a site and the name of a statistic."""
-
-    weight: Callable[[Site, str], float] = lambda _site, _name: 1.0
+    """Adds the statistics up."""
 
     def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
         totals: Statistics = {}
-        for site, report in reports:
+        for _, report in reports:
             for name, values in _summed(step, report).items():
-                totals[name] = totals.get(name, 0) + self.weight(site, name) * values
+                totals[name] = totals.get(name, 0) + values
         return {}, totals
 
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from flwr.app import ArrayRecord
 from torch import nn
 
+from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.wire.options import AnyOptions
 from fedltf_core.wire.protocol import Models, Report, Shapes, Statistics, models_record, read_models
 from fedltf_core.wire.weights import pack, unpack
@@ -49,6 +50,7 @@ class Outcome:
         statistics: The summed outputs, as the round's reducer left them.
         by_site: The per-site outputs.
         judged_noisy: By site, if the method has just decided which sites are noisy.
+        site_effect: What the probe found of the sites, and its mean recall over their classes.
     """
 
     counted: list[str] = field(default_factory=list)
@@ -57,6 +59,7 @@ class Outcome:
     statistics: Statistics = field(default_factory=dict)
     by_site: dict[str, Statistics] = field(default_factory=dict)
     judged_noisy: dict[str, bool] = field(default_factory=dict)
+    site_effect: tuple[SiteEffect, float] | None = None
     warnings: list[str] = field(default_factory=list)
     images_asked: int = 0
     images_counted: int = 0

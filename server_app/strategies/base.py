@@ -1,5 +1,6 @@
 """The Flower Strategy that every phase derives from, stating only how it differs."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -22,6 +23,7 @@ from server_app.rounds.secure import as_report, layout_of
 from server_app.rounds.state import PhaseState
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.federation import Federation
+from server_app.transport.queries import Queries
 from server_app.transport.quorum import by_cause, quorum, require_quorum, sites_per_round
 from server_app.transport.reply_checks import ArraySpec
 from server_app.transport.secure_sums import SecureSums, SumRequest
@@ -35,9 +37,9 @@ class PhaseStrategy(Strategy):
     `choose_sites` and `sites_needed`.
 
     Flower's `server_round` is a place in `rounds`, from 1, and so counts steps that do not train.
-    `aggregate_train` needs one reply per message, in the order of the messages, as the runner gives
-    them. A reply's own word on who sent it is never used. With secure sums, `train_securely` takes
-    the place of `configure_train` and `aggregate_train`.
+    `aggregate_train` needs one reply per message, in the order of the messages, as `run_round`
+    gives them. A reply's own word on who sent it is never used. `run_round` calls those two, or
+    does the round as one secure sum.
 
     Attributes:
         state: Whatever is kept here survives a resume.
@@ -50,7 +52,7 @@ class PhaseStrategy(Strategy):
     needs_labels = True
     continues = False  # Whether it and its sites take on the state of the phase before.
     fits_probe = False  # Whether it leaves the sites holding a frozen encoder's features.
-    keeps_held_out_logits = False  # Whether it leaves each site a ProbeEstimate.
+    keeps_held_out_logits = False  # Whether it leaves each site its estimate.
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name, self.federation = name, federation
@@ -121,6 +123,30 @@ class PhaseStrategy(Strategy):
             for number in range(1, settings.rounds + 1)
         ]
 
+    def run_round(
+        self, number: int, queries: Queries, frozen: FrozenInputs, advance: Callable[[float], None]
+    ) -> None:
+        """Do a round, and leave its `outcome`. `advance` takes each share of it that is done."""
+        step, exchange = self.rounds[number - 1], queries.exchange
+        heard = itertools.count()  # A secure sum may take several attempts, which count as one.
+
+        def with_progress(replies: Iterable[Message]) -> Iterator[Message]:
+            for reply in replies:
+                if next(heard) < len(self.asked):
+                    advance(1 / len(self.asked))
+                yield reply
+
+        if queries.sums:
+            arrays, _ = self._train_securely(number, queries.sums, frozen, with_progress)
+        else:
+            messages = self.configure_train(
+                number, step.pack_models(), ConfigRecord(), exchange.grid
+            )
+            addressed = zip((site.name for site in self.asked), messages, strict=True)
+            replies = exchange.replies(addressed, frozen, self.federation.settings.round_timeout)
+            arrays, _ = self.aggregate_train(number, with_progress(replies))
+        step.load_models(arrays)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -164,7 +190,7 @@ class PhaseStrategy(Strategy):
 
         return self._reduce(step, reports())
 
-    def train_securely(
+    def _train_securely(
         self,
         server_round: int,
         sums: SecureSums,

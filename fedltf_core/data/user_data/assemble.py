@@ -66,6 +66,7 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
             sites=texts(column("site")) if any(column("site")) else None,
             groups=texts(column("group")) if any(column("group")) else None,
             votes=texts(column("votes")) if any(column("votes")) else None,
+            ballots=_ballots(entries, classes) if any(column("ballots")) else None,
         )
 
     findings = Findings(
@@ -100,6 +101,16 @@ def _numbered(labels: Sequence[str], classes: ClassList) -> Labels:
         [numbers.get(classes.key(label), len(numbers)) if label else NO_LABEL for label in labels],
         np.int64,
     )
+
+
+def _ballots(entries: Sequence[Entry], classes: ClassList) -> Labels:
+    """Number each image's votes. One for a label that is no class of the run is dropped."""
+    numbers = classes.numbers()
+    ballots = np.full((len(entries), max(len(entry.ballots) for entry in entries)), NO_LABEL)
+    for row, entry in enumerate(entries):
+        cast = [numbers[key] for key in map(classes.key, entry.ballots) if key in numbers]
+        ballots[row, : len(cast)] = cast
+    return ballots
 
 
 def _duplicates(

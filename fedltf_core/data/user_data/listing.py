@@ -30,6 +30,7 @@ class Entry:
     group: str = ""
     true_label: str = ""
     votes: str = ""
+    ballots: tuple[str, ...] = ()  # One label for each vote, the commonest first.
 
 
 @dataclass

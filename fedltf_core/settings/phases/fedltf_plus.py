@@ -20,19 +20,18 @@ from fedltf_core.settings.phases.base import (
 if TYPE_CHECKING:
     from fedltf_core.settings.schema import Settings
 
-_RIDGE_PASSES, _RIDGE_MESSAGES = 2, 6
+_RIDGE_PASSES, _RIDGE_MESSAGES = 2, 25
 _LAST_BLOCKS_COST = 1 / 2  # Of a step of the whole network, if they are half of the backbone.
 
 
 class RidgeSettings(Phase):
-    """The closed-form probe: ridge regression on the frozen backbone's features.
+    """The probe on the frozen backbone's features.
 
     Attributes:
         ridge: The strength of the penalty; None lets the run choose it.
-        learn_noise: Estimate each site's transition matrix from the probe.
-        weigh_sites: Fit again, with less weight on the noisier sites or, if balanced, images.
-        balance: Weigh each class alike; `auto` does so if the labels' counts are uneven. A run
-            that was begun without this key goes on unbalanced.
+        learn_noise: Train through each site's transition matrix.
+        weigh_sites: Give each site its own transition matrix and, if need be, its own class mix.
+        balance: Weigh each class alike; `auto` does so if the classes' counts are uneven.
     """
 
     views = 0
@@ -51,11 +50,8 @@ class RidgeSettings(Phase):
     def rounds(self) -> int:
         return 1
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
-        return f"{name}.learn_noise=true" if key == "weigh_sites" and not self.learn_noise else None
-
     def plan_cells(self) -> list[object]:
-        return [self.rounds, "-", "-", "-", "closed form"]
+        return [self.rounds, "-", "-", "-", "L-BFGS"]
 
     def workload(self, site_images: Sequence[int], test_images: int, fraction: float) -> Workload:
         return Workload(0, _RIDGE_PASSES * sum(site_images), _RIDGE_MESSAGES * len(site_images))

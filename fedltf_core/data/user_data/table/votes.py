@@ -40,4 +40,5 @@ def merge_votes(
         problems.append(Problem(entry.path, f"duplicate: {how}"))
     shown = by_majority and (votes[0].rater is not None or len(ranked) > 1)
     tally = "; ".join(f"{spelling[each]}: {count}" for each, count in ranked) if shown else ""
-    return replace(entry, label=label, votes=tally)
+    ballots = tuple(spelling[each] for each, count in ranked for _ in range(count) if shown)
+    return replace(entry, label=label, votes=tally, ballots=ballots)

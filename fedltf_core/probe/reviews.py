@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from fedltf_core.chunks import by_rows, row_chunks
-from fedltf_core.label_noise.noise_model import NoiseModel, maximise_posterior
-from fedltf_core.label_noise.reviewed_labels import Reviewed
-from fedltf_core.label_noise.suspects.noise_range import NEXT_TO_NONE, standardised
 from fedltf_core.metrics import wilson_interval
+from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.noise_range import NEXT_TO_NONE, maximise_posterior
 
 # The priors are normal, and centred on the model as it was. So a few reviews move it little.
 _LOG_SCALE_SPREAD, _BIAS_SPREAD, _ODDS_SPREAD, _PAIR_SPREAD = 0.25, 0.3, 1.5, 0.5
@@ -29,24 +28,22 @@ _MOST_IMAGES = 2000  # Of each kind. More would change little.
 _RATE_OFFSET = 0.05  # On both sides of a ratio of noise rates, so that tiny ones decide nothing.
 
 
-def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> Tensor:
-    """Return P(class | image, label before any review), shape (images, classes).
+def calibrated_probs(logits: Tensor, transition_matrix: Tensor, labels: SiteLabels) -> Tensor:
+    """Return P(class | image, votes before any review), shape (images, classes).
 
-    Args:
-        model: Fitted to the labels before any review.
-        labels: Those after the reviews, shape (images,).
-        reviewed: Must hold at least one of `checks`.
+    The logits and T were fitted to those votes. Every image has one, and some have `checks`.
     """
-    before, (scores, size) = reviewed.labels_before, standardised(model.logits)
-    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    rows = rows[before[rows] >= 0]
-    sample, known = rows[:_MOST_IMAGES], rows[reviewed.checks[rows]][:_MOST_IMAGES]
-    agreeing = int((model.logits[known].argmax(dim=1) == before[known]).sum())
+    votes, scores = labels.votes, logits - logits.mean(dim=0)
+    scores -= scores.mean(dim=1, keepdim=True)
+    scores /= (size := max(float(scores.square().mean().sqrt()), 1e-6))
+    rows = torch.randperm(len(votes), generator=torch.Generator().manual_seed(0))
+    sample, known = rows[:_MOST_IMAGES], rows[labels.reviewed.checks[rows]][:_MOST_IMAGES]
+    agreeing = int((logits[known].argmax(dim=1) == votes[known, 0]).sum())
     looks_spread = _LOOKS_SPREAD * agreeing / (agreeing + _AGREEING_REVIEWS)
-    changes = _Changes(model.transition_matrix, size, looks_spread)
+    changes = _Changes(transition_matrix, size, looks_spread)
     label_weight = min(1.0, _LABELS_PER_REVIEW * len(known) / len(sample))
-    of_labels = row_chunks(model.logits[sample], scores[sample], before[sample])
-    of_reviews = row_chunks(model.logits[known], scores[known], before[known], labels[known])
+    of_labels = row_chunks(logits[sample], scores[sample], votes[sample])
+    of_reviews = row_chunks(logits[known], scores[known], votes[known], labels.given[known])
 
     def log_likelihood() -> Iterator[Tensor]:
         for chunk in of_labels:
@@ -55,20 +52,11 @@ def calibrated_probs(model: NoiseModel, labels: Tensor, reviewed: Reviewed) -> T
             yield changes.log_joint(*asked).log_softmax(dim=1).gather(1, answers[:, None]).sum()
 
     maximise_posterior(log_likelihood, changes.unknowns)
-    return by_rows(
-        lambda *chunk: changes.log_joint(*chunk).softmax(dim=1),
-        model.logits,
-        scores,
-        before.clamp_min(0),
-    )
+    return by_rows(lambda *chunk: changes.log_joint(*chunk).softmax(dim=1), logits, scores, votes)
 
 
 def range_after_reviews(
-    first: tuple[float, float, float],
-    rate: float,
-    expected: float,
-    labels: Tensor,
-    reviewed: Reviewed,
+    first: tuple[float, float, float], rate: float, expected: float, labels: SiteLabels
 ) -> tuple[float, float]:
     """Return the lowest and the highest plausible share of labels that are still wrong.
 
@@ -84,10 +72,10 @@ def range_after_reviews(
         max(narrowing * x, abs(rate - expected) / 2) for x in (middle - low, high - middle)
     )
     # No order of review favours right labels, so the others are not wrong more often.
-    checked = reviewed.checks
-    wrong, count = int((labels != reviewed.labels_before)[checked].sum()), int(checked.sum())
+    given, reviewed, checked = labels.given, labels.reviewed, labels.reviewed.checks
+    wrong, count = int((given != reviewed.labels_before)[checked].sum()), int(checked.sum())
     least, most = (end / 100 for end in wilson_interval(wrong, count)) if count else (1, 1)
-    left = float((~reviewed.mask)[labels >= 0].float().mean())
+    left = float((~reviewed.mask)[given >= 0].float().mean())
     # Reviews that found next to no error leave room for none at all.
     low = min(rate - below, least * left)
     return low if low > NEXT_TO_NONE else 0.0, max(rate, min(rate + above, most * left))
@@ -108,8 +96,8 @@ class _Changes:
         shapes = (), (classes,), (), (classes, classes), ()
         self.unknowns = [torch.zeros(shape) for shape in shapes]
 
-    def log_joint(self, logits: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
-        """Return ln P(class, label | image), shape (images, classes). `scores` are standardised."""
+    def log_joint(self, logits: Tensor, scores: Tensor, votes: Tensor) -> Tensor:
+        """Return ln P(class, votes | image), shape (images, classes). `scores` are standardised."""
         log_scale, bias, odds, pairs, looks = self.unknowns
         sharper = (_LOG_SCALE_SPREAD * log_scale).expm1() * self._size * scores
         log_classes = (logits + sharper + _BIAS_SPREAD * bias).log_softmax(dim=1)
@@ -117,7 +105,11 @@ class _Changes:
         mistakes = self._odds * (_ODDS_SPREAD * odds + _PAIR_SPREAD * pairs).exp()
         pull = ((_USUAL_LOOKS + self._looks_spread * looks) * scores).log_softmax(dim=1)
         of_any = (pull.exp() @ mistakes.T).clamp_min(1e-30).log() - pull
-        of_given = (
-            mistakes.clamp_min(1e-30).log().T[labels] + pull.gather(1, labels[:, None]) - pull
-        )
-        return log_classes + of_given.scatter(1, labels[:, None], 0) - softplus(of_any)
+        for rater in votes.T[:, :, None]:
+            labels = rater.clamp_min(0)
+            of_given = (
+                mistakes.clamp_min(1e-30).log().T[labels[:, 0]] + pull.gather(1, labels) - pull
+            )
+            of_vote = of_given.scatter(1, labels, 0) - softplus(of_any)
+            log_classes = log_classes + (rater >= 0) * of_vote
+        return log_classes

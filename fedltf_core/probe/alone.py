@@ -1,0 +1,89 @@
+"""The probe at one site, with no network: the same fit, with a sum of one term."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import affine_grid, grid_sample
+
+from fedltf_core.hardware import Hardware
+from fedltf_core.pixels import Pixels
+from fedltf_core.probe.fit import Options, fit_probe
+from fedltf_core.probe.site import Estimate, ProbeSite
+
+_SHIFT = 0.055  # Of the side.
+_OWN_IMAGES = 10  # For each class. With so many, the site's probe and the model count alike.
+
+
+@torch.no_grad()
+def fit_alone(site: ProbeSite, logits: Tensor | None = None) -> tuple[dict[str, Tensor], Estimate]:
+    """Return the state of a balanced linear layer, and the site's estimate.
+
+    A model's `logits`, shape (images, classes), count as much as all the features, and bring in
+    what the other sites know. The layer then takes both.
+    """
+    parts = [site.features.cpu(), *([] if logits is None else [logits])]
+    centre = torch.cat([part.mean(dim=0) for part in parts])
+    factors = torch.cat([_standardising(part) for part in parts])
+    inputs, basis = (torch.cat(parts, dim=1) - centre).mul_(factors), factors.diag()
+    if len(inputs) < len(factors):  # The solution lies in the smaller space that they span.
+        span = torch.linalg.qr(inputs.T).Q
+        inputs, basis = inputs @ span, factors[:, None] * span
+    site = replace(site, features=inputs, min_images=1, estimate=None)
+    options = Options(inputs.shape[1], site.classes, standardise=False)
+    layer = fit_probe(lambda name, question, _: site.answer(name, question), options).layer()
+    weight = layer["weight"] @ basis.T
+    assert site.estimate
+    return {"weight": weight, "bias": layer["bias"] - weight @ centre}, site.estimate
+
+
+def estimate_by_model(site: ProbeSite, logits: Tensor, *, from_others: float) -> Estimate:
+    """Judge a site's images by a model that did not come from the probe.
+
+    Args:
+        site: Its features are those of `scoring_features`.
+        logits: The model's for those features, shape (images, classes).
+        from_others: The share of the model's training images that other sites hold.
+    """
+    _, estimate = fit_alone(site, logits)
+    # Few images cannot teach a probe what the logits mean, so the model's word counts too, as far
+    # as it comes from other sites' labels.
+    own, few = int((site.labels.given >= 0).sum()), _OWN_IMAGES * site.classes
+    trust = from_others * few / (few + own)
+    return replace(estimate, logits=estimate.logits.lerp(logits, trust))
+
+
+def scoring_features(
+    backbone: nn.Module, images: Pixels, hardware: Hardware, *, label_free: bool
+) -> Tensor:
+    """Return the features to judge labels by, shape (images, features), on the CPU.
+
+    A backbone that labels have shaped may know an image by heart, so it is shown shifted copies.
+    """
+    return hardware.outputs(backbone if label_free else _Shifted(backbone), images)
+
+
+def _standardising(values: Tensor) -> Tensor:
+    """Return the factors that give the columns one spread, and the rows a length near 1."""
+    variances = values.var(dim=0, correction=0)
+    return (len(variances) * (variances + 0.01 * variances.mean() + 1e-12)).rsqrt()
+
+
+class _Shifted(nn.Module):
+    """A backbone's features, averaged over four diagonal shifts of the image."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        identity = torch.eye(2, 3, device=pixels.device).expand(len(pixels), 2, 3)
+        with torch.autocast(pixels.device.type, enabled=False):
+            grid = affine_grid(identity, list(pixels.shape), align_corners=False)
+        edge = 1 - 1 / pixels.shape[-1]
+        features = []
+        for direction in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
+            moved = (grid + 2 * _SHIFT * grid.new_tensor(direction)).clamp_(-edge, edge)
+            view = grid_sample(pixels, moved, align_corners=False)
+            features.append(self.backbone(view.contiguous(memory_format=torch.channels_last)))
+        return torch.stack(features).float().mean(dim=0)

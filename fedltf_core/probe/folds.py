@@ -1,0 +1,69 @@
+"""Deal a site's groups into folds that are even in each class.
+
+The folds follow from a hash of each group, and never from the run's seed. Otherwise a new seed
+would give new sums over the same images, and their differences would give single images away.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.seeds import derive_seed
+
+FOLDS = 5
+
+
+def group_lots(groups: Tensor, names: Sequence[str]) -> Tensor:
+    """Return a number from 0 to 1 for each group: a hash of the first of its images' `names`."""
+    first: dict[int, str] = {}
+    for group, name in zip(groups.tolist(), names, strict=True):
+        first[group] = min(first.get(group, name), name)
+    lots = [derive_seed(0, "fold", first[group]) / 2**63 for group in range(len(first))]
+    return torch.tensor(lots, dtype=torch.float64)
+
+
+def deal_folds(
+    labels: SiteLabels,
+    lots: Tensor,
+    *,
+    trained: int,
+    min_images: int = 1,
+    shared: Sequence[int] = (),
+) -> Tensor:
+    """Return each image's fold, shape (images,); FOLDS if none of its group is trained on.
+
+    Args:
+        lots: Those of `group_lots`.
+        trained: How many of the first images are trained on, if they have a label.
+        min_images: A rare label is spread over only as many folds as leave this many in each.
+        shared: The rows whose groups other sites hold too. Their lots alone decide.
+    """
+    first = labels.votes[:, 0].where(labels.votes[:, 0] >= 0, labels.given)[:trained]
+    groups, first = labels.groups[:trained][first >= 0], first[first >= 0]
+    folds, sizes = torch.full((len(lots),), FOLDS), groups.bincount(minlength=len(lots))
+    everywhere = labels.groups[list(shared)]
+    folds[everywhere] = (FOLDS * lots[everywhere]).long()
+    counts = first.bincount()
+    for label in counts.argsort(stable=True).tolist():  # A group goes by its rarest label.
+        own = groups[first == label].unique()
+        if len(own := own[folds[own] == FOLDS]):
+            own = own[lots[own].argsort(stable=True)]
+            folds[own] = _cut(sizes[own], float(lots[own[0]]), min_images)
+    return folds[labels.groups]
+
+
+def _cut(sizes: Tensor, first_lot: float, min_images: int) -> Tensor:
+    """Cut a row of groups into even runs. So a group's fold hardly depends on the other groups."""
+    offset = first_lot * 2**20 % 1  # Or the few images of every site would go to the same folds.
+    for parts in range(FOLDS, 0, -1):
+        runs = ((torch.arange(len(sizes)).double() + offset) * parts / len(sizes)).long()
+        if runs.bincount(sizes)[runs].min() >= min_images:
+            break
+    return runs + int(offset * (FOLDS - parts + 1))
+
+
+def in_large_cell(cells: Tensor, least: int) -> Tensor:
+    """Mark the values, shape (images,), that occur at least `least` times."""
+    return cells.bincount()[cells] >= least
