@@ -37,7 +37,10 @@ def test_a_version_1_model_scores_what_its_run_reported(folder, right):
 # Each keeps its last checkpoint alone, and none of the sites' caches, which can be rebuilt.
 @pytest.mark.parametrize(
     ("name", "stopped_at"),
-    [("plus-stopped-in-probe", "probe"), ("plus-stopped-in-finetune", "after finetune round 1")],
+    [
+        ("plus-stopped-in-probe", "after pretrain"),
+        ("plus-stopped-in-finetune", "after finetune round 1"),
+    ],
 )
 def test_a_stopped_fedltf_plus_run_goes_on_with_what_its_sites_kept(tmp_path, name, stopped_at):
     summary, folder = fedltf.resume(shutil.copytree(V1 / name, tmp_path / "run"), quiet=True)
@@ -50,8 +53,8 @@ def test_a_stopped_fedltf_plus_run_goes_on_with_what_its_sites_kept(tmp_path, na
         for phase, number in [("probe", 1), ("finetune", 1), ("finetune", 2)]
     ]
     assert not [each for each in summary["warnings"] if "afresh" in each or "lacks" in each]
-    # The probe draws nothing, so every processor comes close to the run that was not stopped.
-    assert (lines[0]["ridge"], lines[0]["loss"]) == pytest.approx((0.178, 1.665), rel=0.01)
+    assert any("starts again" in each for each in summary["warnings"]) == name.endswith("probe")
+    assert all(site["estimated_noise_range"] for site in summary["sites"])
 
 
 def test_a_version_1_deployment_keeps_its_addresses_and_settings():

@@ -115,7 +115,11 @@ def probe_sums(messages: Sequence[Exchanged]) -> Seen:
     # One made-up image for each label, with that label as its features, gives the mixture.
     unit = replace(question, layers=torch.zeros(classes + 1, *question.layers.shape[1:]))
     site = ProbeSite(
-        torch.eye(classes), SiteLabels.plain(torch.arange(classes)), torch.zeros(classes).long(), classes, classes
+        torch.eye(classes),
+        SiteLabels.plain(torch.arange(classes)),
+        torch.zeros(classes).long(),
+        classes,
+        classes,
     )
     mixture = site.gradient(replace(unit, centre=torch.zeros(classes)))["gradient"][:-1, -1, 0]
     mixture = np.column_stack([mixture.double().numpy(), np.ones(classes)])

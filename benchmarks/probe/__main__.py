@@ -47,7 +47,9 @@ class Bench:
     def mean(self, name: str, figure: str, contender: str = "ours") -> float:
         """Average a figure of the results, or else of the runs' summaries."""
         results = self.results(name, contender)
-        return fmean(each[figure] if figure in each else each["summary"][figure] for each in results)
+        return fmean(
+            each[figure] if figure in each else each["summary"][figure] for each in results
+        )
 
     def count(self, name: str, holds: Callable[[Result], bool]) -> tuple[str, bool]:
         """Say for how many seeds something holds, and whether for all."""
@@ -73,12 +75,18 @@ def compared(bench: Bench) -> Floors:
     print("Balanced accuracy (wrong among the top suspects): ours, earlier, scikit-learn; reported")
     accuracy, top = (dict[str, list[float]]() for _ in range(2))
     for name in COMPARED:
-        accuracy[name] = [bench.mean(name, "accuracy", c) for c in ("ours", "earlier", "scikit-learn")]
+        accuracy[name] = [
+            bench.mean(name, "accuracy", c) for c in ("ours", "earlier", "scikit-learn")
+        ]
         if bench.mean(name, "wrong"):
             top[name] = [bench.mean(name, "top", each) for each in ("ours", "earlier")]
         reported = bench.mean(name, "balanced_holdout_agreement")
-        print(f"  {name:14} {_listed(accuracy[name])}  ({_listed(top.get(name, []))})  {reported:.1f}")
-    means, tops = ([fmean(column) for column in zip(*x.values(), strict=True)] for x in (accuracy, top))
+        print(
+            f"  {name:14} {_listed(accuracy[name])}  ({_listed(top.get(name, []))})  {reported:.1f}"
+        )
+    means, tops = (
+        [fmean(column) for column in zip(*x.values(), strict=True)] for x in (accuracy, top)
+    )
     print(f"  {'mean':14} {_listed(means)}  ({_listed(tops)})", flush=True)
     least, worst = min((ours - earlier, name) for name, (ours, earlier, _) in accuracy.items())
     lead, ranking = means[0] - means[1], tops[0] - tops[1]
@@ -100,7 +108,9 @@ def flags(bench: Bench) -> Floors:
         flagged, found = (bench.mean(name, figure) for figure in ("flagged", "found"))
         print(f"{name}: {flagged:.1f}% of all labels flagged, and {found:.1f}% of the wrong ones")
     name = "whole-tiles-wrong"
-    seeds, always = bench.count(name, lambda r: _noise_range(r)[0] <= r["wrong"] <= _noise_range(r)[1])
+    seeds, always = bench.count(
+        name, lambda r: _noise_range(r)[0] <= r["wrong"] <= _noise_range(r)[1]
+    )
     auroc = bench.mean(name, "auroc")
     return floors | {
         f"tiles wrong as a whole: the range holds the truth: {seeds}": always,
@@ -112,7 +122,8 @@ def scores(bench: Bench) -> Floors:
     reported = partial(bench.mean, figure="balanced_holdout_agreement")
     without, given = reported("tiles-ungrouped"), reported("tiles")
     floors = {
-        f"tiles without groups score within 8: {without:.1f}, {given:.1f}": abs(without - given) <= 8
+        f"tiles without groups score within 8: {without:.1f}, {given:.1f}": abs(without - given)
+        <= 8
     }
     for name in ("pacs", "cifar"):
         cost = reported(name, contender="no-look-alikes") - reported(name)

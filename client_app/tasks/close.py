@@ -117,6 +117,6 @@ def _label_scores(job: Job) -> tuple[LabelScores, Tensor]:
         encoder = job.frozen.encoder()
         features = scoring_features(encoder, data.pixels, job.hardware, label_free=False)
     logits = job.models.head(features.shape[1])(features.to(job.hardware.device)).cpu()
-    from_others = 1 - data.labelled / max(job.options(CloseOptions).trained_on, data.labelled, 1)
-    estimate = estimate_by_model(job.probe_site(features), logits, from_others=from_others)
+    trained_on = job.options(CloseOptions).trained_on
+    estimate = estimate_by_model(job.probe_site(features), logits, trained_on=trained_on)
     return score_labels(estimate, data.probe_labels, logits), logits

@@ -159,6 +159,7 @@ def _estimate_from(network: Network, job: Job) -> Estimate:
     job.notes.append("it lacks the probe's estimate of its labels, and takes the network's")
     features = scoring_features(network.backbone, job.data.pixels, job.hardware, label_free=False)
     logits = network.head(features.to(job.hardware.device)).cpu()
-    estimate = estimate_by_model(job.probe_site(features), logits, from_others=1)
+    trained_on = len(job.train_set) * job.order.settings.partition.sites  # It knows no better.
+    estimate = estimate_by_model(job.probe_site(features), logits, trained_on=trained_on)
     job.folder.keep_estimate(estimate)
     return estimate

@@ -27,7 +27,7 @@ def find_look_alikes(job: Job, *, move_holdout: bool = False) -> None:
     """Keep the site's groups, by the order's encoder if it names one."""
     data, by_encoder = job.data, "encoder" in job.frozen.digests
     features = job.frozen.features() if by_encoder else wavelet_features(data.pixels, job.hardware)
-    groups = with_look_alikes(features, data.unit_numbers)
+    groups = with_look_alikes(features, data.unit_numbers, len(job.order.model.classes))
     order = _holdout_by_groups(data, groups) if move_holdout else torch.arange(len(data))
     moved = features.cpu()[order]
     job.folder.keep_groups(groups[order], order)

@@ -70,12 +70,13 @@ def _suspects(
         labels = labels_of(train, share, np.arange(len(share.rows)))
         if settings.data.near_duplicates:
             looks = features if spec.label_free_backbone else wavelet_features(images, hardware)
-            labels = replace(labels, groups=with_look_alikes(looks, labels.groups))
+            labels = replace(
+                labels, groups=with_look_alikes(looks, labels.groups, len(spec.classes))
+            )
         lots = group_lots(labels.groups, share.units.tolist())
         folds = deal_folds(labels, lots, trained=len(features))
         site = ProbeSite(features, labels, folds, len(features), len(spec.classes))
-        from_others = 1 - int((labels.given >= 0).sum()) / max(trained_on, 1)
-        estimate = estimate_by_model(site, logits, from_others=from_others)
+        estimate = estimate_by_model(site, logits, trained_on=trained_on)
         suspects += suspects_of(
             score_labels(estimate, labels, logits),
             train.paths[share.rows],

@@ -12,19 +12,23 @@ from fedltf_core.probe.fit import Options, fit_probe
 from fedltf_core.probe.site import Estimate, ProbeSite
 
 _SHIFT = 0.055  # Of the side.
+_IMAGES_PER_FEATURE, _MEMORISED_ABOVE = 3, 0.99
 _OWN_IMAGES = 10  # For each class. With so many, the site's probe and the model count alike.
 
 
 @torch.no_grad()
-def fit_alone(site: ProbeSite, logits: Tensor | None = None) -> tuple[dict[str, Tensor], Estimate]:
+def fit_alone(
+    site: ProbeSite, logits: Tensor | None = None, trust: float = 0
+) -> tuple[dict[str, Tensor], Estimate]:
     """Return the state of a balanced linear layer, and the site's estimate.
 
-    A model's `logits`, shape (images, classes), count as much as all the features, and bring in
-    what the other sites know. The layer then takes both.
+    A model's `logits`, shape (images, classes), bring in what the other sites know. At a `trust`
+    of 1 they count as much as all the features. The layer then takes both.
     """
     parts = [site.features.cpu(), *([] if logits is None else [logits])]
     centre = torch.cat([part.mean(dim=0) for part in parts])
     factors = torch.cat([_standardising(part) for part in parts])
+    factors[site.features.shape[1] :] *= trust
     inputs, basis = (torch.cat(parts, dim=1) - centre).mul_(factors), factors.diag()
     if len(inputs) < len(factors):  # The solution lies in the smaller space that they span.
         span = torch.linalg.qr(inputs.T).Q
@@ -37,20 +41,25 @@ def fit_alone(site: ProbeSite, logits: Tensor | None = None) -> tuple[dict[str, 
     return {"weight": weight, "bias": layer["bias"] - weight @ centre}, site.estimate
 
 
-def estimate_by_model(site: ProbeSite, logits: Tensor, *, from_others: float) -> Estimate:
+def estimate_by_model(site: ProbeSite, logits: Tensor, *, trained_on: int) -> Estimate:
     """Judge a site's images by a model that did not come from the probe.
 
     Args:
         site: Its features are those of `scoring_features`.
         logits: The model's for those features, shape (images, classes).
-        from_others: The share of the model's training images that other sites hold.
+        trained_on: How many labelled images the whole federation trained on.
     """
-    _, estimate = fit_alone(site, logits)
+    labels = site.labels.given[: site.trained]
+    repeats = (logits.argmax(dim=1)[: site.trained] == labels)[labels >= 0]
+    # The last layer learns labels by heart if it has few images for each feature.
+    trust = trained_on / (trained_on + _IMAGES_PER_FEATURE * site.features.shape[1])
+    trust *= bool(repeats.float().mean() < _MEMORISED_ABOVE)
+    _, estimate = fit_alone(site, logits, trust)
     # Few images cannot teach a probe what the logits mean, so the model's word counts too, as far
     # as it comes from other sites' labels.
-    own, few = int((site.labels.given >= 0).sum()), _OWN_IMAGES * site.classes
-    trust = from_others * few / (few + own)
-    return replace(estimate, logits=estimate.logits.lerp(logits, trust))
+    own, few = len(repeats), _OWN_IMAGES * site.classes
+    share = trust * (1 - own / max(trained_on, own, 1)) * few / (few + own)
+    return replace(estimate, logits=estimate.logits.lerp(logits, share))
 
 
 def scoring_features(

@@ -32,7 +32,9 @@ SUMS_IN_A_FIT = _PASSES * (_STEPS + 3)
 _USUAL_PENALTY, _PENALTY_STEP = 4.0, 3.0
 # A further penalty on the logits' squares brings the fit nearer to discriminant analysis, which
 # helps rare classes, and makes the loss so nearly quadratic that a few steps suffice.
-_LOGIT_PENALTY, _USUAL_SCALE, _MOST_SHARPENING = 0.4, 3.0, 10
+# It is stronger under a shortcut, where a site's few exceptions must not be learnt by heart.
+_LOGIT_PENALTY, _SHORTCUT_LOGIT_PENALTY = 0.3, 0.6
+_USUAL_SCALE, _MOST_SHARPENING = 3.0, 10
 _LEAST_VARIANCE = 0.01  # Of the features' mean, so that standardising blows up no rounding.
 _UNEVEN_BELOW = 0.8  # Of the mean count of a class.
 _TELLING_SITES = 0.05  # The share of the labels' entropy that the site must explain.
@@ -213,10 +215,13 @@ def _descend(
     ask: Ask, question: Question, axes: _Axes, start: Tensor, ridge: float, ridges: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Go on from the weights of one `ridge` to those of several, with the full models' losses."""
-    classes = start.shape[3]
+    classes, on_logits = (
+        start.shape[3],
+        _SHORTCUT_LOGIT_PENALTY if question.own_mix else _LOGIT_PENALTY,
+    )
 
     def penalty(ridges: Tensor) -> Tensor:
-        both = (1 + _LOGIT_PENALTY) * ridges[:, None] + _LOGIT_PENALTY * axes.spectrum
+        both = (1 + on_logits) * ridges[:, None] + on_logits * axes.spectrum
         return both / min(classes, _MOST_SHARPENING)
 
     def objective(left_out: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

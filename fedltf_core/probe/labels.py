@@ -10,8 +10,13 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedltf_core.probe.noise import class_mix
 
 REVIEWED_WEIGHT = 2.0  # A given label has 1. With more, a fit rests on too few images.
+# The labels of a group's other images are partly wrong too, so its classes agree more than they do.
+_GROUP_SHARPENING = 5.0
 
 
 @dataclass(frozen=True)
@@ -93,9 +98,23 @@ class SiteLabels:
         pooled = logits.index_put((rows,), (sums / sizes[:, None])[groups])
         return pooled, 1 - (len(rows) - len(sizes)) / int(voted.sum())
 
-    def in_mixed_group(self) -> Tensor:
-        """Mark the labelled images whose group has several labels, shape (images,)."""
-        return self._is_mixed(self.groups) & (self.votes[:, 0] >= 0)
+    def group_evidence(self, groups: Tensor, classes: int) -> Tensor:
+        """Return the log-likelihood of the other labels in each image's group; (images, classes).
+
+        It is 0 unless the group has several labels. They count as much as such labels agree at
+        this site, by a Dirichlet prior on a group's classes.
+        """
+        evidence, first = torch.zeros(()).expand(len(groups), classes), self.votes[:, 0]
+        rows = (self._is_mixed(groups) & (first >= 0)).nonzero()[:, 0]
+        numbers, own = groups[rows].unique(return_inverse=True)[1], one_hot(first[rows], classes)
+        others = (torch.zeros_like(own).index_add_(0, numbers, own)[numbers] - own).float()
+        mix = class_mix(first[first >= 0].bincount(minlength=classes))
+        agreement, chance = ((own * others).sum(dim=1) / others.sum(dim=1)).mean(), mix @ mix
+        if not agreement > chance:
+            return evidence
+        concentration = (1 - agreement) / (agreement - chance) / _GROUP_SHARPENING
+        likelihood = others / mix + concentration
+        return evidence.index_add(0, rows, (likelihood / likelihood.amax(1, keepdim=True)).log())
 
     def _is_mixed(self, groups: Tensor) -> Tensor:
         voted = self.votes[:, 0] >= 0

@@ -1,5 +1,6 @@
 """Find the images that show one thing, from their features alone and in near-linear time."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,12 +13,13 @@ from fedltf_core.hardware import Hardware
 from fedltf_core.models.wavelets import Wavelets
 from fedltf_core.pixels import Pixels
 
-# A few views of one thing are much nearer to each other than to the last of their neighbours.
-# For a class of more images than this, that one is of the class too, and it stays apart.
-_NEIGHBOURS, _NEARER, _MOST_VIEWS = 8, 0.7, 8
-# A video's frames, however many, are linked by short steps, with a gap around them. The steps
-# are measured against the distance of two unlike images.
-_SHORT_STEP, _GAP, _UNLIKE_QUANTILE = 0.08, 2.0, 0.9
+# A few views of one thing are much nearer to each other than the further neighbours lead one to
+# expect. For a class of more images than this, those are of the class too, and it stays apart.
+_MOST_VIEWS, _NEARER = 8, 0.9
+# A video's frames, however many, are linked by steps that are short beside the gap around them,
+# and beside the distances between other images and their neighbours.
+_GAP, _SHORT_STEP = 6.0, 0.15
+_STRAY_FRAMES = 2  # So many may lie within the gap.
 _LEAF_IMAGES, _TREES = 2048, 4
 
 Link = tuple[float, int, int]
@@ -31,14 +33,12 @@ def wavelet_features(images: Pixels, hardware: Hardware) -> Tensor:
     return hardware.outputs(hardware.place(Wavelets(*images.shape[1:3])), images).flatten(1)
 
 
-def with_look_alikes(features: Tensor, groups: Tensor) -> Tensor:
+def with_look_alikes(features: Tensor, groups: Tensor, classes: int) -> Tensor:
     """Join the groups, shape (images,), of images that look alike. Return new numbers from 0."""
     if len(features) < 3:
         return _renumbered(groups.tolist())
     points, generator = normalize(features.cpu()), torch.Generator().manual_seed(0)
     distances, neighbours = _nearest(points, generator)
-    first, second = torch.randint(len(points), (2, _LEAF_IMAGES), generator=generator)
-    unlike = float((points[first] - points[second]).square().sum(dim=1).quantile(_UNLIKE_QUANTILE))
 
     def links(kept: Tensor) -> list[Link]:
         ends = distances[kept], kept.nonzero()[:, 0], neighbours[kept]
@@ -46,14 +46,21 @@ def with_look_alikes(features: Tensor, groups: Tensor) -> Tensor:
 
     numbers = groups.tolist()
     joined = DisjointSet(numbers)
-    for frames in _videos(links(distances.isfinite()), len(points), _SHORT_STEP * unlike):
+    clumps = list(_clumps(points, links(distances.isfinite()), generator))
+    for frames, step in clumps:
+        if len(clumps) <= classes:  # Each could then be a tight class.
+            others = distances[:, :_MOST_VIEWS][:, -1].index_fill(
+                0, torch.tensor(frames), torch.nan
+            )
+            if step >= _SHORT_STEP * others.nanmedian():
+                continue
         for row in frames:
             joined.merge(numbers[frames[0]], numbers[row])
     sizes = dict.fromkeys(numbers, 0)
     for number in numbers:
         sizes[joined[number]] += 1
     # The closest first, and only up to a size, or chains of such links would join everything.
-    for _, a, b in links(distances < _NEARER * distances[:, -1:]):
+    for _, a, b in links(distances < _NEARER * _expected(distances)):
         a, b = joined[numbers[a]], joined[numbers[b]]
         if (size := sizes[a] + sizes[b]) <= _MOST_VIEWS and joined.merge(a, b):
             sizes[joined[a]] = size
@@ -64,17 +71,47 @@ def _renumbered(numbers: list[int]) -> Tensor:
     return torch.tensor(np.unique(numbers, return_inverse=True)[1], dtype=torch.long)
 
 
-def _videos(links: list[Link], images: int, short: float) -> Iterator[list[int]]:
-    """Yield the rows of each single-linkage cluster that has short links and a gap around it."""
+def _expected(distances: Tensor) -> Tensor:
+    """Extrapolate how near each neighbour would be if no two images showed one thing.
+
+    Among separate things the distance grows as a power of the rank, and faster if they vary in
+    few ways. The neighbours that serve as the measure get 0.
+    """
+    count = distances.shape[1]
+    middle, ranks = min(_MOST_VIEWS, count - 1), torch.arange(1, count + 1)
+    growth = (distances[:, -1] / distances[:, middle - 1]).nanmedian().log() / math.log(
+        count / middle
+    )
+    return distances[:, middle - 1 : middle] * (ranks / middle) ** growth * (ranks < middle)
+
+
+def _clumps(
+    points: Tensor, links: list[Link], generator: torch.Generator
+) -> Iterator[tuple[list[int], float]]:
+    """Yield those of the `_clusters` that have a wide gap around them."""
+    sample = torch.randperm(len(points), generator=generator)[:_LEAF_IMAGES]
+    for rows, step in _clusters(links, len(points)):
+        others = sample[~torch.isin(sample, torch.tensor(rows))]
+        if len(others) > _STRAY_FRAMES:
+            gaps = torch.cdist(points[others], points[rows]).square_().amin(dim=1)
+            if gaps.kthvalue(_STRAY_FRAMES + 1).values > _GAP * step:
+                yield rows, step
+
+
+def _clusters(links: list[Link], images: int) -> Iterator[tuple[list[int], float]]:
+    """Yield the single-linkage clusters that are too large for views, with their longest links.
+
+    One that grows by links of much the same length is yielded only once it has stopped.
+    """
     clusters, longest = DisjointSet(range(images)), np.zeros(images)
     for length, a, b in links:
         if not clusters.connected(a, b):
             for root in (clusters[a], clusters[b]):
-                if _GAP * longest[root] < length and longest[root] < short:
-                    yield list(clusters.subset(root))
+                if 2 * longest[root] < length and clusters.subset_size(root) > _MOST_VIEWS:
+                    yield list(clusters.subset(root)), longest[root]
             clusters.merge(a, b)
             longest[clusters[a]] = length
-    yield from (list(each) for each in clusters.subsets() if longest[clusters[min(each)]] < short)
+    yield from ((list(each), longest[clusters[min(each)]]) for each in clusters.subsets())
 
 
 def _nearest(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -82,7 +119,10 @@ def _nearest(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor
 
     A large site is searched in the leaves of random projection trees, so some may be missed.
     """
-    count, trees = min(_NEIGHBOURS, len(points) - 1), 1 if len(points) <= _LEAF_IMAGES else _TREES
+    count, trees = (
+        min(2 * _MOST_VIEWS, len(points) - 1),
+        1 if len(points) <= _LEAF_IMAGES else _TREES,
+    )
     distances = torch.zeros(len(points), trees, count)
     neighbours = torch.zeros_like(distances, dtype=torch.long)
     for tree in range(trees):

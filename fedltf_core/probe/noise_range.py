@@ -22,16 +22,19 @@ NEXT_TO_NONE = 0.005  # A share that counts as 0, since the lowest rate that is 
 _RATES = (0.001, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.18, 0.22, 0.26, *np.arange(0.3, 0.91, 0.05))
 _MOST_LABELS = 2000  # Beyond that, the range's width is the allowances below, and not chance.
 _WITHIN_95_PERCENT = 1.92  # A fall in log-likelihood: half the chi-squared quantile.
-# Shares of the model's own expected errors. The first can pass for wrong labels, as a softmax is
-# too sure of itself. The second can hide some, as people err on the same images as the model.
-_FALSE_NOISE, _HIDDEN_NOISE = 1 / 3, 1 / 2
-# Thin evidence scores the labels at the lowest rate within this fall, less this share of errors.
-_CAUTIOUS_FALL, _CAUTIOUS_SHARE = 1.0, 0.15
+# This share of the model's own expected errors can pass for wrong labels, as a softmax is too sure
+# of itself. As many can hide some, as people err on the same images as the model.
+_CONFUSED_SHARE = 0.5
+# Thin evidence scores the labels at the lowest plausible rate, less this share of those errors.
+_CAUTIOUS_SHARE = 0.12
+_MOST_SUPPORT = 4.0
 _AMPLE_EVIDENCE = 15.0  # A log-likelihood ratio against clean labels that halves the caution.
-_CAUTION_STOPS_AT = 0.015  # So that a blatant error is flagged even where no noise is shown.
+_CAUTION_STOPS_AT = 0.01  # So that a blatant error is flagged even where no noise is shown.
 _BETTER_THAN_BLIND = 4.0  # In standard deviations under shuffled labels.
 _BLIND_SCALE = 0.1  # Too small to flag any label.
-_SCALE_LABELS = 100  # The prior on the logits' scale narrows once other sites have so many labels.
+# The prior on the logits' size is centred on the probe's. It narrows once other sites have so many
+# labels.
+_SCALE_SPREAD, _SCALE_LABELS = 2.0, 100
 _BIAS_SPREAD = 0.3  # Of the prior on a class's log share, once the labels' mix is made steeper.
 # Margins without clusters are half-normal, with mean² / variance = 1.75. Each unit above that
 # vouches for 1.5 in the logit of a typical margin, up to 4.
@@ -63,18 +66,20 @@ def noise_range(
         weight: What an image counts for, if some were labelled together.
         other_labels: How many labels at other sites have helped to set the logits' scale.
     """
-    spread = (_SCALE_LABELS / (_SCALE_LABELS + other_labels)) ** 0.5
+    spread = _SCALE_SPREAD * (_SCALE_LABELS / (_SCALE_LABELS + other_labels)) ** 0.5
     profile = _Profile.of(logits, votes, pattern, weight, spread)
     rates = np.arange(0, profile.rates[-1] + 1e-6, 0.001)
     fall, wrong, errors = (
         np.interp(rates, profile.rates, values)
         for values in (profile.log_likelihood.max() - profile.log_likelihood, *profile.shares.T)
     )
-    plausible, least = fall <= _WITHIN_95_PERCENT, wrong - _FALSE_NOISE * errors - NEXT_TO_NONE
-    low, high = least[plausible].min(), (wrong + _HIDDEN_NOISE * errors)[plausible].max()
+    plausible, least = fall <= _WITHIN_95_PERCENT, wrong - _CONFUSED_SHARE * errors - NEXT_TO_NONE
+    low, high = least[plausible].min(), (wrong + _CONFUSED_SHARE * errors)[plausible].max()
 
     best = np.average(rates, weights=np.exp(-fall))
-    cautious = (rates - _CAUTIOUS_SHARE * errors)[fall <= _CAUTIOUS_FALL].min()
+    # Where other sites' labels have set the scale and the pattern, there is less need for caution.
+    fall = fall * min(1 + other_labels / len(votes), _MOST_SUPPORT)
+    cautious = (rates - _CAUTIOUS_SHARE * errors)[fall <= _WITHIN_95_PERCENT].min()
     cautious = max(cautious, min(best, _CAUTION_STOPS_AT))
     # The log-likelihood ratio against the best rate that clean labels could give.
     evidence = fall[least <= max(0, least[0])].min()

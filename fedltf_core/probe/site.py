@@ -224,10 +224,12 @@ class ProbeSite:
             mix, label_weights = estimate.mix if estimate else class_mix(counts), 1 / (counts + 5)
             label_weights = label_weights / label_weights[leading].mean()
         lifts = torch.stack([transition_matrix @ label_weights, label_weights]).log()
+        # Look-alikes would only repeat what the features say.
+        of_groups = self._labels.group_evidence(self._labels.named_groups, self.classes)
         for some in _chunks(len(self._rows), width):
             labels = self._labels[some]
             lift = lifts[self._is_certain(labels, question).long()]
-            evidence = self._evidence(labels, transition_matrix, question) - lift
+            evidence = self._evidence(labels, transition_matrix, question) + of_groups[some] - lift
             weights = label_weights[labels.leading] * labels.reviewed.weights()
             yield self._rows[some], weights, evidence.T, (mix.log() + lift).T
 

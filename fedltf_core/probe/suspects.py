@@ -16,10 +16,7 @@ FLAGGED_ABOVE = 0.5
 
 _FEWEST_LABELS = 5
 _NEARLY_CLEAN = 0.15  # A range from 0 to beyond this says that the labels cannot tell.
-_PATTERN_IMAGES = 20  # For each class. With so many, a pattern of mistakes is half believed.
-# The labels of a group's other images are partly wrong too, so its classes agree more than they do.
-_GROUP_SHARPENING = 5.0
-_WEAK = 1.0
+_PATTERN_IMAGES = 25  # For each class. With so many, a pattern of mistakes is half believed.
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def score_labels(
     model = noise_range(
         logits, labels.votes, pattern, weight=weight, other_labels=max(trained_on - labelled, 0)
     )
-    logits = _with_group_votes(model.logits, labels)
+    logits = model.logits.add_(labels.group_evidence(labels.groups, logits.shape[1]))
 
     def doubts(logits: Tensor, votes: Tensor) -> Tensor:
         return _doubts(posterior(logits, votes, model.transition_matrix), votes)
@@ -96,24 +93,7 @@ def _believed_pattern(estimate: Estimate, logits: Tensor, images: float) -> Tens
     learnt, classes = estimate.transition_matrix, len(estimate.mix)
     probs = (logits + estimate.mix.log()).softmax(dim=1)
     mix = class_mix(probs.sum(dim=0))
-    skill = 1 - _WEAK * float((1 - probs.amax(dim=1).mean()) / (1 - mix.max()))
+    skill = 1 - float((1 - probs.amax(dim=1).mean()) / (1 - mix.max()))
     belief = max(skill, 0) / (1 + (_PATTERN_IMAGES * classes / max(images, 1)) ** 2)
     mistakes = mix @ (learnt * (1 - torch.eye(classes))) + 1e-9
     return without_pattern(mistakes, float(mistakes.sum())).lerp(learnt, belief)
-
-
-def _with_group_votes(logits: Tensor, labels: SiteLabels) -> Tensor:
-    """Where a group has several labels, let each image's class lean towards the others' labels.
-
-    They count as much as such labels agree at this site, by a Dirichlet prior on a group's classes.
-    """
-    rows, classes = labels.in_mixed_group().nonzero()[:, 0], logits.shape[1]
-    own, groups = labels.votes[rows, :1], labels.groups[rows].unique(return_inverse=True)[1]
-    others = torch.zeros(len(rows), classes).scatter_(1, own, 1)
-    others = torch.zeros_like(others).index_add_(0, groups, others)[groups] - others
-    mix = class_mix(labels.votes[:, 0].bincount(minlength=classes))
-    agreement, chance = (others.gather(1, own)[:, 0] / others.sum(dim=1)).mean(), mix @ mix
-    if not agreement > chance:
-        return logits
-    concentration = (1 - agreement) / (agreement - chance) / _GROUP_SHARPENING
-    return logits.index_add_(0, rows, (others / mix + concentration).log())

@@ -52,8 +52,8 @@ def class_warnings(summary: Summary, counts: ClassCounts) -> list[str]:
         )
     if unscored and summary.test_accuracy is None and summary.scored_by == "folds":
         warnings.append(
-            f"{format_names(unscored)} is not scored, and its labels are not checked: its images "
-            "are too few, or all in one group. Add images of other examples of it."
+            f"Not scored, and not checked for wrong labels: {format_names(unscored)}. Such a class "
+            "has too few images, or all are in one group. Add images of other examples."
         )
     elif unscored:
         warnings.append(

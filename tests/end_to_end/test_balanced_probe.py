@@ -1,20 +1,15 @@
-"""probe.balance in whole runs. tests/fedltf_core/training/test_balance.py has the arithmetic."""
+"""probe.balance in whole runs. tests/fedltf_core/probe/test_fit.py has the arithmetic."""
 
 import pytest
 
 import fedltf
 from client_app.tasks import TASKS
-from fedltf_core.training.local_probe import fit_alone
-from tests.support.runs import EIGHT_PX, metrics_of, same_weights, settings_for, weights_of
+from tests.support.runs import EIGHT_PX, same_weights, settings_for, weights_of
 from tests.support.user_data import QUICK, all_suspects, make_classes, pictures, save
 
 pytestmark = pytest.mark.slow
 
 PLUS, PROBE_ONLY = "method=fedltf_plus", "finetune.rounds=0"
-BALANCED_STEPS = [
-    *("ridge_counts", "ridge_sums", "ridge_balanced_cross_validation"),
-    *("ridge_trust", "ridge_scales", "ridge_estimate"),
-]
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +42,9 @@ def test_a_rare_class_is_learnt_by_the_probe_and_kept_by_fine_tuning(uneven, tmp
 
 
 def test_auto_leaves_even_classes_as_they_are_without_it(train):
-    noise = (PLUS, EIGHT_PX, "data.train_images=3000", "noise=asymmetric", "noise.rate=0.4")
+    even = (PLUS, PROBE_ONLY, "data.train_images=3000", "data.image_size=16", "noise=none")
     auto, off, on = (
-        weights_of(train(*noise, f"probe.balance={value}").folder)
+        weights_of(train(*even, f"probe.balance={value}").folder)
         for value in ("auto", "false", "true")
     )
 
@@ -75,49 +70,9 @@ def test_auto_finds_a_rare_class_whose_count_wrong_labels_have_filled(tmp_path):
     assert found(auto, "bag") >= 70
 
 
-def test_one_site_gets_the_probe_that_it_would_fit_alone(tmp_path, monkeypatch):
-    make_classes(tmp_path / "images", 40, kinds=["trouser", "boot"])
-    make_classes(tmp_path / "images", 5, kinds=["bag"])
-    seen, honest = [], TASKS["ridge_estimate"]
-
-    def noting(job):
-        seen.extend([job.frozen.features(), job.data.labels])
-        return honest(job)
-
-    monkeypatch.setitem(TASKS, "ridge_estimate", noting)
-    data = ("data=folder", f"data.path={tmp_path / 'images'}", "data.holdout=0", EIGHT_PX)
-    run = (*QUICK, PLUS, PROBE_ONLY, *data, "partition.sites=1")
-
-    shared = weights_of(fedltf.run(*run, f"output_dir={tmp_path / 'run'}").folder)["head.weight"]
-
-    alone = fit_alone(*seen, 3, balance=True).weight.detach().numpy()
-    # The federation goes on to choose the logits' scale.
-    shared, alone = (each / abs(each).max() for each in (shared, alone))
-    assert abs(shared - alone).max() < 0.01
-
-
-@pytest.mark.parametrize("task", BALANCED_STEPS)
-def test_the_run_goes_on_without_a_site_in_any_step(uneven, tmp_path, monkeypatch, task):
-    honest = TASKS[task]
-
-    def failing(job):
-        if job.order.site == "south":
-            raise MemoryError
-        return honest(job)
-
-    monkeypatch.setitem(TASKS, task, failing)
-
-    _, folder = fedltf.run(*uneven, PROBE_ONLY, "federation.min_sites=1", f"output_dir={tmp_path}")
-
-    assert ("south" in metrics_of(folder)[0]["left_out"]) == (
-        task in ("ridge_sums", "ridge_estimate")
-    )
-    assert found(folder, "bag") >= 70
-
-
-@pytest.mark.parametrize("call", [1, 2])
-def test_a_stop_in_either_fit_changes_no_weight(uneven, tmp_path, monkeypatch, call):
-    run, task = (*uneven, "finetune.rounds=1"), "ridge_balanced_cross_validation"
+@pytest.mark.parametrize("call", [1, 3])
+def test_a_stop_within_the_probe_changes_no_weight(uneven, tmp_path, monkeypatch, call):
+    run, task = (*uneven, "finetune.rounds=1"), "ridge_noise"
     straight, honest, calls = fedltf.run(*run, f"output_dir={tmp_path}/a"), TASKS[task], []
 
     def stopping(job):
@@ -135,9 +90,7 @@ def test_a_stop_in_either_fit_changes_no_weight(uneven, tmp_path, monkeypatch, c
     )
 
 
-def test_without_learning_the_noise_there_is_one_balanced_fit(uneven, tmp_path, monkeypatch):
-    monkeypatch.setitem(TASKS, "ridge_trust", None)
-
+def test_without_learning_the_noise_the_probe_is_still_balanced(uneven, tmp_path):
     _, folder = fedltf.run(*uneven, "probe.learn_noise=false", f"output_dir={tmp_path}")
 
     assert found(folder, "bag") >= 85

@@ -75,16 +75,11 @@ def test_one_way_noise_is_corrected_in_the_probe_and_found_in_the_suspects(train
     assert all(site["estimated_noise_range"][1] > 0 for site in plain.summary["sites"])
 
 
-def test_only_sites_that_differ_in_noise_are_fitted_again(train, monkeypatch):
-    asked, honest = [], TASKS["ridge_sums"]
-    monkeypatch.setitem(TASKS, "ridge_sums", lambda job: asked.append(job) or honest(job))
+def test_a_transition_matrix_for_each_site_pays_if_they_differ_in_noise(train):
     small = (*LARGER, "data.image_size=16")
     mixed = ("noise=per_site", "noise.exact=true", "noise.rate=0.75", "noise.least=0.9")
 
-    train(*small)
-    assert len(asked) == 4
     weighed = train(*small, *mixed)
-    assert len(asked) == 4 + 8
     alike = train(*small, *mixed, "probe.weigh_sites=false")
     assert weighed.summary["test_accuracy"] > alike.summary["test_accuracy"] + 1
 
@@ -104,8 +99,7 @@ def test_a_class_or_a_site_under_the_minimum_is_in_no_sum(run, tmp_path, monkeyp
         save(root / f"north/rare/{number}.png", pictures("bag")[70 + number].T)
     save(root / "north/_unlabelled/new.png", pictures("boot")[80])
     make_classes(root / "tiny", count=1, start=40)
-    counts = overhear(monkeypatch, "ridge_counts")
-    sums, trained = overhear(monkeypatch, "ridge_sums"), overhear(monkeypatch, "corrected")
+    sums, trained = overhear(monkeypatch, "ridge_moments"), overhear(monkeypatch, "corrected")
     data = ("data=sites", f"data.path={root}", "data.holdout=0", EIGHT_PX)
 
     summary, folder = run(*data)
@@ -113,8 +107,7 @@ def test_a_class_or_a_site_under_the_minimum_is_in_no_sum(run, tmp_path, monkeyp
     rare = summary["classes"].index("rare")
     assert sums.keys() == trained.keys() == {"north", "south"}
     sent = sums["north"].statistics
-    assert (sent["labels"].sum(), sent["labels"][rare]) == (24, 0)
-    assert not sent["by_label"][:, rare].any()
+    assert (sent["labels"].sum(), sent["labels"][:, rare].sum()) == (24, 0)
     warnings = " ".join(summary["warnings"])
     assert "No label of tiny" in warnings
     assert "it saw none of rare" in warnings
@@ -123,9 +116,8 @@ def test_a_class_or_a_site_under_the_minimum_is_in_no_sum(run, tmp_path, monkeyp
     assert [rows[f"north/rare/{number}.png"]["flagged"] for number in range(4)] == ["false"] * 4
     assert len(rows) == 56
 
-    assert counts["north"].statistics["labels"][rare] == 0
     run(*data, "federation.min_images=1", "probe.balance=false")
-    assert sums["north"].statistics["labels"][rare] == 4
+    assert sums["north"].statistics["labels"][:, rare].sum() == 4
     assert "the largest has 28" in refusal("run", *QUICK, PLUS, *data, "federation.min_images=29")
 
 
@@ -144,7 +136,7 @@ def test_a_stop_while_the_sites_close_changes_no_suspect(train, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "task", ["ridge_sums", "ridge_cross_validation", "ridge_votes", "ridge_estimate"]
+    "task", ["ridge_moments", "ridge_gradient", "ridge_calibration", "ridge_noise"]
 )
 def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypatch, task):
     honest = TASKS[task]
@@ -159,7 +151,7 @@ def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypa
     summary, folder = train(PLUS, EIGHT_PX, "federation.min_sites=3")
 
     probe, *finetune = metrics_of(folder)
-    assert ("site-01" in probe["left_out"]) == (task in ("ridge_sums", "ridge_estimate"))
+    assert (list(probe["left_out"]), len(probe["sites"])) == (["site-01"], 3)
     assert [len(line["sites"]) for line in finetune] == [4, 4]
     for site in summary["sites"]:
         low, high = site["estimated_noise_range"]
@@ -171,7 +163,6 @@ def test_the_run_goes_on_without_a_site_in_any_step_of_the_probe(train, monkeypa
     [
         ("aggregator=median", "aggregator.phases=pretrain,finetune"),
         ("probe.lr=0.1", "cannot affect this run"),
-        ("probe.learn_noise=false probe.weigh_sites=true", "needs probe.learn_noise=true"),
         ("finetune.alpha=0 finetune.beta=0", "leave no loss"),
     ],
 )

@@ -12,14 +12,15 @@ from client_app.job import Job
 from client_app.job.models import FrozenModels
 from client_app.tasks import corrected
 from fedltf_core.images.preprocessing import Preprocessing
-from fedltf_core.label_noise.transition_matrix import posterior
 from fedltf_core.losses.forward_correction import forward_corrected_loss
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.models.pretrained.blocks import split_network
+from fedltf_core.probe.noise import posterior
 from server_app.planning.first_model import first_model
 from tests.support.backbones import dinov2_model, timm_model, transformers_model
 from tests.support.runs import TINY, same_weights, settings_for, weights_of
+from tests.support.user_data import QUICK, make_classes
 
 SMALL = ("method=fedltf_plus", "data.train_images=150", "data.test_images=20", "partition.sites=2")
 PLAIN = ("finetune.augment.min_crop_area=1", "finetune.augment.flip=0")
@@ -141,16 +142,20 @@ def test_the_posterior_of_a_step_has_the_gradient_of_the_forward_correction():
     torch.manual_seed(0)
     logits, labels = torch.randn(9, 4, requires_grad=True), torch.randint(4, (9,))
     matrix = torch.randn(4, 4).softmax(dim=1)
-    distilled = cross_entropy(logits, posterior(logits.detach(), labels, matrix))
+    distilled = cross_entropy(logits, posterior(logits.detach(), labels[:, None], matrix))
     corrected = forward_corrected_loss(logits, labels, matrix).mean()
     assert torch.allclose(*(grad(each, logits)[0] for each in (distilled, corrected)), atol=1e-6)
 
 
 @pytest.mark.parametrize("balanced", [False, True])
-def test_a_refresh_leaves_a_balanced_probe_the_teacher(train, balanced):
+def test_a_refresh_leaves_a_probe_with_a_rare_class_the_teacher(tmp_path, balanced):
+    root = make_classes(make_classes(tmp_path / "images", 30, kinds=["bag"]), 5, kinds=["boot"])
+    data = ("data=folder", f"data.path={root}", "partition.sites=1", "federation.min_images=1")
+    folders = (f"output_dir={tmp_path / str(number)}" for number in range(3))
+
     def weights(*overrides):
-        shared = (*SMALL, "data.image_size=8", f"probe.balance={balanced}")
-        return weights_of(train(*shared, *overrides).folder)
+        shared = (*QUICK, SMALL[0], *data, "data.image_size=8", f"probe.balance={balanced}")
+        return weights_of(fedltf.run(*shared, *overrides, next(folders)).folder)
 
     refreshed = weights("finetune.refresh=true")
     assert same_weights(refreshed, weights()) == balanced

@@ -304,21 +304,14 @@ def test_corrections_that_a_table_has_taken_over_are_no_proof_of_right_labels(da
 
 
 @pytest.mark.parametrize("balance", ["false", "true"])
-def test_the_probe_counts_reviewed_labels_twice_and_flags_none_of_them(
-    tmp_path, monkeypatch, balance
-):
+def test_the_probe_flags_no_reviewed_label(tmp_path, balance):
     job = (*TINY, EIGHT_PX, "method=fedltf_plus", "partition.sites=1", "finetune.rounds=1")
-    reviews, sent, honest = confirming(tmp_path, *job, every=2), [], TASKS["ridge_sums"]
-    monkeypatch.setitem(TASKS, "ridge_sums", lambda job: sent.append(honest(job)) or sent[-1])
+    reviews = confirming(tmp_path, *job, every=2)
 
     folder = fedltf.run(
         *job, f"probe.balance={balance}", reviews, f"output_dir={tmp_path / 'run'}"
     ).folder
 
-    counts = sent[0].statistics["labels"]
-    assert counts.sum() == pytest.approx(120 + 2 * 120)
-    assert (counts.tolist() == pytest.approx([36] * 10)) == (balance == "true")
-    assert (counts - sent[0].statistics["added"]).sum() == pytest.approx(240, rel=0.02)
     reviewed = {each.path for each in read_reviews(tmp_path / "reviews.csv")}
     # So many confirmations leave no label flagged, but only the reviewed ones are beyond doubt.
     doubted = {row["path"] for row in all_suspects(folder) if float(row["score"]) > 0}

@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 import fedltf
-from fedltf.runtimes.inprocess import InProcessGrid
-from fedltf_core.wire import secure_sums as wire
-from server_app.strategies import ridge
 from tests.support.runs import EIGHT_PX, metrics_of, weights_of
-from tests.support.secure_sums import FEDAVG, SECURE, SMALL, Tap
+from tests.support.secure_sums import FEDAVG, SECURE, SMALL
 from tests.support.user_data import QUICK, make_classes, make_sites
 
 pytestmark = pytest.mark.slow
 
-PROBE = ("method=fedltf_plus", "model=lenet5", "pretrain.rounds=0", "probe.weigh_sites=false")
+PROBE = ("method=fedltf_plus", "model=lenet5", "pretrain.rounds=0")
 PROBE_ALONE = ("federation.min_images=1", "finetune.rounds=0")
 # Adam and bf16 would each blow one round's rounding up in the next.
 FP32 = "precision=fp32"
@@ -74,13 +71,3 @@ def test_a_site_with_too_few_images_adds_zeros_and_the_scores_are_the_totals(tmp
         assert clear.summary["sites"][0][own] is not None
         assert [site[own] for site in secure.summary["sites"]] == [None] * 4
     assert "alone" in (secure.folder / "sites" / "a" / "report.html").read_text()
-
-
-def test_the_probes_sums_are_never_added_up_again_with_other_weights(train, monkeypatch):
-    monkeypatch.setattr(ridge, "hides_rare_class", lambda *_: True)
-    tap = Tap(monkeypatch, InProcessGrid)
-
-    result = train(*SMALL, *PROBE[:-1], *PROBE_ALONE, "noise=per_site", SECURE)
-
-    assert sum(call.order.task == "ridge_sums" for call, _, _ in tap.answers(wire.Upload)) == 3
-    assert "probe.balance=true" in " ".join(result.summary["warnings"])

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from fedltf_core import chunks
-from fedltf_core.label_noise.noise_model import fit_noise_model
-from fedltf_core.label_noise.suspects.noise_range import estimate_noise
-from fedltf_core.training.local_probe import fit_alone
+from fedltf_core.probe import noise_range as ranges
+from fedltf_core.probe import site
+from fedltf_core.probe.alone import fit_alone
+from fedltf_core.probe.noise import fit_noise
+from tests.support.probe import site_of, symmetric
 
 CLASSES, IMAGES, WRONG_LABELS = 6, 300, 67
 
@@ -20,6 +22,7 @@ def whole_and_cut(monkeypatch, compute, gap=4):
     whole = compute(logits, labels)
     monkeypatch.setattr(chunks, "FEW_CLASSES", 2)
     monkeypatch.setattr(chunks, "_VALUES_AT_ONCE", 110 * CLASSES)
+    monkeypatch.setattr(site, "_VALUES_AT_ONCE", 110 * CLASSES)
     assert len(chunks.row_chunks(logits)) == 3
     return whole, compute(logits, labels)
 
@@ -31,12 +34,15 @@ def test_only_many_classes_are_cut():
 
 
 def test_the_noise_model_is_the_same_in_chunks(monkeypatch):
-    whole, cut = whole_and_cut(monkeypatch, lambda x, y: fit_noise_model(x, y).probs(y))
+    whole, cut = whole_and_cut(
+        monkeypatch, lambda x, y: fit_noise(x, y[:, None], symmetric(CLASSES, 0.1))
+    )
     torch.testing.assert_close(cut, whole, atol=0.01, rtol=0)
 
 
 def noise_range(logits, labels):
-    estimate = estimate_noise(fit_noise_model(logits, labels), labels)
+    _, fitted = fit_alone(site_of(logits, labels, CLASSES))
+    estimate = ranges.noise_range(fitted.logits, labels[:, None], fitted.transition_matrix)
     return estimate.low, estimate.high
 
 
@@ -53,7 +59,6 @@ def test_clear_clusters_give_a_narrow_range_around_the_truth_either_way(monkeypa
         assert high - 0.05 < low < WRONG_LABELS / IMAGES < high
 
 
-@pytest.mark.parametrize("balance", [False, True])
-def test_the_probe_is_the_same_in_chunks(monkeypatch, balance):
-    whole, cut = whole_and_cut(monkeypatch, lambda x, y: fit_alone(x, y, CLASSES, balance=balance))
-    torch.testing.assert_close(cut.weight, whole.weight, atol=0.01, rtol=0)
+def test_the_probe_is_the_same_in_chunks(monkeypatch):
+    whole, cut = whole_and_cut(monkeypatch, lambda x, y: fit_alone(site_of(x, y, CLASSES))[0])
+    torch.testing.assert_close(cut, whole, atol=0.01, rtol=0)

@@ -24,6 +24,8 @@ def predictions_of(given, **columns):
         "scores": np.zeros(count, np.float32),
         "gaps": np.ones(count, np.float32),
         "held_out": [False] * count,
+        "unseen": columns.get("held_out", [False] * count),
+        "groups": range(count),
     }
     others = {
         "classes": ["bag", "boot", "trouser"],

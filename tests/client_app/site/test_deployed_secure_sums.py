@@ -11,7 +11,6 @@ from fedltf_core.privacy.peers import own_fingerprint
 from fedltf_core.privacy.signing import fingerprint
 from fedltf_core.storage.reviews import Review, append_reviews
 from fedltf_core.wire import secure_sums as wire
-from fedltf_core.wire.options import Balance, RidgeSumsOptions
 from fedltf_core.wire.protocol import read_report
 from tests.support.nodes import NAMES, Nodes, simulated
 from tests.support.runs import EIGHT_PX, same_weights, summary_of, weights_of
@@ -118,21 +117,15 @@ def without(record):
     return act
 
 
-def with_options(**options):
-    return lambda call: call.alter(options=RidgeSumsOptions(**options)).deliver()
-
-
 @pytest.mark.parametrize(
     ("act", "reason"),
     [
-        (without("UploadRequest"), "answers ridge_sums only as part of a secure sum"),
+        (without("UploadRequest"), "answers ridge_moments only as part of a secure sum"),
         (without("SiteSet"), "does not name the run's set"),
-        (with_options(site_weight=2), "no weight of its own"),
-        (with_options(balance=Balance(class_weights=[1, 1, 1], trusted_in=1)), "no weight of its"),
     ],
 )
 def test_a_site_refuses_an_order_that_would_single_it_out(nodes, tap, act, reason):
-    tap.once("south", "ridge_sums", act)
+    tap.once("south", "ridge_moments", act)
 
     with pytest.raises(RunError, match=f"south: .*{reason}"):
         nodes.train(*PLUS)

@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 
+import numpy as np
 import pytest
 
 import fedltf
@@ -41,13 +42,27 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     assert len(read_csv(results / "suspects.csv")) == 25
     log = (tmp_path / "west/sent.jsonl").read_text()
     assert [json.loads(line)["task"] for line in log.splitlines()] == [
-        *("hello", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
+        *(
+            "hello",
+            "prepare",
+            "byol",
+            "byol",
+            "calibrate",
+            "look_alikes",
+            "probe",
+            "probe",
+            "holdout",
+        ),
         *("alone", "training_agreement", "finetune", "finetune", "holdout"),
         *("training_agreement", "close"),
     ]
     assert "scan" not in log
     alone = next(line for line in map(json.loads, log.splitlines()) if line["task"] == "alone")
-    assert alone["arrays"].keys() == {"statistics/scored", "statistics/correct"}
+    assert alone["arrays"].keys() == {
+        "statistics/scored",
+        "statistics/correct",
+        "statistics/groups",
+    }
     assert "% alone." in (results / "report.html").read_text()
 
 
@@ -188,8 +203,8 @@ def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(node
         {line["task"]: line["arrays"] for line in map(json.loads, log.read_text().splitlines())}
         for log in (tmp_path / name / "sent.jsonl" for name in NAMES)
     )
-    assert sum(west["ridge_sums"]["statistics/labels"]["values"]) == 22
-    assert set(north["ridge_sums"]["statistics/labels"]["values"]) <= {0, 8}
-    assert south.keys() == {"hello", "prepare", "holdout", "close"}
+    assert np.sum(west["ridge_moments"]["statistics/labels"]["values"]) == 22
+    assert set(np.ravel(north["ridge_moments"]["statistics/labels"]["values"])) <= {0, 8}
+    assert south.keys() == {"hello", "prepare", "look_alikes", "holdout", "close"}
     assert not any(map(any, south["holdout"]["statistics/agreement"]["values"]))
     assert summary_of(folder)["sites"][1]["estimated_noise_rate"] is None

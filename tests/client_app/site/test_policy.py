@@ -130,7 +130,7 @@ def test_an_allowed_name_covers_neither_other_phases_nor_other_tasks(nodes):
     set_policy(nodes, 10, methods=["fedavg"])
     disguised = order_for(nodes, "method=fedltf_plus", change={"method": "fedavg"})
     assert "phases that are not those" in reply_to(nodes, disguised).error.reason
-    borrowed = order_for(nodes, task="ridge_sums", phase="train")
+    borrowed = order_for(nodes, task="ridge_moments", phase="train")
     assert "no part of this run" in reply_to(nodes, borrowed).error.reason
     assert not reply_to(nodes, order_for(nodes)).has_error()
 

@@ -118,7 +118,7 @@ def test_a_finished_spot_check_prints_its_result_and_serves_nothing(run):
     result = cli("review", run, "--spot-check", 100)
 
     assert f"accuracy is 100.0% ({len(rows)} of {len(rows)} images" in result.stdout
-    assert f"held out only {len(rows)} images" in result.stderr
+    assert f"can score only {len(rows)} separate images" in result.stderr
 
 
 def test_the_export_of_sites_folders_reads_back_as_the_corrected_data(trained, run, tmp_path):

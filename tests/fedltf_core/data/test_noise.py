@@ -20,7 +20,7 @@ def noisy(labels, kind, rate, classes=10, class_map=None, seed=0):
 def shares(*overrides, classes=10, images=None, only=None):
     labels = np.arange(2000) % classes
     images = np.zeros((2000, 1, 1, 1), np.uint8) if images is None else images
-    split = Split(images, labels, true_labels=labels)
+    split = Split(images, labels, true_labels=labels, paths=np.arange(2000).astype(str))
     dataset = Dataset(tuple(map(str, range(classes))), split, split)
     return split_among_sites(dataset, settings_for(*overrides), only)
 

@@ -47,11 +47,8 @@ def test_a_users_method_is_refused_only_if_it_weighs_the_replies(plan, tmp_path)
     assert plan(config_dir, f"method={code.stem}").settings.privacy.secure_aggregation
 
 
-def test_the_weighing_of_sites_turns_off_with_a_note(plan):
-    planned = plan("method=fedltf_plus", "model=lenet5")
-
-    assert not planned.settings.phases["probe"].weigh_sites
-    assert any(note.startswith("probe.weigh_sites is off") for note in planned.notes)
+def test_no_part_of_the_probe_is_turned_off(plan):
+    assert plan("method=fedltf_plus", "model=lenet5").settings.phases["probe"].weigh_sites
 
 
 @pytest.mark.parametrize("sites", [2, 3])

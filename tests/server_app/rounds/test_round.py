@@ -12,8 +12,7 @@ from tests.support.runs import EIGHT_PX
     ("overrides", "expected"),
     [
         ("method=fedltf probe.standardise=true", {}),
-        ("method=fedltf_plus probe.weigh_sites=false", {}),
-        ("method=fedltf_plus", {"ridge_votes": {"votes", "squares", "predicted"}}),
+        ("method=fedltf_plus", {}),
         ("method=fedavg aggregator=adam", {}),
         ("method=fedavg aggregator=median", {"supervised": {"models"}}),
         ("method=fednoro", {"class_losses": {"class_losses"}, "fednoro_train": {"models"}}),

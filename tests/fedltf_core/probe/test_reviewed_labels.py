@@ -1,18 +1,25 @@
-"""What reviews do to the suspects, the estimate of the noise and the trust in each label."""
+"""What reviews do to the suspects and the estimate of the noise."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from fedltf_core.label_noise.noise_model import NoiseModel
-from fedltf_core.label_noise.reviewed_labels import Reviewed, noise_in_fit
-from fedltf_core.label_noise.suspects.ranking import score_labels, score_labels_by_probe
 from fedltf_core.losses.coteaching import coteaching_losses
 from fedltf_core.losses.forward_correction import forward_corrected_loss
-from fedltf_core.training.balance import label_trust
+from fedltf_core.probe.alone import estimate_by_model
+from fedltf_core.probe.labels import Reviewed, SiteLabels
+from fedltf_core.probe.suspects import score_labels
+from tests.support.probe import estimate_of, site_of
 
 IMAGES, CLASSES = 600, 4
+
+
+def known(labels, reviewed):
+    return replace(
+        SiteLabels.plain(labels), votes=reviewed.labels_before[:, None], reviewed=reviewed
+    )
 
 
 class Site:
@@ -37,10 +44,8 @@ class Site:
 
     def scores(self, rows=(), **options):
         labels, reviewed = self.reviewing(list(rows), **options)
-        probe = NoiseModel(self.logits, torch.eye(CLASSES).lerp(torch.tensor(0.25), 0.1))
-        found = score_labels_by_probe(
-            probe, labels, lambda: self.features, trained_on=10 * IMAGES, reviewed=reviewed
-        )
+        matrix = torch.eye(CLASSES).lerp(torch.tensor(0.25), 0.1)
+        found = score_labels(estimate_of(self.logits, matrix, 10 * IMAGES), known(labels, reviewed))
         return found, float((labels != self.truth).float().mean())
 
     def worst(self, count):
@@ -95,33 +100,11 @@ def test_any_model_leaves_reviewed_labels_unflagged_even_if_they_are_new():
     reviewed.labels_before[:50] = -1
     labels[:10] = (labels[:10] + 1) % CLASSES
 
-    found = score_labels(site.features, site.logits, labels, trained_on=IMAGES, reviewed=reviewed)
+    own = site_of(site.features, known(labels, reviewed), CLASSES)
+    found = score_labels(estimate_by_model(own, site.logits, trained_on=IMAGES), own.labels)
 
     assert found.scores[:100].tolist() == [0] * 100
     assert found.noise_rate == pytest.approx(0.2 * 5 / 6, abs=0.05)
-
-
-def test_a_reviewed_label_is_trusted_whatever_the_probe_says():
-    site = Site(0.3)
-    doubted = label_trust(site.logits, site.given)
-    mask = doubted < 0.1
-
-    trust = label_trust(site.logits, site.given, reviewed=Reviewed(mask, site.given, mask & False))
-
-    assert mask.sum() > 50
-    assert torch.equal(trust, doubted.masked_fill(mask, 1))
-
-
-def test_a_reviewed_label_counts_twice_however_little_its_site_does():
-    reviewed = Reviewed.none_of(torch.tensor([0, 1]))
-    reviewed.mask[0] = True
-    assert (0.1 * reviewed.weights(site_weight=0.1)).tolist() == pytest.approx([2, 0.1])
-
-
-@pytest.mark.parametrize(("share", "wrong"), [(0, 0.4), (0.5, 0.1), (1, 0), (7, 0)])
-def test_a_fit_has_learnt_less_noise_the_more_of_it_was_reviewed(share, wrong):
-    learnt = noise_in_fit(torch.tensor([[0.6, 0.4], [0.4, 0.6]]), share)
-    assert learnt[0].tolist() == pytest.approx([1 - wrong, wrong])
 
 
 def test_losses_take_a_reviewed_label_as_it_is():

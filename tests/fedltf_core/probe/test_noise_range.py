@@ -3,14 +3,12 @@
 import pytest
 import torch
 
-from fedltf_core.label_noise.noise_model import NoiseModel, fit_noise_model
-from fedltf_core.label_noise.suspects.noise_range import estimate_noise
-from fedltf_core.label_noise.suspects.ranking import score_labels, score_labels_by_probe
-from fedltf_core.label_noise.transition_matrix import at_noise_rates
-
-
-def symmetric(classes, rate):
-    return torch.eye(classes).lerp((1 - torch.eye(classes)) / (classes - 1), rate)
+from fedltf_core.probe.alone import estimate_by_model
+from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.noise import at_rate, fit_noise
+from fedltf_core.probe.noise_range import noise_range
+from fedltf_core.probe.suspects import score_labels
+from tests.support.probe import estimate_of, site_of, symmetric
 
 
 def clusters(images, distance, *, wrong=0.0, classes=4, seed=0):
@@ -23,13 +21,16 @@ def clusters(images, distance, *, wrong=0.0, classes=4, seed=0):
 
 def by_any_model(features, labels):
     """The model has learnt every label by heart."""
-    return score_labels(features, torch.eye(4)[labels], labels, trained_on=len(labels))
+    site = site_of(features, labels, 4)
+    return score_labels(
+        estimate_by_model(site, torch.eye(4)[labels], trained_on=len(labels)), site.labels
+    )
 
 
 def by_probe(features, labels):
     """The probe knows the classes as well as anything can, and claims that half are wrong."""
-    probe = NoiseModel(2 * features[:, :4], symmetric(4, 0.5))
-    return score_labels_by_probe(probe, labels, lambda: features, trained_on=len(labels))
+    estimate = estimate_of(2 * features[:, :4], symmetric(4, 0.5), len(labels))
+    return score_labels(estimate, SiteLabels.plain(labels))
 
 
 either = pytest.mark.parametrize("score", [by_any_model, by_probe])
@@ -91,7 +92,7 @@ def test_under_five_labels_there_is_neither_rate_nor_range(score):
 def test_the_range_narrows_with_more_labels():
     def width(images):
         features, labels, _ = clusters(images, 3.0, wrong=0.2)
-        estimate = estimate_noise(NoiseModel(3 * features[:, :4], symmetric(4, 0.1)), labels)
+        estimate = noise_range(3 * features[:, :4], labels[:, None], symmetric(4, 0.1))
         assert estimate.low <= 0.2 <= estimate.high
         return estimate.high - estimate.low
 
@@ -102,16 +103,15 @@ def test_the_noise_model_recovers_one_way_noise():
     features, _, true = clusters(2000, 3.0)
     labels = torch.where((true == 0) & (torch.arange(2000) < 600), 1, true)
 
-    fitted = fit_noise_model(3 * features[:, :4], labels).transition_matrix
+    fitted, _ = fit_noise(3 * features[:, :4], labels[:, None], symmetric(4, 0.1))
 
     assert fitted[0].tolist() == pytest.approx([0.7, 0.3, 0, 0], abs=0.04)
     assert fitted.diag()[1:].min() > 0.95
 
 
-def test_a_pattern_keeps_its_odds_at_another_rate():
+def test_a_pattern_keeps_its_proportions_at_another_rate():
     pattern, mix = torch.tensor([[0.5, 0.5], [0.2, 0.8]]), torch.tensor([0.5, 0.5])
 
-    # Odds of 1 and 1/4 become 1/4 and 1/16, which are rates of 1/5 and 1/17.
-    (scaled,) = at_noise_rates(pattern, mix, torch.tensor([(1 / 5 + 1 / 17) / 2]))
+    scaled = at_rate(pattern, mix, torch.tensor(0.07))  # A fifth of its 0.35.
 
-    assert scaled.flatten().tolist() == pytest.approx([4 / 5, 1 / 5, 1 / 17, 16 / 17], abs=0.002)
+    assert scaled.flatten().tolist() == pytest.approx([0.9, 0.1, 0.04, 0.96])

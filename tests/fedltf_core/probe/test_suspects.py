@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fedltf
-from fedltf_core.label_noise.suspects.class_scores import _LeaveOneOutRidge, class_scores
-from fedltf_core.label_noise.suspects.ranking import score_labels
+from fedltf_core.probe.alone import estimate_by_model
+from fedltf_core.probe.suspects import score_labels
+from tests.support.probe import site_of
 from tests.support.user_data import (
     KINDS,
     QUICK,
@@ -60,14 +61,6 @@ def test_a_model_that_memorised_the_noise_does_not_hide_it(memoriser, mislabelle
 
     assert_finds_the_wrong_labels(all_suspects(memoriser.folder))
     assert memoriser.summary["sites"][0]["estimated_noise_rate"] == pytest.approx(0.25, abs=0.06)
-
-
-def test_held_out_images_do_not_make_a_memoriser_look_honest():
-    labels, features = torch.arange(100) % 2, torch.eye(100)
-    logits = torch.eye(2)[labels]
-    logits[90:] = logits[90:].flip(1)
-    assert len(class_scores(features, logits, labels, trained_on=90, seen=90)) == 1
-    assert len(class_scores(features, logits, labels, trained_on=100)) == 2
 
 
 def test_nor_does_a_last_layer_that_memorised_it(mislabelled, tmp_path):
@@ -154,28 +147,11 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(tmp_path):
     assert all(source.startswith("data:image/jpeg") for source in sources)
 
 
-@pytest.mark.parametrize("images", [6, 30])
-def test_the_regression_equals_one_fitted_without_each_image(images):
-    generator = torch.Generator().manual_seed(0)
-    features, values = (torch.randn(images, width, generator=generator) for width in (10, 3))
-
-    predicted = _LeaveOneOutRidge(features, torch.ones(images, dtype=torch.bool)).predict(
-        values, 2.0
-    )
-
-    scaled = features / features.var(dim=0, correction=0).sum().sqrt()
-    mean = scaled[1:].mean(dim=0)
-    others = scaled[1:] - mean
-    weights = torch.linalg.solve(others.T @ others + 2 * torch.eye(10), others.T @ values[1:])
-    expected = (scaled[0] - mean) @ weights + values[1:].mean(dim=0)
-    assert torch.allclose(predicted[0], expected, atol=1e-4)
-
-
 @pytest.mark.parametrize("labels", [[0], [0] * 9, [0, 1] * 4, [-1] * 6, [2, -1] * 6])
 @pytest.mark.parametrize("features", [torch.zeros, torch.eye])
 def test_degenerate_sites_get_finite_scores(labels, features):
     count = len(labels)
-    label_scores = score_labels(
-        features(count, 4), torch.zeros(count, 3), torch.tensor(labels), trained_on=9
-    )
+    site = site_of(features(count, 4), torch.tensor(labels), 3)
+    estimate = estimate_by_model(site, torch.zeros(count, 3), trained_on=9)
+    label_scores = score_labels(estimate, site.labels)
     assert ((label_scores.scores >= 0) & (label_scores.scores <= 1)).all()
