@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.names import format_names
 from fedltf_core.wire.options import PrepareOptions
@@ -11,6 +14,7 @@ from server_app.planning.preflight import refuse_too_few_sites, uncounted_sites
 from server_app.planning.secure_sums import refuse_too_few_peers
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
+from server_app.records.summary import LookAlikeSummary
 from server_app.transport.queries import Queries, Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.site_registry import Site
@@ -46,6 +50,9 @@ def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> l
         _take_reported_sizes(reports, recorder)
     if not plan.settings.privacy.secure_aggregation:
         _take_reported_reviews(reports, recorder)
+        _note_look_alikes(
+            np.sum([r.statistics["look_alikes"] for r in reports.values()], 0), plan, recorder
+        )
         counts = {n: r.statistics["per_class"].astype(int).tolist() for n, r in reports.items()}
         Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
     sites = [
@@ -87,13 +94,20 @@ def add_up_counts(plan: Plan, queries: Queries, recorder: RunRecorder) -> None:
     )
     if total := queries.add_up(query, sites).statistics:
         summary.reviewed, summary.spot_checked = total["reviews"].astype(int).tolist()
+        _note_look_alikes(total["look_alikes"], plan, recorder)
         if plan.settings.sites_bring_data:  # A simulation's report counts for itself.
             counts = {"All sites": total["per_class"].astype(int).tolist()}
             Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
 
 
 def _count_shapes(plan: Plan) -> Shapes:
-    return {"per_class": (len(plan.model.classes),), "reviews": (2,)}
+    return {"per_class": (len(plan.model.classes),), "reviews": (2,), "look_alikes": (2,)}
+
+
+def _note_look_alikes(counts: NDArray[np.float64], plan: Plan, recorder: RunRecorder) -> None:
+    if plan.settings.data.look_alikes:
+        images, groups = counts.clip(0, sum(site.images or 0 for site in recorder.summary.sites))
+        recorder.summary.look_alikes = LookAlikeSummary(images=int(images), groups=int(groups))
 
 
 def _take_reported_reviews(reports: Mapping[str, Report], recorder: RunRecorder) -> None:

@@ -152,8 +152,6 @@ class Runner:
             }
         else:
             self._summary.phases.append(PhaseSummary(name=strategy.name))
-            if [strategy.name] == self._settings.classifier_phases[:1]:
-                self._assessment.sites.find_look_alikes()
             strategy.begin()
         return FrozenInputs(frozen)
 

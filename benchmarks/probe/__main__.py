@@ -21,7 +21,7 @@ HERE = Path(__file__).resolve().parents[2]
 VARIANTS = {
     "ours": (),
     "blind": ("probe.weigh_sites=false",),
-    "no-look-alikes": ("data.near_duplicates=false",),
+    "no-look-alikes": ("data.look_alikes=false",),
     "secure": ("privacy.secure_aggregation=true",),
 }
 

@@ -88,19 +88,14 @@ class Job:
             self._frozen_digests, self.models, self.folder, self.data, cache, private
         )
 
-    @cached_property
-    def folds(self) -> Tensor:
-        """Each image's fold, shape (images,). It is FOLDS if nothing of its group is trained on."""
+    def probe_site(self, features: Tensor, min_images: int = 1) -> ProbeSite:
+        """Return the site as the probe sees it. A fit whose sums stay here needs no minimum."""
         data, labels = self.data, self.data.probe_labels
-        lots = group_lots(labels.groups, data.unit_names)
-        return deal_folds(
-            labels, lots, trained=data.trainable, min_images=self.min_images, shared=data.spanning
+        lots, classes = group_lots(labels.groups, data.unit_names), len(self.order.model.classes)
+        folds = deal_folds(
+            labels, lots, trained=data.trainable, min_images=min_images, shared=data.spanning
         )
-
-    def probe_site(self, features: Tensor) -> ProbeSite:
-        """Return the site as the probe sees it, with those features of all its images."""
-        classes = len(self.order.model.classes)
-        return ProbeSite(features, self.data.probe_labels, self.folds, self.data.trainable, classes)
+        return ProbeSite(features, labels, folds, data.trainable, classes, min_images)
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         """Return the settings of the order's phase, which must be of this kind."""

@@ -77,10 +77,6 @@ class FrozenModels:
         """
         return self._outputs("encoder", self.received.new_backbone, rows)
 
-    def keep_features(self, features: Tensor) -> None:
-        """Spare `features` its work, once the site's images have changed their order."""
-        self.folder.cached(f"{self.digests['encoder']}-outputs", lambda: {"outputs": features})
-
     def teacher_logits(self) -> Tensor:
         """Return the teacher's logits for all the site's images, shape (images, classes)."""
         return self._outputs("teacher", self.received.new_network, None)

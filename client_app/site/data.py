@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from client_app.site.sources import share_of
 from fedltf_core.data.checks import problems_csv
 from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
 from fedltf_core.data.public.locate import cache_folder
-from fedltf_core.data.shares import Share, labels_of
+from fedltf_core.data.shares import Share, labels_of, look_alike_rows
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError, RefusedError
 from fedltf_core.events import printable
@@ -48,6 +48,7 @@ class Manifest(JsonFile):
     Attributes:
         ballots, named_groups: The `votes` and `named_groups` of its SiteLabels.
         units, spanning: Those of its Share, the second as rows.
+        look_alikes: The rows that their looks alone have joined to others.
     """
 
     paths: list[str]
@@ -62,6 +63,7 @@ class Manifest(JsonFile):
     named_groups: tuple[int, ...] = ()
     units: tuple[str, ...] = ()
     spanning: tuple[int, ...] = ()
+    look_alikes: tuple[int, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
@@ -69,16 +71,6 @@ class Manifest(JsonFile):
         hashed = self.model_dump(include=fields, exclude_defaults=True)
         content = json.dumps([run_id, hashed])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
-
-    def reordered(self, order: list[int]) -> Self:
-        """Put those rows first to last."""
-        places = {row: place for place, row in enumerate(order)}
-        by_row = "paths", "labels", "files", "digests", "votes", "ballots", "named_groups", "units"
-        columns = {name: getattr(self, name) for name in by_row if getattr(self, name)}
-        changes: dict[str, object] = {n: [x[row] for row in order] for n, x in columns.items()}
-        changes["reviewed"] = tuple(each._replace(row=places[each.row]) for each in self.reviewed)
-        changes["spanning"] = tuple(places[row] for row in self.spanning)
-        return self.model_copy(update=changes)
 
     def by_path(self) -> dict[str, str]:
         """Describe each image by its label and hash, so that changes can be named."""
@@ -88,10 +80,7 @@ class Manifest(JsonFile):
 
 @dataclass(frozen=True)
 class SiteData:
-    """All that a task can see: uint8 images and given labels, in the manifest's order.
-
-    Once the site has its `look_alike_groups`, whole ones have been swapped into the holdout.
-    """
+    """All that a task can see: uint8 images and given labels, in the manifest's order."""
 
     pixels: Pixels
     labels: Tensor
@@ -106,7 +95,7 @@ class SiteData:
     named_groups: Sequence[int] = ()
     units: Sequence[str] = ()
     spanning: Sequence[int] = ()
-    look_alike_groups: Tensor | None = None
+    look_alikes: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -123,17 +112,8 @@ class SiteData:
 
     @property
     def unit_names(self) -> Sequence[str]:
-        """Name what each image must stay with, by the data alone."""
+        """Name what each image must stay with."""
         return self.units or self.digests or self.paths
-
-    @cached_property
-    def unit_numbers(self) -> Tensor:
-        return torch.tensor(np.unique(self.unit_names, return_inverse=True)[1], dtype=torch.long)
-
-    @property
-    def has_look_alikes(self) -> bool:
-        """Whether the site has looked for them."""
-        return self.look_alike_groups is not None
 
     @cached_property
     def probe_labels(self) -> SiteLabels:
@@ -141,7 +121,7 @@ class SiteData:
             self.labels,
             torch.tensor(self.ballots) if self.ballots else self.reviewed.labels_before[:, None],
             self.reviewed,
-            self.unit_numbers if self.look_alike_groups is None else self.look_alike_groups,
+            torch.tensor(np.unique(self.unit_names, return_inverse=True)[1], dtype=torch.long),
             torch.tensor(self.named_groups) if self.named_groups else torch.arange(len(self)),
         )
 
@@ -217,8 +197,6 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
     manifest = Manifest.read(folder.manifest) or write_manifest(order, node, folder, [])
     if manifest.files and node and not order.settings.sites_bring_data:
         raise RefusedError("a run of that name began on this site's own images. Start a new run")
-    if found := folder.groups():
-        manifest = manifest.reordered(found[1].tolist())
     if manifest.files:
         cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
         stored = cache.restore(dict(zip(manifest.digests, manifest.files, strict=True)), form)
@@ -240,7 +218,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.named_groups,
         manifest.units,
         manifest.spanning,
-        found[0] if found else None,
+        manifest.look_alikes,
     )
 
 
@@ -255,7 +233,7 @@ def _manifest(train: Split, share: Share) -> Manifest:
     order, trained = share.order(), ~share.held_out
     labels, has_units = (
         labels_of(train, share, order),
-        any(x is not None for x in (train.groups, train.clusters)),
+        any(x is not None for x in (train.groups, train.clusters, train.look_alikes)),
     )
 
     def listed(column: Texts | None) -> list[str]:
@@ -282,5 +260,6 @@ def _manifest(train: Split, share: Share) -> Manifest:
         ballots=() if train.ballots is None else tuple(map(tuple, labels.votes.tolist())),
         named_groups=() if train.groups is None else tuple(labels.named_groups.tolist()),
         units=tuple(share.units[order]) if has_units else (),
+        look_alikes=tuple(look_alike_rows(train, share.rows[order]).tolist()),
         spanning=tuple(np.flatnonzero(share.spans_sites[order]).tolist()),
     )

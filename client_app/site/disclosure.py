@@ -8,7 +8,7 @@ from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
 
 # Those outside any phase.
 QUERIES = (
-    *("prepare", "look_alikes", "holdout", "spot_check", "training_agreement", "alone", "close"),
+    *("prepare", "holdout", "spot_check", "training_agreement", "alone", "close"),
     *("count_labels", KEYS_TASK, UNMASK_TASK),  # Of secure sums.
 )
 _NETWORK = "the network's weights, and the mean loss"
@@ -102,7 +102,7 @@ def _sent(settings: Settings, least: int) -> list[str]:
     return [
         "at the start: the number of images, their usual size and depth, and the classes' names",
         f"at the start{masked}: the count of each class that has {least} or more images",
-        *[f"before training{masked}: how many images look alike"] * settings.data.near_duplicates,
+        *[f"at the start{masked}: how many images look alike"] * settings.data.look_alikes,
         *rounds,
         f"after a phase{masked}: how many labels of each class the model agrees with",
         *([] if secure else ["at the end: the estimated share of wrong labels"]),

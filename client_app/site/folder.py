@@ -32,7 +32,6 @@ class SiteFolder:
         # Not among the working files: a run that is stopped while it closes needs these again.
         self.alone = root / "alone.safetensors"
         self._estimate = root / "opinion.safetensors"
-        self._groups = root / "groups.safetensors"
         self.applied_reviews = root / "applied-reviews.csv"
 
     def cached(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
@@ -81,16 +80,6 @@ class SiteFolder:
     def keep_estimate(self, estimate: Estimate) -> None:
         write_tensors(self._estimate, vars(estimate), {"format_version": str(_ESTIMATE_VERSION)})
 
-    def groups(self) -> tuple[Tensor, Tensor] | None:
-        """Return each image's group with its look-alikes, and its row in the manifest."""
-        tensors = _read(self._groups)
-        return (tensors["groups"], tensors["order"]) if tensors else None
-
-    def keep_groups(self, groups: Tensor, order: Tensor) -> None:
-        """Save what `groups` returns, and drop what was computed in the order before."""
-        self._forget_outputs()
-        write_tensors(self._groups, {"groups": groups, "order": order})
-
     def log_error(self, text: str) -> None:
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / "errors.log").open("a", encoding="utf-8", errors="replace") as log:
@@ -98,17 +87,13 @@ class SiteFolder:
 
     def forget_images(self) -> None:
         """Drop the list of images, and all that was computed in its order."""
-        self._forget_outputs()
-        for file in (self._cache_file("data"), self.manifest, self._groups, self._estimate):
+        computed = (self.root / "cache").glob("*-outputs.safetensors")
+        for file in (*computed, self._cache_file("data"), self.manifest, self._estimate):
             file.unlink(missing_ok=True)
 
     def clear_working_files(self) -> None:
         for name in ("cache", "state"):
             shutil.rmtree(self.root / name, ignore_errors=True)
-
-    def _forget_outputs(self) -> None:
-        for file in list((self.root / "cache").glob("*-outputs.safetensors")):
-            file.unlink(missing_ok=True)
 
     def _cache_file(self, key: str) -> Path:
         return self.root / "cache" / f"{key}.safetensors"

@@ -88,6 +88,7 @@ class Node:
             "float_range",
             "interpolation",
             "near_duplicates",
+            "look_alikes",
             "file_by_file",
             "reader_version",
         }

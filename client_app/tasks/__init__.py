@@ -13,7 +13,6 @@ from client_app.tasks import (
     corrected,
     counts,
     finetune,
-    look_alikes,
     plugin,
     prepare,
     pretrain,
@@ -28,7 +27,6 @@ from fedltf_core.wire.protocol import Report
 TASKS: dict[str, Callable[[Job], Report]] = {
     "prepare": prepare.prepare,
     "count_labels": counts.count_labels,
-    "look_alikes": look_alikes.count_look_alikes,
     **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
     "calibrate": calibrate.calibrate,
     "moments": probe.feature_moments,

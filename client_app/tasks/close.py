@@ -85,7 +85,7 @@ def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) ->
     if not tested and held_out.accuracy is not None:
         with suppress(DataError):  # The site fitted no probe of its own.
             predicted = read_tensors(job.folder.alone)[0]["predicted"]
-            if len(predicted) == len(rows):  # Not so if it has lost its groups or its estimate.
+            if len(predicted) == len(rows):  # Not so if it has lost its estimate.
                 comparison = Comparison(
                     images=len(rows),
                     groups=held_out.groups,

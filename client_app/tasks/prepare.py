@@ -16,8 +16,6 @@ def prepare(job: Job) -> Report:
     `sizes` counts all images, the unlabelled ones that are trained on, and those held out.
     Without secure sums, the counts of `count_labels` go with them.
     """
-    if job.order.data_digest is None:  # A run that starts again may find other images.
-        job.folder.forget_images()
     manifest = write_manifest(job.order, job.node, job.folder, job.notes)
     write_counts(job)
     data = job.data

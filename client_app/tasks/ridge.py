@@ -3,7 +3,6 @@
 import torch
 
 from client_app.job import Job
-from client_app.tasks.look_alikes import find_look_alikes
 from fedltf_core.probe.site import Question
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire.protocol import Report
@@ -15,10 +14,8 @@ QUESTIONS = ("moments", "gradient", "calibration", "noise")
 def answer_probe(job: Job) -> Report:
     """Report the sums that the task names. The site's estimate stays in its folder."""
     name, settings = job.order.task.removeprefix("ridge_"), job.phase(RidgeSettings)
-    if job.order.settings.data.near_duplicates and not job.data.has_look_alikes:
-        find_look_alikes(job)  # The site missed that task.
-    site = job.probe_site(job.frozen.features())
-    site.min_images, site.estimate = job.min_images, job.folder.estimate()
+    site = job.probe_site(job.frozen.features(), job.min_images)
+    site.estimate = job.folder.estimate()
     site.learn_noise, site.own_noise = settings.learn_noise, settings.weigh_sites
     sent = {key: torch.tensor(x) for key, x in job.models.weights.get("question", {}).items()}
     sums = site.answer(name, Question(**sent) if sent else None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from client_app.job import Job
 from fedltf_core.metrics import ClassCounts, confidence_histogram
 from fedltf_core.probe.alone import fit_alone
-from fedltf_core.probe.folds import FOLDS, in_large_cell
+from fedltf_core.probe.folds import in_large_cell
 from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
 from fedltf_core.storage.files import write_tensors
 from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
@@ -25,8 +25,8 @@ def score_holdout(job: Job) -> Report:
     rows = _reportable(job, scored)
     if len(rows) < len(scored):
         job.notes.append(
-            f"its held-out score leaves out the classes with under {job.min_images} images to "
-            "score; add images, or name a data.test"
+            f"its held-out score leaves out the classes with under {job.min_images} held-out "
+            "images; raise data.holdout, add images, or name a data.test"
         )
     logits, labels = unseen_logits(job, rows), data.labels[rows]
     predicted, before = logits.argmax(dim=1), data.reviewed.labels_before[rows]
@@ -96,9 +96,7 @@ def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
 
 def is_unseen(job: Job) -> Tensor:
     """Mark the images that `unseen_logits` judges without having learnt from their groups."""
-    if _fold_estimate(job):
-        return torch.ones(len(job.data), dtype=torch.bool)
-    return (torch.arange(len(job.data)) >= job.data.trainable) & (job.folds == FOLDS)
+    return torch.arange(len(job.data)) >= (0 if _fold_estimate(job) else job.data.trainable)
 
 
 def scored_rows(job: Job) -> Tensor:

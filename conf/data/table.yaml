@@ -20,6 +20,7 @@ data:
   unlabelled: null
   holdout: 0.1
   near_duplicates: true
+  look_alikes: true
   reviews: null
   train_images: null
   test_images: null

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ from fedltf_core.hardware import choose_hardware
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.probe.alone import estimate_by_model, scoring_features
 from fedltf_core.probe.folds import deal_folds, group_lots
-from fedltf_core.probe.look_alikes import wavelet_features, with_look_alikes
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.probe.suspects import score_labels
 from fedltf_core.settings.schema import Settings
@@ -68,11 +66,6 @@ def _suspects(
         with torch.no_grad():
             logits = network.head(features)
         labels = labels_of(train, share, np.arange(len(share.rows)))
-        if settings.data.near_duplicates:
-            looks = features if spec.label_free_backbone else wavelet_features(images, hardware)
-            labels = replace(
-                labels, groups=with_look_alikes(looks, labels.groups, len(spec.classes))
-            )
         lots = group_lots(labels.groups, share.units.tolist())
         folds = deal_folds(labels, lots, trained=len(features))
         site = ProbeSite(features, labels, folds, len(features), len(spec.classes))

@@ -48,6 +48,7 @@ class Split:
         ballots: The same as class numbers, the commonest first and then NO_LABEL; shape
             (images, raters).
         clusters: Near-duplicates have the same number, and stay on one side of the holdout.
+        look_alikes: The same for the images that show one thing, by their features.
         leaked: In a test set, the images that have a near-duplicate among the training images.
             None if there are none, or if none were looked for.
     """
@@ -63,6 +64,7 @@ class Split:
     votes: Texts | None = None
     ballots: Labels | None = None
     clusters: Rows | None = None
+    look_alikes: Rows | None = None
     leaked: NDArray[np.bool_] | None = None
 
     def __len__(self) -> int:

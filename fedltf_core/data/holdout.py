@@ -18,8 +18,8 @@ def held_out(
     """Mark about `fraction` of each site's labelled images.
 
     A group, or else the copies of one file, goes whole, even across sites, and takes its
-    near-duplicates with it. It never takes a site past half of its labelled images. The classes
-    play no part.
+    near-duplicates and look-alikes with it. It never takes a site past half of its labelled
+    images. The classes play no part.
     """
     units = units_of(split)
     labelled = split.labels != NO_LABEL
@@ -51,7 +51,7 @@ def held_out_one_by_one(split: Split, fraction: float, seed: int) -> NDArray[np.
 
 
 def with_their_units(split: Split, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Also mark the copies, near-duplicates and groups of the marked images."""
+    """Also mark the copies, look-alikes and groups of the marked images."""
     if split.digests is None or not marked.any():
         return marked
     units = units_of(split)
@@ -65,11 +65,11 @@ def units_of(split: Split) -> Texts:
     assert units is not None
     if split.groups is not None:
         units = np.where(split.groups != "", split.groups, units)
-    if split.clusters is None:
-        return units
-    # Near-duplicates join their units into one, which takes the first of their names.
-    names, numbers = np.unique(units, return_inverse=True)
-    clusters = len(names) + split.clusters
-    joined = components(int(clusters.max()) + 1, numbers, clusters)
-    _, firsts = np.unique(joined, return_index=True)
-    return np.asarray(names[firsts[joined[numbers]]])
+    for clusters in (split.clusters, split.look_alikes):
+        if clusters is not None:  # They join their units into one, under the first of the names.
+            names, numbers = np.unique(units, return_inverse=True)
+            others = len(names) + np.unique(clusters, return_inverse=True)[1]
+            joined = components(len(names) + len(units), numbers, others)
+            _, firsts = np.unique(joined, return_index=True)
+            units = names[firsts[joined[numbers]]]
+    return np.asarray(units)

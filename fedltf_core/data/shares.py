@@ -39,7 +39,7 @@ class Share:
         reviewed: The images whose label a person has confirmed or corrected.
         spot_checked: Those of them that were drawn at random. They are held out.
         one_sided: Those of them that cannot show how often the site's labels err.
-        units: Names what each image must stay with: its group, its copies and near-duplicates.
+        units: Names what each image must stay with: its group, its copies and its look-alikes.
         spans_sites: The images whose unit another site holds too.
     """
 
@@ -170,8 +170,21 @@ def _reviewed_share(
     )
 
 
+def look_alike_rows(train: Split, rows: Rows) -> Rows:
+    """Return the places among `rows` of the images that their looks alone have joined to others."""
+    if train.look_alikes is None:
+        return rows[:0]
+
+    def sizes(units: Texts) -> Rows:
+        _, numbers, counts = np.unique(units, return_inverse=True, return_counts=True)
+        return np.asarray(counts[numbers])
+
+    before = units_of(replace(train, look_alikes=None))
+    return np.flatnonzero((sizes(units_of(train)) > sizes(before))[rows])
+
+
 def labels_of(train: Split, share: Share, order: Rows) -> SiteLabels:
-    """Return what the probe knows of the share's images in that order, before any look-alikes."""
+    """Return what the probe knows of the share's images in that order."""
     rows, before = share.rows[order], share.labels_before[order]
     votes = before[:, None]
     if train.ballots is not None:

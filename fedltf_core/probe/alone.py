@@ -33,7 +33,7 @@ def fit_alone(
     if len(inputs) < len(factors):  # The solution lies in the smaller space that they span.
         span = torch.linalg.qr(inputs.T).Q
         inputs, basis = inputs @ span, factors[:, None] * span
-    site = replace(site, features=inputs, min_images=1, estimate=None)
+    site = replace(site, features=inputs, estimate=None)
     options = Options(inputs.shape[1], site.classes, standardise=False)
     layer = fit_probe(lambda name, question, _: site.answer(name, question), options).layer()
     weight = layer["weight"] @ basis.T

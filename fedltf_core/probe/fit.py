@@ -39,6 +39,7 @@ _LEAST_VARIANCE = 0.01  # Of the features' mean, so that standardising blows up 
 _UNEVEN_BELOW = 0.8  # Of the mean count of a class.
 _TELLING_SITES = 0.05  # The share of the labels' entropy that the site must explain.
 _CLEARLY = 0.5  # Of a standard error. Both fits see the same images, so they differ by less.
+_ABSENT_MARGIN = 3.0
 _WEIGHTS_AT_ONCE = 2**22
 
 
@@ -82,7 +83,10 @@ class Probe:
 
     def layer(self) -> dict[str, Tensor]:
         """Return the state of a linear layer that gives the full model's logits."""
-        layer = self.last.layers[:, FOLDS, 0]
+        layer, absent = self.last.layers[:, FOLDS, 0].clone(), self.label_counts <= 0
+        if not absent.all():  # Such a class never wins, but is within the reach of fine-tuning.
+            layer[:, absent] = layer[:, ~absent].mean(dim=1, keepdim=True)
+            layer[-1, absent] -= _ABSENT_MARGIN
         bias = layer[-1] - self.last.centre @ layer[:-1] + self.last.log_prior
         return {"weight": layer[:-1].T, "bias": bias}
 
@@ -137,12 +141,14 @@ class _Axes:
         mean, width = moments["features"].double() / images, len(moments["features"])
         scatter = torch.zeros(width, width, dtype=torch.float64)
         scatter[upper_triangle(width)] = moments.pop("products").double()
-        variances = scatter.addr_(mean, mean, alpha=-images).diag().clamp_min(0) / images
+        # Rounded, so that the last bits of a clear and a secure sum do not turn the axes apart.
+        scatter = scatter.addr_(mean, mean, alpha=-images).float().double()
+        variances = scatter.diag().clamp_min(0) / images
         floor = max(_LEAST_VARIANCE * float(variances.mean()), 1e-12 * float(mean @ mean), 1e-24)
         factors = (variances * standardise + floor).rsqrt()
         factors /= (variances @ factors.square()).clamp_min(1e-3).sqrt()
         spectrum, axes = torch.linalg.eigh(scatter.mul_(factors).mul_(factors[:, None]), UPLO="U")
-        kept = spectrum > 1e-6  # Few images span few axes.
+        kept = spectrum > 1e-4  # Few images span few axes.
         basis = torch.block_diag((factors[:, None] * axes[:, kept]).float(), torch.ones(1, 1))
         spectrum = torch.cat([spectrum[kept].float(), torch.tensor([images])])
         return cls(mean.float(), basis, spectrum[:, None, None, None])

@@ -28,7 +28,7 @@ _CONFUSED_SHARE = 0.5
 # Thin evidence scores the labels at the lowest plausible rate, less this share of those errors.
 _CAUTIOUS_SHARE = 0.12
 _MOST_SUPPORT = 4.0
-_AMPLE_EVIDENCE = 15.0  # A log-likelihood ratio against clean labels that halves the caution.
+_AMPLE_EVIDENCE = 4.0  # A log-likelihood ratio against clean labels that halves the caution.
 _CAUTION_STOPS_AT = 0.01  # So that a blatant error is flagged even where no noise is shown.
 _BETTER_THAN_BLIND = 4.0  # In standard deviations under shuffled labels.
 _BLIND_SCALE = 0.1  # Too small to flag any label.

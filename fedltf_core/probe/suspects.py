@@ -74,6 +74,8 @@ def score_labels(
     scores[rows] = found * is_open
     is_changed = (scores[rows] > FLAGGED_ABOVE) | (labels.given < 0)
     suggested[rows[is_changed]] = likeliest[is_changed].long()
+    unscored = 1 - len(rows) / int((first >= 0).sum())  # Any of those labels may be wrong.
+    low, high = low * (1 - unscored), high + (1 - high) * unscored
     undecided = low == 0 and high > _NEARLY_CLEAN
     return LabelScores(scores, suggested, None if undecided else rate, (low, high))
 

@@ -13,6 +13,7 @@ def with_private_values(settings: Settings) -> Settings:
         return settings
     values: dict[str, object] = {"data.file_by_file": settings.data.type in _READ_FILE_BY_FILE}
     values["federation.min_images"] = 1
+    values |= {"data.look_alikes": False} if settings.data.look_alikes else {}
     values |= {f"{name}.weigh_sites": False for name in settings.phases_of(RidgeSettings)}
     return settings.with_values({k: v for k, v in values.items() if not settings.fixes(k)})
 
@@ -76,6 +77,8 @@ def _in_data(settings: Settings) -> str | None:
         return "a single class. Name two or more in data.classes."
     if data.type in _READ_FILE_BY_FILE and not data.file_by_file:
         return "data in which one file decides how others are read. Start a new run."
+    if data.look_alikes:
+        return "data.look_alikes=true, by which one image decides where another goes. Drop it."
     if settings.sites_bring_data and settings.noise.type != "none":
         return "synthetic noise at real sites, as one image changes the others'. Use noise=none."
     return None

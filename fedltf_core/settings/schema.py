@@ -115,8 +115,9 @@ class DataSettings(Choice):
     # Copied from `model.interpolation`; no user sets it.
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    # Off unless the settings say so: a run that began without it must keep its holdout.
+    # Off unless the settings say so: a run that began without them must keep its holdout.
     near_duplicates: bool = False
+    look_alikes: bool = False
     # No file decides whether or how another is read. No user sets it: a private run does.
     file_by_file: bool = False
     # The rules by which files become images and labels. No user sets it: a run keeps the version

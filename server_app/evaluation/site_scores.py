@@ -16,7 +16,7 @@ from fedltf_core.wire.weights import pack
 from server_app.evaluation.evaluator import Evaluator
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
-from server_app.records.summary import LookAlikeSummary, SpotCheckSummary
+from server_app.records.summary import SpotCheckSummary
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.queries import Answers, Queries, Query
 from server_app.transport.site_registry import Site
@@ -31,30 +31,6 @@ class SiteScores:
     queries: Queries
     recorder: RunRecorder
     evaluator: Evaluator
-
-    def find_look_alikes(self) -> None:
-        """Have the sites group their images of one thing, before any label is learnt."""
-        federation, summary = self.queries.federation, self.recorder.summary
-        settings, model = federation.settings, federation.model
-        if settings.is_private or not settings.data.near_duplicates:
-            return
-        # An untrained backbone sees little, and one that has learnt labels sees only those.
-        is_fit = model.label_free_backbone or (model.pretrained and not settings.model.source)
-        most = sum(site.images or 0 for site in summary.sites)
-        query = Query(
-            "look_alikes",
-            "looking for images of one thing",
-            settings.federation.prepare_timeout,
-            {"counts": (3,)},  # The images, those that look like others, and their groups.
-            frozen=self.model_inputs()["frozen"] if is_fit else FrozenInputs({}),
-            is_possible=lambda _, said: (
-                _are_counts(said["counts"][:2, None], most)
-                and _are_counts(said["counts"][1:, None], most)
-            ),
-        )
-        if total := self._add_up(query, federation.sites).statistics:
-            _, images, groups = total["counts"].astype(int).tolist()
-            summary.look_alikes = LookAlikeSummary(images=images, groups=groups)
 
     def holdout(self) -> ClassCounts | None:
         """Return the agreement with unseen labels, and make it the run's and each site's."""

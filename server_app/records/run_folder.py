@@ -33,7 +33,7 @@ from server_app.records.run_status import (
 from server_app.records.summary import Summary
 from server_app.transport.exchange import SPOOL_PREFIX
 
-CONFIG_VERSION = 2  # A key that version 1 lacks has, in the schema, the value that it then had.
+CONFIG_VERSION = 3  # A key that a version lacks has, in the schema, the value that it then had.
 
 
 class RunFolder:

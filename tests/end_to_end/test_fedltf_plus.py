@@ -63,7 +63,10 @@ def test_at_the_papers_size_it_augments_and_refreshes_but_can_share_stage_1_with
 def test_one_way_noise_is_corrected_in_the_probe_and_found_in_the_suspects(train):
     noise, sample = ("noise=asymmetric", "noise.rate=0.4"), read_sample()
 
-    learnt, plain = train(*LARGER, *noise), train(*LARGER, *noise, "probe.learn_noise=false")
+    learnt, plain = (
+        train(*LARGER, *noise),
+        train(*LARGER, *noise, "probe.learn_noise=false", "probe.balance=false"),
+    )
 
     assert learnt.summary["test_accuracy"] > plain.summary["test_accuracy"] + 3
     wrong = [

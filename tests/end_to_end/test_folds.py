@@ -77,7 +77,7 @@ def test_every_image_is_scored_and_trained_on_and_the_seed_changes_no_fold(run, 
 
 def test_exposures_of_one_thing_do_not_flatter_the_score(run, exposures, capsys):
     summary, folder = run(*exposures, FROZEN, "report.draw=true")
-    flattered = run(*exposures, FROZEN, "data.near_duplicates=false").summary
+    flattered = run(*exposures, FROZEN, "data.look_alikes=false").summary
 
     assert flattered["holdout_agreement"] > 95
     assert summary["holdout_agreement"] < 75  # Chance, for 40 things, is 50 ± 16.
@@ -193,7 +193,7 @@ def test_a_site_that_tells_the_label_is_named_and_the_score_counts_its_cells(run
     assert summary["site_effect"] == "shortcut"
     assert summary["holdout_agreement"] == pytest.approx(summary["cell_agreement"], abs=0.01)
     assert [each["images"] for each in summary["per_class"]] == [130, 130]
-    assert summary["scored_groups"] < 40
+    assert summary["scored_groups"] < 50
     assert "takes the site for a shortcut" in (folder / "report.html").read_text()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem, Split, texts
 from fedltf_core.data.leaks import mark_near_duplicates
+from fedltf_core.data.look_alikes import mark_look_alikes
 from fedltf_core.data.user_data.cache import CachedImage, ImageCache
 from fedltf_core.data.user_data.labels import class_list, mark_warnings
 from fedltf_core.data.user_data.layouts import LAYOUTS
@@ -87,11 +88,11 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     dataset = Dataset(
         classes.names, split(train), split(test), preprocessing, findings, settings.file_by_file
     )
-    if not settings.near_duplicates:
-        return dataset
-    every = [cached[entry.file] for entry in (*train, *test)]
-    images = cache.pixels([each.slot for each in every], preprocessing)
-    return mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
+    if settings.near_duplicates:
+        every = [cached[entry.file] for entry in (*train, *test)]
+        images = cache.pixels([each.slot for each in every], preprocessing)
+        dataset = mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
+    return mark_look_alikes(dataset) if settings.look_alikes and train else dataset
 
 
 def _numbered(labels: Sequence[str], classes: ClassList) -> Labels:

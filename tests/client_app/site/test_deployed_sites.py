@@ -205,6 +205,6 @@ def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(node
     )
     assert np.sum(west["ridge_moments"]["statistics/labels"]["values"]) == 22
     assert set(np.ravel(north["ridge_moments"]["statistics/labels"]["values"])) <= {0, 8}
-    assert south.keys() == {"hello", "prepare", "look_alikes", "holdout", "close"}
+    assert south.keys() == {"hello", "prepare", "holdout", "close"}
     assert not any(map(any, south["holdout"]["statistics/agreement"]["values"]))
     assert summary_of(folder)["sites"][1]["estimated_noise_rate"] is None

@@ -18,7 +18,6 @@ def trained(tmp_path_factory):
         make_classes(images / site, 14, start=14 * position, names=NAMES)
     save(images / "north" / NAMES[2] / "<i>a boot.png", pictures("boot")[99])
     overrides = (*QUICK, "method=fedavg", "data=sites", f"data.path={images}", "data.image_size=8")
-    overrides += ("data.near_duplicates=false",)  # So that it can pass for the first release's.
     folder = fedltf.run(*overrides, f"output_dir={root / 'run'}", quiet=True).folder
     return SimpleNamespace(images=images, overrides=overrides, folder=folder, classes=NAMES)
 

@@ -58,7 +58,7 @@ def test_the_last_round_stays_the_result_with_the_cause_and_the_better_model(job
 def test_the_probe_is_handed_over_on_held_out_labels_even_across_a_resume(
     job, tmp_path, monkeypatch
 ):
-    overrides = (*job, *RUINOUS, "keep_better_phase=true", "data.near_duplicates=false")
+    overrides = (*job, *RUINOUS, "keep_better_phase=true")
     straight = fedltf.run(*overrides, f"output_dir={tmp_path / 'straight'}")
     honest = TASKS["corrected"]
 

@@ -71,7 +71,7 @@ def test_without_a_test_set_both_scores_are_on_the_sites_held_out_labels(root, t
             f"{site['federated']:.1f}% from the shared model, and {site['alone']:.1f}% alone"
             in page
         )
-        assert f"held out of training, {site['held_out']} in all" in page
+        assert f"against {site['held_out']} of this site" in page
 
 
 def test_the_score_without_leaked_images_stands_beside_the_other(root, tmp_path):

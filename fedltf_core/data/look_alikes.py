@@ -1,43 +1,61 @@
-"""Find the images that show one thing, from their features alone and in near-linear time."""
+"""Find the images that show one thing, without labels and in near-linear time.
+
+Images are compared by fixed wavelet features. Those keep where each edge lies, which tells one
+thing from another of its class better than a trained backbone does. They also need no model, so
+the groups are known before the holdout is drawn, and are the same in every run.
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from scipy.cluster.hierarchy import DisjointSet
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fedltf_core.data.dataset import Dataset, Selection
+from fedltf_core.data.holdout import units_of
 from fedltf_core.hardware import Hardware
 from fedltf_core.models.wavelets import Wavelets
-from fedltf_core.pixels import Pixels
 
 # A few views of one thing are much nearer to each other than the further neighbours lead one to
 # expect. For a class of more images than this, those are of the class too, and it stays apart.
-_MOST_VIEWS, _NEARER = 8, 0.9
+_MOST_VIEWS, _NEARER = 8, 0.6
 # A video's frames, however many, are linked by steps that are short beside the gap around them,
 # and beside the distances between other images and their neighbours.
-_GAP, _SHORT_STEP = 6.0, 0.15
+_GAP, _SHORT_STEP = 6.0, 0.08
 _STRAY_FRAMES = 2  # So many may lie within the gap.
+_SIDE = 4  # Of the feature maps. Finer ones find no more, and take more memory.
 _LEAF_IMAGES, _TREES = 2048, 4
 
 Link = tuple[float, int, int]
 
 
-def wavelet_features(images: Pixels, hardware: Hardware) -> Tensor:
-    """Return features to compare images by, where the backbone is untrained or has learnt labels.
-
-    One that has learnt them draws each class together until it looks like a single thing.
-    """
-    return hardware.outputs(hardware.place(Wavelets(*images.shape[1:3])), images).flatten(1)
+def mark_look_alikes(dataset: Dataset) -> Dataset:
+    """Fill in `train.look_alikes`. Each site's images are compared only with each other."""
+    train = dataset.train
+    units = torch.tensor(np.unique(units_of(train), return_inverse=True)[1], dtype=torch.long)
+    sites, groups = np.zeros(len(train)) if train.sites is None else train.sites, units.clone()
+    wavelets = nn.Sequential(Wavelets(*train.images.shape[1:3]), nn.AdaptiveAvgPool2d(_SIDE))
+    for number, site in enumerate(dict.fromkeys(sites.tolist())):
+        # In the order of their hashes, so that the names of files and folders play no part.
+        rows = np.flatnonzero(sites == site)
+        rows = rows if train.digests is None else rows[np.argsort(train.digests[rows])]
+        maps = Hardware(torch.device("cpu"), bf16=False).outputs(
+            wavelets, Selection(train.images, rows)
+        )
+        found = with_look_alikes(maps.flatten(1), units[rows], len(dataset.classes))
+        groups[rows] = found + number * len(train)
+    return replace(dataset, train=replace(train, look_alikes=groups.numpy()))
 
 
 def with_look_alikes(features: Tensor, groups: Tensor, classes: int) -> Tensor:
     """Join the groups, shape (images,), of images that look alike. Return new numbers from 0."""
     if len(features) < 3:
         return _renumbered(groups.tolist())
-    points, generator = normalize(features.cpu()), torch.Generator().manual_seed(0)
+    points, generator = normalize(features), torch.Generator().manual_seed(0)
     distances, neighbours = _nearest(points, generator)
 
     def links(kept: Tensor) -> list[Link]:
