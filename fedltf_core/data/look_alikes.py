@@ -15,7 +15,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedltf_core.data.dataset import Dataset, Selection
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
 from fedltf_core.data.holdout import units_of
 from fedltf_core.hardware import Hardware
 from fedltf_core.models.wavelets import Wavelets
@@ -46,13 +46,17 @@ def mark_look_alikes(dataset: Dataset) -> Dataset:
         maps = Hardware(torch.device("cpu"), bf16=False).outputs(
             wavelets, Selection(train.images, rows)
         )
-        found = with_look_alikes(maps.flatten(1), units[rows], len(dataset.classes))
+        classes = max(1, len(set(train.labels[rows].tolist()) - {NO_LABEL}))
+        found = with_look_alikes(maps.flatten(1), units[rows], classes)
         groups[rows] = found + number * len(train)
     return replace(dataset, train=replace(train, look_alikes=groups.numpy()))
 
 
 def with_look_alikes(features: Tensor, groups: Tensor, classes: int) -> Tensor:
-    """Join the groups, shape (images,), of images that look alike. Return new numbers from 0."""
+    """Join the groups, shape (images,), of images that look alike. Return new numbers from 0.
+
+    `classes` is how many the site holds. A clump that could be a whole class is left apart.
+    """
     if len(features) < 3:
         return _renumbered(groups.tolist())
     points, generator = normalize(features), torch.Generator().manual_seed(0)
@@ -78,7 +82,7 @@ def with_look_alikes(features: Tensor, groups: Tensor, classes: int) -> Tensor:
     for number in numbers:
         sizes[joined[number]] += 1
     # The closest first, and only up to a size, or chains of such links would join everything.
-    for _, a, b in links(distances < _NEARER * _expected(distances)):
+    for _, a, b in links(distances < _NEARER * _expected(distances, classes)):
         a, b = joined[numbers[a]], joined[numbers[b]]
         if (size := sizes[a] + sizes[b]) <= _MOST_VIEWS and joined.merge(a, b):
             sizes[joined[a]] = size
@@ -89,14 +93,15 @@ def _renumbered(numbers: list[int]) -> Tensor:
     return torch.tensor(np.unique(numbers, return_inverse=True)[1], dtype=torch.long)
 
 
-def _expected(distances: Tensor) -> Tensor:
+def _expected(distances: Tensor, classes: int) -> Tensor:
     """Extrapolate how near each neighbour would be if no two images showed one thing.
 
     Among separate things the distance grows as a power of the rank, and faster if they vary in
     few ways. The neighbours that serve as the measure get 0.
     """
     count = distances.shape[1]
-    middle, ranks = min(_MOST_VIEWS, count - 1), torch.arange(1, count + 1)
+    middle = max(1, min(_MOST_VIEWS, count - 1, len(distances) // classes - 1))
+    ranks = torch.arange(1, count + 1)
     growth = (distances[:, -1] / distances[:, middle - 1]).nanmedian().log() / math.log(
         count / middle
     )

@@ -141,9 +141,7 @@ class _Axes:
         mean, width = moments["features"].double() / images, len(moments["features"])
         scatter = torch.zeros(width, width, dtype=torch.float64)
         scatter[upper_triangle(width)] = moments.pop("products").double()
-        # Rounded, so that the last bits of a clear and a secure sum do not turn the axes apart.
-        scatter = scatter.addr_(mean, mean, alpha=-images).float().double()
-        variances = scatter.diag().clamp_min(0) / images
+        variances = scatter.addr_(mean, mean, alpha=-images).diag().clamp_min(0) / images
         floor = max(_LEAST_VARIANCE * float(variances.mean()), 1e-12 * float(mean @ mean), 1e-24)
         factors = (variances * standardise + floor).rsqrt()
         factors /= (variances @ factors.square()).clamp_min(1e-3).sqrt()

@@ -22,7 +22,11 @@ def assert_alike(secure, clear, tolerance):
     weights = weights_of(secure.folder)
     for name, tensor in weights_of(clear.folder).items():
         if tensor.is_floating_point():
-            np.testing.assert_allclose(weights[name], tensor, tolerance, tolerance, err_msg=name)
+            # The probe's weights reach 100 on features that hardly vary, and so does their rounding.
+            size = max(1, float(tensor.abs().max())) if name == "head.weight" else 1
+            np.testing.assert_allclose(
+                weights[name], tensor, tolerance, size * tolerance, err_msg=name
+            )
     for ours, theirs in zip(metrics_of(secure.folder), metrics_of(clear.folder), strict=True):
         assert ours["sites"] == theirs["sites"]
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=tolerance)

@@ -161,7 +161,7 @@ def test_a_site_that_missed_the_end_gets_the_model_though_others_have_moved_on(n
     folder = nodes.resume()
 
     assert len(list(tmp_path.glob("*/runs/*/model.safetensors"))) == 3
-    assert None not in [site["estimated_noise_rate"] for site in summary_of(folder)["sites"]]
+    assert None not in [site["estimated_noise_range"] for site in summary_of(folder)["sites"]]
 
 
 def test_files_are_frozen_for_the_run_and_a_lost_site_can_be_done_without(

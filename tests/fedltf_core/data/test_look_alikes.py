@@ -35,6 +35,12 @@ def test_a_site_of_20_images_finds_its_views_and_nothing_else():
     assert len(found(views).unique()) == 4
 
 
+def test_the_classes_of_a_site_of_21_images_are_not_three_things():
+    images = things(3).repeat_interleave(7, dim=0) + things(21, 1, spread=0.5, around=0)
+
+    assert len(found(images).unique()) == 21
+
+
 def test_a_distinct_class_of_12_is_not_one_thing():
     distinct = things(12, 1, spread=0.5, around=things(1, 2))
 
