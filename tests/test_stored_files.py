@@ -3,12 +3,16 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import fedltf
 from client_app.site.approvals import Approvals, Question
+from client_app.site.folder import SiteFolder
 from client_app.site.privacy_terms import latest_peers
 from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
 from fedltf.deploy.server_status import server_status
+from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.errors import AwaitingApprovalError
 from fedltf_core.privacy import peers
@@ -153,3 +157,32 @@ def test_a_submitted_run_that_was_cut_off_is_still_known(tmp_path):
     folder = shutil.copytree(V1.parent / "v2/deployment", tmp_path / "deployment")
     (run,) = server_status(folder)["runs"]
     assert (run["folder"], run["status"]) == ("/runs/first-run", "cut off")
+
+
+def test_version_1_predictions_can_be_spot_checked_on_their_holdout_alone():
+    images = Predictions.load(V1 / "reviewed-site")
+
+    assert sorted(draw_spot_check(images, 100)) == images.held_out.nonzero()[0].tolist()
+
+
+def test_a_version_1_estimate_keeps_its_logits_its_mix_and_its_noise():
+    site = V1 / "plus-stopped-in-finetune/sites/site-00"
+    stored, estimate = load_file(site / "opinion.safetensors"), SiteFolder(site).estimate()
+
+    with_mix = (estimate.logits + estimate.mix.log()).softmax(dim=1)
+    torch.testing.assert_close(with_mix, stored["logits"].softmax(dim=1))
+    assert torch.equal(estimate.transition_matrix, stored["confusion"])
+
+
+def test_a_run_that_was_scored_by_folds_keeps_its_settings_groups_and_estimate():
+    settings, site = RunFolder(V1.parent / "v3").read_settings(), V1.parent / "v2/folded-site"
+    images, estimate = Predictions.load(site), SiteFolder(site).estimate()
+
+    assert (settings.scored_by_folds, settings.data.look_alikes) == (True, True)
+    assert (len(images), int(images.unseen.sum()), len(draw_spot_check(images, 100))) == (
+        54,
+        54,
+        18,
+    )
+    assert estimate.logits.argmax(dim=1).tolist() == images.predicted.tolist()
+    assert not RunFolder(V1.parent / "v2").read_settings().data.look_alikes

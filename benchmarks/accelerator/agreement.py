@@ -83,7 +83,7 @@ class Agreement:
 
     def eager_checks(self) -> list[Check]:
         return [
-            ("the closed-form probe is within a point of the CPU's", self._probe),
+            ("the probe of fedltf_plus is within a point of the CPU's", self._probe),
             *((f"{n} trains as on the CPU", partial(self._method, n)) for n in self._names),
             ("a resume ends as an unbroken run does", partial(self._resume, "eager")),
         ]

@@ -121,8 +121,8 @@ def probe_sums(messages: Sequence[Exchanged]) -> Seen:
         classes,
         classes,
     )
-    mixture = site.gradient(replace(unit, centre=torch.zeros(classes)))["gradient"][:-1, -1, 0]
-    mixture = np.column_stack([mixture.double().numpy(), np.ones(classes)])
+    found = site.gradient(replace(unit, centre=torch.zeros(classes)))["gradient"][:-1, -1, 0]
+    mixture = np.column_stack([found.double().numpy(), np.ones(classes)])
 
     def with_labels(first: Statistics, second: Statistics) -> Statistics:
         by_class = second["gradient"][:, -1, 0]

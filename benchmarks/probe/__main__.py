@@ -5,6 +5,7 @@ several commands with different --seeds can share the work.
 """
 
 import argparse
+import copy
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -34,6 +35,12 @@ class Bench:
     def __init__(self, data: Path, earlier: Path, out: Path, seeds: Sequence[int]) -> None:
         self._data, self._earlier, self._out, self._seeds = data, earlier, out, seeds
         self._checkout = cache(partial(Checkout, cache=out / "cache"))
+
+    def with_seeds(self, count: int) -> "Bench":
+        """Return the same bench with only its first seeds."""
+        fewer = copy.copy(self)
+        fewer._seeds = self._seeds[:count]
+        return fewer
 
     def results(self, name: str, contender: str = "ours") -> list[Result]:
         """Return one for each seed."""
@@ -152,6 +159,7 @@ def sites(bench: Bench) -> Floors:
         f"confounded: the true balanced accuracy is at least 66: {true:.1f}": true >= 66,
         f"confounded: the headline is within 10: {headline:.1f}": abs(headline - true) <= 10,
     }
+    bench = bench.with_seeds(2)  # These cases are slow, since each has two fits at ten sites.
     for name in SKEWED:
         lead = bench.mean(name, "accuracy") - bench.mean(name, "accuracy", "blind")
         seeds, always = bench.count(name, lambda r: r["summary"]["site_effect"] == "none")

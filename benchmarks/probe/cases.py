@@ -34,7 +34,7 @@ class Case:
 
     def write(self, folder: Path) -> Path:
         """Write copies that are named by their row, and return their table."""
-        columns = {
+        columns: dict[str, Any] = {
             "path": [f"{row:05}.jpg" for row in range(len(self.files))],
             "label": np.where(self.tested, self.true, self.given),
             "split": np.where(self.tested, "test", "train"),

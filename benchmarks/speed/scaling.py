@@ -17,6 +17,12 @@ JOB = (
     "finetune.local_epochs=1",
     "probe.rounds=2",
 )
+PROBE_JOB = (
+    "method=fedltf_plus",
+    "finetune.rounds=0",
+    "partition.sites=1",
+    f"data.image_size={SIDE}",
+)
 
 
 def cache_state(cache: Path) -> list[tuple[int, int]]:
@@ -28,13 +34,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, required=True, help="50,000 in class folders")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--probe", action="store_true", help="time the probe of fedltf_plus alone")
     arguments = parser.parse_args()
+    job = PROBE_JOB if arguments.probe else JOB
     print(machine(), flush=True)
 
     def run(name: str, count: int) -> Measured:
         os.environ["FEDLTF_CACHE"] = str(arguments.out / f"cache-{count}")
         data = ("data=folder", f"data.path={arguments.images}", f"data.train_images={count}")
-        return timed_run(arguments.out / name, *data, *JOB)
+        return timed_run(arguments.out / name, *data, *job)
 
     few = run("few", FEW)
     decoded = cache_state(arguments.out / f"cache-{FEW}")

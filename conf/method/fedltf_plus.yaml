@@ -1,5 +1,5 @@
 # @package _global_
-# Ours: a closed-form probe, each site's noise learnt from it, and fine-tuning corrected for that
+# Ours: a probe that learns each site's noise, and fine-tuning corrected for that
 defaults:
   - fedltf
   - _self_

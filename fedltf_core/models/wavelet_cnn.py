@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fedltf_core.models.wavelets import Wavelets
 
 _WIDTH = 96
-_MAX_FEATURES = 2048  # A closed-form probe sends half the square of this.
+_MAX_FEATURES = 2048  # The probe of fedltf_plus sends half the square of this.
 
 
 def wavelet_cnn(channels: int, image_size: int) -> tuple[nn.Module, int]:

@@ -152,7 +152,7 @@ class _Axes:
         return cls(mean.float(), basis, spectrum[:, None, None, None])
 
     def layers(self, weights: Tensor) -> Tensor:
-        return (self.basis @ weights.flatten(1)).unflatten(1, weights.shape[1:])
+        return (self.basis @ weights.flatten(1)).view(-1, *weights.shape[1:])
 
 
 def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: bool) -> Probe:

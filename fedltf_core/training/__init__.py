@@ -1,1 +1,1 @@
-"""Fitting: the local training loop, its optimisers, and closed-form ridge regression."""
+"""Fitting: the local training loop, and its optimisers."""

@@ -22,7 +22,7 @@ def assert_alike(secure, clear, tolerance):
     weights = weights_of(secure.folder)
     for name, tensor in weights_of(clear.folder).items():
         if tensor.is_floating_point():
-            # The probe's weights reach 100 on features that hardly vary, and so does their rounding.
+            # The probe's weights reach 100 on features that hardly vary, and round as coarsely.
             size = max(1, float(tensor.abs().max())) if name == "head.weight" else 1
             np.testing.assert_allclose(
                 weights[name], tensor, tolerance, size * tolerance, err_msg=name
