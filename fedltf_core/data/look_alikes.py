@@ -39,13 +39,12 @@ def mark_look_alikes(dataset: Dataset) -> Dataset:
     units = torch.tensor(np.unique(units_of(train), return_inverse=True)[1], dtype=torch.long)
     sites, groups = np.zeros(len(train)) if train.sites is None else train.sites, units.clone()
     wavelets = nn.Sequential(Wavelets(*train.images.shape[1:3]), nn.AdaptiveAvgPool2d(_SIDE))
+    cpu = Hardware(torch.device("cpu"), bf16=False)  # The server and the sites must agree.
     for number, site in enumerate(dict.fromkeys(sites.tolist())):
         # In the order of their hashes, so that the names of files and folders play no part.
         rows = np.flatnonzero(sites == site)
         rows = rows if train.digests is None else rows[np.argsort(train.digests[rows])]
-        maps = Hardware(torch.device("cpu"), bf16=False).outputs(
-            wavelets, Selection(train.images, rows)
-        )
+        maps = cpu.outputs(wavelets, Selection(train.images, rows))
         classes = max(1, len(set(train.labels[rows].tolist()) - {NO_LABEL}))
         found = with_look_alikes(maps.flatten(1), units[rows], classes)
         groups[rows] = found + number * len(train)
@@ -69,11 +68,10 @@ def with_look_alikes(features: Tensor, groups: Tensor, classes: int) -> Tensor:
     numbers = groups.tolist()
     joined = DisjointSet(numbers)
     clumps = list(_clumps(points, links(distances.isfinite()), generator))
+    spacing = distances[:, :_MOST_VIEWS][:, -1]
     for frames, step in clumps:
         if len(clumps) <= classes:  # Each could then be a tight class.
-            others = distances[:, :_MOST_VIEWS][:, -1].index_fill(
-                0, torch.tensor(frames), torch.nan
-            )
+            others = spacing.index_fill(0, torch.tensor(frames), torch.nan)
             if step >= _SHORT_STEP * others.nanmedian():
                 continue
         for row in frames:
@@ -102,10 +100,9 @@ def _expected(distances: Tensor, classes: int) -> Tensor:
     count = distances.shape[1]
     middle = max(1, min(_MOST_VIEWS, count - 1, len(distances) // classes - 1))
     ranks = torch.arange(1, count + 1)
-    growth = (distances[:, -1] / distances[:, middle - 1]).nanmedian().log() / math.log(
-        count / middle
-    )
-    return distances[:, middle - 1 : middle] * (ranks / middle) ** growth * (ranks < middle)
+    measure = distances[:, middle - 1 : middle]
+    power = (distances[:, -1:] / measure).nanmedian().log() / math.log(count / middle)
+    return measure * (ranks / middle) ** power * (ranks < middle)
 
 
 def _clumps(
@@ -142,10 +139,8 @@ def _nearest(points: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor
 
     A large site is searched in the leaves of random projection trees, so some may be missed.
     """
-    count, trees = (
-        min(2 * _MOST_VIEWS, len(points) - 1),
-        1 if len(points) <= _LEAF_IMAGES else _TREES,
-    )
+    count = min(2 * _MOST_VIEWS, len(points) - 1)
+    trees = 1 if len(points) <= _LEAF_IMAGES else _TREES
     distances = torch.zeros(len(points), trees, count)
     neighbours = torch.zeros_like(distances, dtype=torch.long)
     for tree in range(trees):

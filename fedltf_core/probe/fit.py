@@ -28,18 +28,20 @@ SiteEffect = Literal["none", "shortcut", "unknown"]
 _PASSES, _STEPS = 4, 3
 SUMS_IN_A_FIT = _PASSES * (_STEPS + 3)
 # Ridge penalties, in units of the standardised features' mean square length. Each pass tries the
-# best so far and its two neighbours.
+# best so far and its two neighbours, but none above 12, which suited no set that has groups.
 _USUAL_PENALTY, _PENALTY_STEP = 4.0, 3.0
 # A further penalty on the logits' squares brings the fit nearer to discriminant analysis, which
 # helps rare classes, and makes the loss so nearly quadratic that a few steps suffice.
 # It is stronger under a shortcut, where a site's few exceptions must not be learnt by heart.
 _LOGIT_PENALTY, _SHORTCUT_LOGIT_PENALTY = 0.3, 0.6
-_USUAL_SCALE, _MOST_SHARPENING = 3.0, 10
+_USUAL_SCALE = 3.0  # What calibration first multiplies the penalised logits by.
+# The penalties fall with the number of classes, but only up to this many, or steps would overshoot.
+_MOST_SHARPENING = 10
 _LEAST_VARIANCE = 0.01  # Of the features' mean, so that standardising blows up no rounding.
 _UNEVEN_BELOW = 0.8  # Of the mean count of a class.
 _TELLING_SITES = 0.05  # The share of the labels' entropy that the site must explain.
 _CLEARLY = 0.5  # Of a standard error. Both fits see the same images, so they differ by less.
-_ABSENT_MARGIN = 3.0
+_ABSENT_MARGIN = 3.0  # Below the mean logit.
 _WEIGHTS_AT_ONCE = 2**22
 
 
@@ -219,10 +221,8 @@ def _descend(
     ask: Ask, question: Question, axes: _Axes, start: Tensor, ridge: float, ridges: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Go on from the weights of one `ridge` to those of several, with the full models' losses."""
-    classes, on_logits = (
-        start.shape[3],
-        _SHORTCUT_LOGIT_PENALTY if question.own_mix else _LOGIT_PENALTY,
-    )
+    classes = start.shape[3]
+    on_logits = _SHORTCUT_LOGIT_PENALTY if question.own_mix else _LOGIT_PENALTY
 
     def penalty(ridges: Tensor) -> Tensor:
         both = (1 + on_logits) * ridges[:, None] + on_logits * axes.spectrum

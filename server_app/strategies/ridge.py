@@ -1,6 +1,6 @@
 """Stage 2 of fedltf_plus: fit `fedltf_core.probe` over the sites' sums, all in one round."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe
 from fedltf_core.probe.noise import has_rare_class
 from fedltf_core.probe.site import Question, Sums
 from fedltf_core.settings.phases import RidgeSettings
-from fedltf_core.wire.protocol import Shapes
+from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.rounds.reducers import Sum
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
@@ -24,6 +24,7 @@ from server_app.transport.site_registry import Site
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
+_LARGEST_SUM = 1e18
 _TINY_CLASS_BELOW = 5  # Images.
 
 
@@ -102,6 +103,7 @@ class _SiteSums:
             phase=strategy.name,
             models={"question": sent},
             frozen=self.frozen,
+            is_possible=_is_possible,
         )
         needed = strategy.sites_needed(step)
         total = self.queries.add_up(query, self.sites, needed=needed)
@@ -115,6 +117,12 @@ class _SiteSums:
         self._left -= share
         self.advance(share)
         return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
+
+
+def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:
+    """Refuse negative counts, and values that would overflow float32 on the way to the layer."""
+    counts_hold = all(sums[name].min() >= 0 for name in ("labels", "cells") if name in sums)
+    return counts_hold and all(max(-x.min(), x.max()) < _LARGEST_SUM for x in sums.values())
 
 
 def _warnings(probe: Probe, images: int, classes: tuple[str, ...], phase: str) -> list[str]:

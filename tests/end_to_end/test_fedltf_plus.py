@@ -186,3 +186,24 @@ def test_a_rare_class_that_every_site_withholds_is_learnt_in_fine_tuning(run, tm
         return fedltf.load_model(model).predict(pictures("trouser")[500:]).count("trouser")
 
     assert found(folder / "checkpoints/probe.safetensors") < 50 < found(folder)
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "value"),
+    [("ridge_moments", "labels", -1), ("ridge_gradient", "gradient", 1e300)],
+)
+def test_a_site_whose_sums_cannot_be_is_left_out(train, monkeypatch, task, name, value):
+    honest = TASKS[task]
+
+    def forging(job):
+        report = honest(job)
+        if job.order.site == "site-01":
+            report.statistics[name].fill(value)
+        return report
+
+    monkeypatch.setitem(TASKS, task, forging)
+
+    _, folder = train(PLUS, PROBE_ONLY, EIGHT_PX, "federation.min_sites=3")
+
+    assert "cannot be right" in metrics_of(folder)[0]["left_out"]["site-01"]
+    assert all(each.isfinite().all() for each in weights_of(folder).values())
