@@ -42,26 +42,33 @@ def deal_folds(
     """
     first = labels.votes[:, 0].where(labels.votes[:, 0] >= 0, labels.given)[:trained]
     groups, first = labels.groups[:trained][first >= 0], first[first >= 0]
-    folds, sizes = torch.full((len(lots),), FOLDS), groups.bincount(minlength=len(lots))
+    folds = torch.full((len(lots),), FOLDS)
     everywhere = labels.groups[list(shared)]
     folds[everywhere] = (FOLDS * lots[everywhere]).long()
     counts = first.bincount()
     for label in counts.argsort(stable=True).tolist():  # A group goes by its rarest label.
-        own = groups[first == label].unique()
+        sizes = groups[first == label].bincount(minlength=len(lots))
+        own = sizes.nonzero()[:, 0]
         if len(own := own[folds[own] == FOLDS]):
             own = own[lots[own].argsort(stable=True)]
-            folds[own] = _cut(sizes[own], float(lots[own[0]]), min_images)
+            placed = folds.bincount(sizes, minlength=FOLDS + 1)[:FOLDS]
+            folds[own] = _cut(sizes[own], placed, float(lots[own[0]]), min_images)
     return folds[labels.groups]
 
 
-def _cut(sizes: Tensor, first_lot: float, min_images: int) -> Tensor:
-    """Cut a row of groups into even runs. So a group's fold hardly depends on the other groups."""
+def _cut(sizes: Tensor, placed: Tensor, first_lot: float, min_images: int) -> Tensor:
+    """Cut a row of groups into even runs. So a group's fold hardly depends on the other groups.
+
+    The runs go first to the folds where the label has images already, or those would be withheld.
+    """
     offset = first_lot * 2**20 % 1  # Or the few images of every site would go to the same folds.
     for parts in range(FOLDS, 0, -1):
         runs = ((torch.arange(len(sizes)).double() + offset) * parts / len(sizes)).long()
-        if runs.bincount(sizes)[runs].min() >= min_images:
+        order = torch.arange(FOLDS).roll(-int(offset * (FOLDS - parts + 1)))
+        folds = order[placed[order].argsort(descending=True, stable=True)][:parts].msort()[runs]
+        if (folds.bincount(sizes, minlength=FOLDS) + placed)[folds].min() >= min_images:
             break
-    return runs + int(offset * (FOLDS - parts + 1))
+    return folds
 
 
 def in_large_cell(cells: Tensor, least: int) -> Tensor:

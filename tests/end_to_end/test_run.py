@@ -54,7 +54,7 @@ def test_the_run_folder_is_complete(finished):
     low, high = site["estimated_noise_range"]
     assert low <= site["noise_rate"] <= high < 1
     config = yaml.safe_load((folder / "config.yaml").read_text())
-    assert (config["format_version"], config["probe"]["rounds"]) == (2, 2)
+    assert (config["format_version"], config["probe"]["rounds"]) == (3, 2)
 
 
 def test_the_headline_is_the_last_round_and_the_best_is_apart(finished):

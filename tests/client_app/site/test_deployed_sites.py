@@ -42,17 +42,7 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     assert len(read_csv(results / "suspects.csv")) == 25
     log = (tmp_path / "west/sent.jsonl").read_text()
     assert [json.loads(line)["task"] for line in log.splitlines()] == [
-        *(
-            "hello",
-            "prepare",
-            "byol",
-            "byol",
-            "calibrate",
-            "look_alikes",
-            "probe",
-            "probe",
-            "holdout",
-        ),
+        *("hello", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
         *("alone", "training_agreement", "finetune", "finetune", "holdout"),
         *("training_agreement", "close"),
     ]
@@ -203,7 +193,8 @@ def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(node
         {line["task"]: line["arrays"] for line in map(json.loads, log.read_text().splitlines())}
         for log in (tmp_path / name / "sent.jsonl" for name in NAMES)
     )
-    assert np.sum(west["ridge_moments"]["statistics/labels"]["values"]) == 22
+    held_out = summary_of(folder)["sites"][2]["held_out"]
+    assert np.sum(west["ridge_moments"]["statistics/labels"]["values"]) == 24 - held_out
     assert set(np.ravel(north["ridge_moments"]["statistics/labels"]["values"])) <= {0, 8}
     assert south.keys() == {"hello", "prepare", "holdout", "close"}
     assert not any(map(any, south["holdout"]["statistics/agreement"]["values"]))

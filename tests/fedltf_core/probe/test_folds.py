@@ -45,6 +45,17 @@ def test_a_group_that_other_sites_hold_has_the_same_fold_at_each():
     assert torch.equal(*folds)
 
 
+def test_groups_that_other_sites_hold_are_not_left_under_the_minimum():
+    folds = folds_of(SiteLabels.plain(torch.zeros(17, dtype=int)), shared=range(3), min_images=5)
+    assert folds.unique(return_counts=True)[1].min() >= 5
+
+
+def test_the_minimum_counts_only_a_groups_images_with_that_label():
+    labels, groups = torch.tensor([0] * 6 + [1] * 24), torch.arange(30) % 6
+    folds = folds_of(grouped(labels, groups), min_images=5)
+    assert len(folds[labels == 0].unique()) == 1
+
+
 def test_an_image_that_is_not_trained_on_takes_the_fold_of_its_group_or_else_none():
     labels = grouped(torch.tensor([0, 1, 0, 1]), torch.tensor([0, 1, 0, 2]))
 

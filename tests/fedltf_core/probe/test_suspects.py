@@ -129,8 +129,8 @@ class Page(HTMLParser):
 
 def test_names_stay_text_in_the_page_and_in_a_spreadsheet(tmp_path):
     names = ("=1+1", "<script>alert(1)<script>", "boots & {{ 7*7 }}")
-    root = make_classes(tmp_path / "images", 30, names=names)
-    for number in range(90, 96):
+    root = make_classes(tmp_path / "images", 80, names=names)
+    for number in range(90, 106):
         save(root / names[0] / f'"><img src=x>{number}.png', pictures("boot")[number])
     save(root / "_unlabelled" / "\udcff.png", pictures("trouser")[99])
     data = ("data=folder", f"data.path={root}", "partition.sites=1")
