@@ -9,7 +9,16 @@ import fedltf
 from fedltf_core.storage.model_file import read_model
 from tests.support.image_files import make_ct_classes, save_tiff
 from tests.support.runs import ROOT, same_weights, weights_of
-from tests.support.user_data import KINDS, QUICK, cli, make_classes, pictures, read_csv
+from tests.support.user_data import (
+    KINDS,
+    QUICK,
+    cli,
+    make_classes,
+    pictures,
+    read_csv,
+    rows_for,
+    write_table,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -28,8 +37,14 @@ def make_float_classes(root, count=14, start=0):
 def outputs(model, images, out):
     """What `predict`, `audit` and `evaluate` say, without the files' names."""
     data = "data=folder", f"data.path={images / 'train'}"
+    # The folds follow a hash of each file, unless it has a group.
+    rows = [
+        row | {"group": row["path"].partition(".")[0]}
+        for row in rows_for(images / "train", "scan*")
+    ]
+    table = "data=table", f"data.labels={write_table(images / 'train/labels.csv', rows)}"
     predicted = cli("predict", model, images / "test", "--probabilities").stdout.splitlines()
-    assert cli("audit", model, *data, "--out", out).exit_code == 0
+    assert cli("audit", model, *table, "--out", out).exit_code == 0
     scored = json.loads(cli("evaluate", model, *data, f"data.test={images}/test", "--json").stdout)
     assert len(predicted) == 1 + 12
     return (
