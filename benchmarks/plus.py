@@ -54,17 +54,6 @@ SUITES = {
         },
     ),
     "cifar": Suite({"scratch": "preset=cpu"}, contenders(10)),
-    "ablation": Suite(
-        {name: _NOISE[name] for name in ("symmetric", "asymmetric", "per_site")},
-        {
-            name: f"method={PLUS} {overrides}"
-            for name, overrides in {
-                "ridge_alone": "finetune.rounds=0 probe.learn_noise=false",
-                "noise_learnt": "finetune.rounds=0 probe.weigh_sites=false",
-                "sites_weighed": "finetune.rounds=0",
-            }.items()
-        },
-    ),
 }
 
 
@@ -83,8 +72,6 @@ def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
             "at least 89.5% under asymmetric 0.4": ours("asymmetric") >= 89.5,
             "Dirichlet within 1.5 points": ours("dirichlet") >= ours("symmetric") - 1.5,
         }
-    if suite == "ablation":
-        return {}
     floors = dict.fromkeys(SUITES[suite].conditions, -0.5 if suite == "quick" else 0)
     if suite == "quick":
         floors |= {"asymmetric": 4, "dirichlet": 2}
