@@ -99,10 +99,11 @@ class Draw:
         return replace(case, given=np.where(hit, others, case.true))
 
     def shuffled(self, case: Case) -> Case:
-        """Deal the labels out anew, one to each group."""
+        """Deal the labels out anew, one to each group. No test set, so the folds give the score."""
         units = np.where(case.groups == "", case.files, case.groups)
         _, firsts, numbers = np.unique(units, return_index=True, return_inverse=True)
-        return replace(case, given=self._random.permutation(case.true[firsts])[numbers])
+        given = self._random.permutation(case.true[firsts])[numbers]
+        return replace(case, given=given, tested=np.zeros_like(case.tested))
 
     def wrong_tiles(self, rate: float) -> Case:
         """Call a tile sound or defective, and get a share of the tiles wrong as a whole."""
