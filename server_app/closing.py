@@ -3,7 +3,7 @@
 from fedltf_core.events import Event, emit
 from fedltf_core.wire.options import CloseOptions, Comparison
 from server_app.evaluation.site_scores import SiteScores
-from server_app.transport.queries import Answers, Query
+from server_app.transport.query import Answers, Query
 from server_app.transport.site_registry import Site
 
 
@@ -36,8 +36,8 @@ def close_sites(scores: SiteScores) -> Answers:
     # This is a site's last chance of the model, so even one that is not needed is awaited.
     remaining = [site.name for site in federation.sites if site.name not in queries.closed]
     federation.registry.await_sites(remaining, len(remaining))
-    answers = queries.ask(query, federation.sites)
-    for name, report in answers.reports.items() if query.statistics else ():
+    reports, answers = queries.ask(query, federation.sites)
+    for name, report in reports.items() if query.statistics else ():
         rate = float(report.statistics["noise_rate"])
         low, high = report.statistics["noise_range"].round(4).tolist()
         by_name[name].estimated_noise_rate = round(rate, 4) if 0 <= rate <= 1 else None

@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from fedltf_core.errors import ChangedDataError, RunError
 from fedltf_core.names import format_names
 from fedltf_core.wire.options import PrepareOptions
-from fedltf_core.wire.protocol import Report, Shapes
+from fedltf_core.wire.protocol import DATA_CHANGED, Report, Shapes
 from server_app.planning.plan import Plan
 from server_app.planning.preflight import refuse_too_few_sites, uncounted_sites
 from server_app.planning.secure_sums import refuse_too_few_peers
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
 from server_app.records.summary import LookAlikeSummary
-from server_app.transport.queries import Queries, Query
+from server_app.transport.queries import Queries
+from server_app.transport.query import Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.site_registry import Site
 
@@ -30,11 +31,11 @@ def prepare_sites(plan: Plan, queries: Queries) -> dict[str, Report]:
         {} if plan.settings.is_private else {**counts, "min_images": ()},
         options=lambda _: PrepareOptions(server_device=plan.hardware.device.type),
     )
-    answers = queries.ask(query, queries.federation.sites)
-    if changed := {name: answers.failures[name] for name in answers.changed_data}:
+    reports, answers = queries.ask(query, queries.federation.sites)
+    if changed := answers.failed_with(DATA_CHANGED):
         raise ChangedDataError(f"{by_cause(changed)} Put it back as it was, or start a new run.")
     queries.require_quorum(answers)
-    return answers.reports
+    return reports
 
 
 def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> list[Site]:

@@ -216,6 +216,6 @@ class Runner:
             self._queries.require_quorum(answers)
         except RunError:
             # The others may now correct their labels, which must not stand in a resume's way.
-            self._position.closed.extend(answers.reports)
+            self._position.closed.extend(answers.counted)
             self._save_checkpoint({}, {})
             raise

@@ -18,7 +18,8 @@ from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
 from server_app.records.summary import SpotCheckSummary
 from server_app.transport.exchange import FrozenInputs
-from server_app.transport.queries import Answers, Queries, Query
+from server_app.transport.queries import Queries
+from server_app.transport.query import Query
 from server_app.transport.site_registry import Site
 
 _TRAINING_SAMPLE = 1000  # Images, over all sites.
@@ -56,16 +57,15 @@ class SiteScores:
             "scoring its held-out images",
             federation.settings.round_timeout,
             {**counts, "squares": squares, **cells},
+            by_site=["agreement"],
             options=lambda _: HoldoutOptions(by_cell=by_cell),
             is_possible=is_possible,
             **self.model_inputs(),
         )
-        answers = self._add_up(query, sites)
+        answers = self.queries.add_up(query, sites)
         for site in summary.sites:
-            report = answers.reports.get(site.name)
-            site.holdout_agreement = (
-                ClassCounts(report.statistics["agreement"]).accuracy if report else None
-            )
+            own = answers.by_site.get(site.name)
+            site.holdout_agreement = ClassCounts(own["agreement"]).accuracy if own else None
         return self._record_holdout(answers.statistics) if answers.statistics else None
 
     def _record_holdout(self, said: Statistics) -> ClassCounts:
@@ -104,11 +104,12 @@ class SiteScores:
             "scoring its spot check",
             federation.settings.round_timeout,
             {"model": (2,), "labels": (2,)},  # The images, and those that match the answer.
+            by_site=["model"],
             is_possible=is_possible,
             **self.model_inputs(),
         )
-        answers = self._add_up(query, sites)
-        silent = [name for name, each in answers.reports.items() if not each.statistics["model"][0]]
+        answers = self.queries.add_up(query, sites)
+        silent = [name for name, each in answers.by_site.items() if not each["model"][0]]
         if not (counted := [name for name in answers.counted if name not in silent]):
             return
         (images, correct), (labelled, right) = (answers.statistics[n] for n in query.statistics)
@@ -139,7 +140,7 @@ class SiteScores:
             ),
             **self.model_inputs(),
         )
-        answers = self._add_up(query, sites)
+        answers = self.queries.add_up(query, sites)
         # Phases compare only on the same images.
         whole = answers.statistics and not answers.failures
         return ClassCounts(answers.statistics["agreement"]) if whole else None
@@ -171,9 +172,9 @@ class SiteScores:
             ),
             **self.model_inputs(),
         )
-        answers = self.queries.ask(query, sites)
+        reports, answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
-        for name, report in answers.reports.items():
+        for name, report in reports.items():
             if tested:
                 head = copy.deepcopy(network.head)
                 head.load_state_dict({key: torch.tensor(report.statistics[key]) for key in layer})
@@ -197,11 +198,6 @@ class SiteScores:
         network = self.queries.federation.network
         encoder = FrozenInputs({"encoder": pack(network.backbone)})
         return {"models": {"head": pack(network.head)}, "frozen": encoder}
-
-    def _add_up(self, query: Query, sites: Sequence[Site]) -> Answers:
-        answers = self.queries.add_up(query, sites, keep_reports=True)
-        self.queries.require_quorum(answers)
-        return answers
 
     def _scorable(self, sites: Sequence[Site]) -> int:
         """Return how many images these sites can score at most."""

@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import ModelSpec, Network
+from fedltf_core.names import format_names
 from fedltf_core.privacy.peers import MIN_SIMULATED_PEERS
 from fedltf_core.settings.schema import Settings
-from server_app.rounds.secure import needs_single_replies
+from server_app.rounds.reducers import Average
+from server_app.rounds.round import Round
 from server_app.strategies import STRATEGIES, strategy_for
 from server_app.transport.exchange import NO_NODE
 from server_app.transport.federation import Federation
@@ -26,7 +28,7 @@ def check_secure_sums(
     for name in settings.phases:
         strategy = strategy_for(name, federation)
         for step in strategy.rounds:
-            if need := needs_single_replies(step):
+            if need := _needs_single_replies(step):
                 aggregator, remedy = strategy.average.aggregator.type, "Choose another method"
                 if strategy.average.use_of_models == "per_site":
                     need += f" for aggregator={aggregator}"
@@ -62,6 +64,17 @@ def refuse_too_few_peers(
                 f"has {count}. Use more sites, lower federation.min_images or the sites' "
                 f"min-images and min-peers, {_OR_WITHOUT}."
             )
+
+
+def _needs_single_replies(step: Round) -> str | None:
+    """Say what the server must see of each site in this round; None if a sum will do."""
+    if step.outputs.per_site:
+        return f"reads each site's {format_names(list(step.outputs.per_site))}"
+    if step.outputs.models == "per_site":
+        return "needs each site's own weights"
+    if not isinstance(step.reducer, Average | None):
+        return "combines the replies in a way of its own"
+    return None
 
 
 def _contributors(settings: Settings, sites: Sequence[Site]) -> dict[str, int]:

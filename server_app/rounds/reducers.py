@@ -1,4 +1,4 @@
-"""The usual ways to combine a round's reports. Each holds one report in memory at a time."""
+"""The usual way to combine a round's reports. It holds one report in memory at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from fedltf_core.wire.protocol import Models, Report, Statistics
 from fedltf_core.wire.weights import pack, parameter_masks
 from server_app.aggregators import AGGREGATORS
 from server_app.aggregators.base import AggregationContext, Aggregator, WeightedMean
-from server_app.rounds.round import Reports, Round
+from server_app.rounds.round import Round
 from server_app.rounds.state import PhaseState
 from server_app.transport.exchange import SPOOL_PREFIX
+from server_app.transport.queries import Reports
 from server_app.transport.site_registry import Site
 
 _NEED_ONLY_THE_SUM = ("mean", "momentum", "adam")
@@ -42,7 +43,9 @@ class Average:
             for site, report in reports:
                 for name, weights in report.models.items():
                     models[name].add(weights, self.weight(site, report))
-                statistics.add(_summed(step, report), report.images)
+                statistics.add(
+                    {k: report.statistics[k] for k in step.outputs.summed}, report.images
+                )
             return {name: model.result() for name, model in models.items()}, statistics.result()
 
     @property
@@ -65,21 +68,3 @@ class Average:
                 self.aggregator, previous, masks, step.trains, memory, scratch / model
             )
         )
-
-
-@dataclass(frozen=True)
-class Sum:
-    """Adds the statistics up."""
-
-    def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
-        totals: Statistics = {}
-        for _, report in reports:
-            for name, values in _summed(step, report).items():
-                totals[name] = totals.get(name, 0) + values
-        return {}, totals
-
-
-def _summed(step: Round, report: Report) -> Statistics:
-    return {
-        name: values for name, values in report.statistics.items() if name in step.outputs.summed
-    }

@@ -1,21 +1,18 @@
-"""What a strategy declares for each exchange with the sites, and how that exchange went."""
+"""What a strategy declares for each round, and how that round went."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from flwr.app import ArrayRecord
 from torch import nn
 
 from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.wire.options import AnyOptions
-from fedltf_core.wire.protocol import Models, Report, Shapes, Statistics, models_record, read_models
-from fedltf_core.wire.weights import pack, unpack
+from fedltf_core.wire.protocol import Models, Shapes, Statistics
+from server_app.transport.queries import Reports
 from server_app.transport.site_registry import Site
 
 INFERENCE_COST = 0.3  # Of a pass without gradients, in supervised epochs.
-
-Reports = Iterable[tuple[Site, Report]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ class Outcome:
     Attributes:
         counted: The sites whose replies were accepted.
         left_out: Why each of the others was not.
-        diverged: Those of them whose training gave values that are not finite.
         statistics: The summed outputs, as the round's reducer left them.
         by_site: The per-site outputs.
         judged_noisy: By site, if the method has just decided which sites are noisy.
@@ -55,7 +51,6 @@ class Outcome:
 
     counted: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    diverged: list[str] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
     by_site: dict[str, Statistics] = field(default_factory=dict)
     judged_noisy: dict[str, bool] = field(default_factory=dict)
@@ -78,7 +73,7 @@ class Reducer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Round:
-    """One exchange with the sites.
+    """One step in the plan of a phase, after which a run can be resumed.
 
     Attributes:
         number: Counts from 1. A step before the first round has 0.
@@ -86,6 +81,7 @@ class Round:
         title: What progress lines and errors call it.
         models: The modules that are sent. If they come back, they take the reducer's result.
         work: The cost, in supervised epochs; it only serves the estimate of time left.
+        reducer: Combines the reports. Without one, their statistics are added up.
         options: Gives what the order says to one site alone.
         conclude: Acts on the outcome once the replies are reduced, and may add warnings to it.
         trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.
@@ -98,8 +94,8 @@ class Round:
     title: str
     models: Mapping[str, nn.Module]
     outputs: Outputs
-    reducer: Reducer
     work: float
+    reducer: Reducer | None = None
     options: Callable[[Site], AnyOptions] | None = None
     conclude: Callable[["Round", Outcome], None] | None = None
     trains: bool = True
@@ -110,12 +106,3 @@ class Round:
     def read_only(self) -> bool:
         """The sites only look at the models, and send none back."""
         return self.outputs.models == "none"
-
-    def pack_models(self) -> ArrayRecord:
-        """Return the models' current weights, as they are sent."""
-        return models_record({name: pack(module) for name, module in self.models.items()})
-
-    def load_models(self, arrays: ArrayRecord) -> None:
-        """Overwrite the models, in place, with the reducer's result."""
-        for name, weights in read_models(arrays).items():
-            unpack(weights, self.models[name])

@@ -13,7 +13,6 @@ from fedltf_core.privacy.releases import CENTRE, SUMS, VOTES, summed_sigmas
 from fedltf_core.privacy.signal import noise_length, noise_warnings
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire.options import ProbeOptions
-from server_app.rounds.reducers import Sum
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.federation import Federation
@@ -40,7 +39,6 @@ class PrivateProbeStrategy(PhaseStrategy):
                 title=f"{self.name} ({task})",
                 models={},
                 outputs=Outputs(summed=shapes(task, self._features, self._classes)),
-                reducer=Sum(),
                 work=_LIGHT_WORK,
                 conclude=conclude,
                 trains=False,

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedltf_core.events import Event, emit
 from fedltf_core.names import format_names
 from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe
 from fedltf_core.probe.noise import has_rare_class
 from fedltf_core.probe.site import Question, Sums
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire.protocol import Shapes, Statistics
-from server_app.rounds.reducers import Sum
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import FrozenInputs
-from server_app.transport.queries import Queries, Query
-from server_app.transport.quorum import require_quorum
+from server_app.transport.queries import Queries
+from server_app.transport.query import Query
+from server_app.transport.quorum import by_cause
 from server_app.transport.site_registry import Site
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
@@ -47,7 +48,6 @@ class RidgeStrategy(PhaseStrategy):
                 title=title,
                 models={},
                 outputs=Outputs(),
-                reducer=Sum(),
                 work=_WORK,
             )
         ]
@@ -101,16 +101,17 @@ class _SiteSums:
             strategy.federation.settings.round_timeout,
             shapes,
             phase=strategy.name,
+            round=step.number,
+            labelled_only=True,
             models={"question": sent},
             frozen=self.frozen,
             is_possible=_is_possible,
         )
-        needed = strategy.sites_needed(step)
-        total = self.queries.add_up(query, self.sites, needed=needed)
+        total = self.queries.add_up(query, self.sites, needed=strategy.sites_needed(step))
         if total.failures:
             strategy.outcome.left_out |= total.failures
             self.sites = [site for site in self.sites if site.name not in total.failures]
-            require_quorum(len(self.sites), needed, strategy.outcome.left_out, step.title)
+            emit(Event("note", f"The probe goes on without {by_cause(total.failures)}"))
             if question:
                 raise _SiteLeftError
         share = min(self._left, 0.5 / SUMS_IN_A_FIT if question else 0.5)

@@ -5,30 +5,32 @@ keys for the next sum travel with each upload. If a site is lost before its uplo
 others' stay unreadable for good, and a new attempt starts with new keys.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import Message, RecordDict
 
 from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.events import Event, emit
 from fedltf_core.privacy.peers import SecureSumError
 from fedltf_core.privacy.secret_files import BinaryModel
-from fedltf_core.privacy.sum_layout import SumLayout
+from fedltf_core.privacy.sum_layout import SumLayout, buffer_spans
 from fedltf_core.privacy.sum_messages import SignedKey, require_signed_keys
 from fedltf_core.privacy.sum_server import MaskedSum
 from fedltf_core.wire import secure_sums as wire
 from fedltf_core.wire.protocol import (
     TASK_FAILED,
     Models,
-    Order,
     Statistics,
+    models_record,
     order_content,
-    read_models,
 )
-from server_app.transport.exchange import NO_NODE, Exchange, FrozenInputs
+from fedltf_core.wire.weights import parameter_masks
+from server_app.transport.exchange import NO_NODE, Exchange
 from server_app.transport.federation import Federation
+from server_app.transport.query import Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.reply_checks import error_text
 from server_app.transport.site_registry import Site
@@ -39,30 +41,6 @@ ResultT = TypeVar("ResultT")
 _ATTEMPTS = 5
 _DIVERGED = "so training diverged; lower this phase's lr"
 _LAST_TRANSPORT_ERROR = 100  # Codes up to here are Flower's, or say that no reply came.
-
-
-@dataclass(frozen=True, kw_only=True)
-class SumRequest:
-    """One sum, for which every site of the run is asked.
-
-    Attributes:
-        order: Gives each site's order. They may differ only in what names the site and its state.
-        doing: What errors call it, as in "failed in ...".
-        images: Gives the count that a site's reply must have, if that is known.
-        group: Flower's `group_id`.
-        watch: Sees the uploads go by, to show the progress.
-    """
-
-    layout: SumLayout
-    order: Callable[[Site], Order]
-    models: ArrayRecord
-    frozen: FrozenInputs
-    doing: str
-    timeout: float | None
-    images: Callable[[Site], int | None]
-    message_type: str = "query"
-    group: str = ""
-    watch: Callable[[Iterable[Message]], Iterable[Message]] = lambda replies: replies
 
 
 @dataclass(frozen=True)
@@ -108,13 +86,17 @@ class SecureSums:
         """Add the run's set of sites to an order."""
         return wire.with_parts(content, wire.SiteSet(sites=self._set))
 
-    def add_up(self, request: SumRequest) -> Total:
-        """Return the total, or raise RunError. Nothing of a failed attempt can be read."""
-        layout = request.layout
+    def add_up(self, query: Query, sites: Sequence[Site]) -> Total:
+        """Return the total, or raise RunError. Nothing of a failed attempt can be read.
+
+        `sites` are those that have something to add. All get the first one's options, since a
+        site refuses to unmask a sum whose orders differed.
+        """
+        first, layout = (sites or self._federation.sites)[0], _layout(query, sites)
 
         def attempt(failures: _Failures) -> Total | None:
             nonlocal layout
-            total = self._attempt(request, layout, failures)
+            total = self._attempt(query, first, layout, failures)
             if failures.overflowed and not (layout.wide or failures.diverged):
                 layout = layout.model_copy(update={"wide": True})
             else:
@@ -122,7 +104,7 @@ class SecureSums:
                     failures.diverged[site] = f"{cause}, {_DIVERGED}"
             return total
 
-        return self._attempts(request.doing, attempt)
+        return self._attempts(query.doing, attempt)
 
     @property
     def _set(self) -> dict[str, bytes]:
@@ -176,26 +158,28 @@ class SecureSums:
         except SecureSumError as error:
             failures.refused[site] = f"{error}; restore its records, or start a new run"
 
-    def _attempt(self, request: SumRequest, layout: SumLayout, failures: _Failures) -> Total | None:
+    def _attempt(
+        self, query: Query, first: Site, layout: SumLayout, failures: _Failures
+    ) -> Total | None:
         names = sorted(self._signing_keys)
         if len(self._next_keys) < len(names) and (
             not self._gather_keys(failures) or failures.refused
         ):
             return None
         keys, self._next_keys = self._next_keys, {}
-        sent = wire.flat_arrays(read_models(request.models)) if layout.buffers else {}
+        sent = wire.flat_arrays(query.models) if layout.buffers else {}
         masked = MaskedSum(names, layout.zeros(sent))
         notes = self._upload(
-            request, wire.UploadRequest(layout=layout, keys=keys), masked, failures
+            query, first, wire.UploadRequest(layout=layout, keys=keys), masked, failures
         )
         if len(notes) < len(names) or failures.refused:
             return None
         if len(contributors := masked.contributors) < self.min_peers:
             raise TooFewContributorsError(
-                f"Only {len(contributors)} of the sites have anything to add in {request.doing}, "
+                f"Only {len(contributors)} of the sites have anything to add in {query.doing}, "
                 f"and a secure sum needs {self.min_peers}."
             )
-        self._unmask(request, keys, masked, failures)
+        self._unmask(query, keys, masked, failures)
         if not masked.can_unmask or failures.refused:
             self._next_keys = {}  # A site that lost this attempt's secrets has lost its key too.
             return None
@@ -203,27 +187,34 @@ class SecureSums:
             models, statistics = layout.decode(sent, masked.unmask(), sites=len(names))
         except SecureSumError as error:
             raise RunError(
-                f"The secure sum failed in {request.doing}: {error}. Check the sites' "
+                f"The secure sum failed in {query.doing}: {error}. Check the sites' "
                 "installations, and resume the run."
             ) from error
         return Total(wire.as_models(models), statistics, contributors, notes)
 
     def _upload(
-        self, request: SumRequest, part: wire.UploadRequest, masked: MaskedSum, failures: _Failures
+        self,
+        query: Query,
+        first: Site,
+        part: wire.UploadRequest,
+        masked: MaskedSum,
+        failures: _Failures,
     ) -> dict[str, list[str]]:
         """Add up the uploads as they come, and return the notes of each site that made one."""
         sites, notes = self._set, {}
         parts = wire.with_parts({}, wire.SiteSet(sites=sites), part)  # One copy serves all sites.
+        models = models_record(query.models)
         replies = self._send(
             lambda site: RecordDict(
-                {**order_content(request.order(site), request.models), **parts}
+                {**order_content(query.order(self._federation, site, first), models), **parts}
             ),
-            timeout=request.timeout,
-            upload=request,
+            timeout=query.timeout,
+            upload=query,
         )
         for site, upload, content in _parts(replies, wire.Upload, failures):
+            query.on_reply()
             try:
-                if (images := request.images(site)) not in (None, upload.images):
+                if (images := query.images(site)) != upload.images:
                     raise SecureSumError(f"the reply counts {upload.images} images, not {images}")
                 masked.add(site.name, wire.read_words(content), upload.shares)
             except SecureSumError as error:
@@ -237,7 +228,7 @@ class SecureSums:
 
     def _unmask(
         self,
-        request: SumRequest,
+        query: Query,
         keys: Mapping[str, SignedKey],
         masked: MaskedSum,
         failures: _Failures,
@@ -247,7 +238,7 @@ class SecureSums:
             order = self._federation.order(wire.UNMASK_TASK, site)
             return self.with_set(wire.with_parts(order_content(order), part))
 
-        replies = self._send(content, timeout=request.timeout)
+        replies = self._send(content, timeout=query.timeout)
         for site, revealed, _ in _parts(replies, wire.Revealed, failures):
             try:
                 masked.add_revealed(site.name, revealed.shares)
@@ -259,16 +250,27 @@ class SecureSums:
         content: Callable[[Site], RecordDict],
         *,
         timeout: float | None,
-        upload: SumRequest | None = None,
+        upload: Query | None = None,
     ) -> Iterator[tuple[Site, Message]]:
         sites, node_of = self._federation.sites, self._federation.registry.node_of
-        kind, group = (upload.message_type, upload.group) if upload else ("query", "")
-        messages = (
-            (site.name, Message(content(site), node_of(site.name), kind, group_id=group))
-            for site in sites
-        )
+        message = upload.message if upload else partial(Message, message_type="query")
+        messages = ((site.name, message(content(site), node_of(site.name))) for site in sites)
         replies = self._exchange.replies(messages, upload.frozen if upload else None, timeout)
-        return zip(sites, upload.watch(replies) if upload else replies, strict=True)
+        return zip(sites, replies, strict=True)
+
+
+def _layout(query: Query, sites: Sequence[Site]) -> SumLayout:
+    buffers = {}
+    for name, module in query.returned.items():
+        masks = parameter_masks(module)  # Integer arrays have none: they are all counters.
+        for dtype, array in query.models[name].items():
+            spans = buffer_spans(masks[dtype]) if dtype in masks else [(0, len(array))]
+            buffers[f"{name}/{dtype}"] = spans
+    return SumLayout(
+        statistics=dict(query.statistics),
+        buffers=buffers,
+        total_images=query.images(*sites) if query.averaged else None,
+    )
 
 
 def _parts(

@@ -162,7 +162,8 @@ def test_a_site_that_lost_its_target_says_so_and_starts_afresh(train, monkeypatc
 
     result = train(EIGHT_PX)
 
-    assert "site-00: its state of round 1 is gone" in result.summary["warnings"][0]
+    said = "site-00, site-01, site-02, site-03: its state of round 1 is gone"
+    assert said in result.summary["warnings"][0]
     assert same_weights(weights_of(result.folder), weights_of(reset.folder))
 
 

@@ -13,8 +13,9 @@ from fedltf_core.wire.options import FedNoRoOptions
 from fedltf_core.wire.protocol import Models, Report, Statistics
 from fedltf_core.wire.weights import Weights, tensor_sizes
 from server_app.rounds.reducers import Average
-from server_app.rounds.round import INFERENCE_COST, Outcome, Outputs, Reports, Round
+from server_app.rounds.round import INFERENCE_COST, Outcome, Outputs, Round
 from server_app.strategies.supervised import SupervisedStrategy
+from server_app.transport.queries import Reports
 from server_app.transport.site_registry import Site
 
 _STARTS = 9

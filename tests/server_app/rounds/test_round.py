@@ -19,17 +19,17 @@ from tests.support.runs import EIGHT_PX
     ],
 )
 def test_only_what_a_round_declares_is_read_site_by_site(train, monkeypatch, overrides, expected):
-    honest, read = PhaseStrategy.aggregate_train, defaultdict(set)
+    honest, read = PhaseStrategy.run_round, defaultdict(set)
 
-    def noting(strategy, number, replies):
-        result, step = honest(strategy, number, replies), strategy.rounds[number - 1]
+    def noting(strategy, number, *rest):
+        honest(strategy, number, *rest)
+        step = strategy.rounds[number - 1]
         for statistics in strategy.outcome.by_site.values():
             assert statistics.keys() == step.outputs.per_site.keys()
             read[step.task] |= statistics.keys()
         read[step.task] |= {"models"} if step.outputs.models == "per_site" else set()
-        return result
 
-    monkeypatch.setattr(PhaseStrategy, "aggregate_train", noting)
+    monkeypatch.setattr(PhaseStrategy, "run_round", noting)
     train(EIGHT_PX, "model=lenet5", *overrides.split())
 
     assert {task: names for task, names in read.items() if names} == expected
