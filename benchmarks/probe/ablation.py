@@ -22,13 +22,23 @@ from fedltf_core.probe.folds import deal_folds, group_lots
 from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.probe.site import ProbeSite, Question, Sums
 
-_CLEAN, _GROUPED = ("cifar", "pacs", "4x25", "10x40"), "whole-tiles-wrong"
+_CLEAN = ("cifar", "pacs", "4x25", "10x40")
+# Each column's figure, and the cases that it is a mean over.
+COLUMNS = {
+    "Balanced accuracy": ("accuracy", tuple(COMPARED)),
+    "Wrong among the top suspects": ("top", tuple(COMPARED)),
+    "Clean labels flagged": ("flagged", _CLEAN),
+    "AUROC for whole tiles": ("auroc", ("whole-tiles-wrong",)),
+    "Confounded cells": ("accuracy", ("confounded",)),
+    "Score on shuffled labels": ("reported", ("shuffled",)),
+}
 
 Patch = AbstractContextManager[Any]
 IN_THE_FIT: dict[str, Patch] = {
     "nothing": nullcontext(),
     "standardising": patch.object(fit, "Options", partial(fit.Options, standardise=False)),
-    "the penalty on the logits": patch.object(fit, "_LOGIT_PENALTY", 0.01),
+    "the penalty on the logits": patch.multiple(fit, _LOGIT_PENALTY=0, _SHORTCUT_LOGIT_PENALTY=0),
+    "the test against chance": patch.object(fit, "_BEATS_CHANCE", -1000),
     "a group's other labels": patch.object(
         SiteLabels, "group_evidence", lambda _, groups, classes: torch.zeros(len(groups), classes)
     ),
@@ -43,7 +53,7 @@ IN_THE_SCORES: dict[str, Patch] = {
 
 
 def fitted(case: Case, cache: Path) -> tuple[list[ProbeSite], Result]:
-    """Return the sites with their estimates, and the accuracy if the case has test images."""
+    """Return the sites with their estimates, and the test accuracy or else the own score."""
     features, classes = torch.tensor(cached_features(case, cache)), np.unique(case.true)
     sites = []
     for name in np.unique(case.sites):
@@ -64,7 +74,9 @@ def fitted(case: Case, cache: Path) -> tuple[list[ProbeSite], Result]:
     options = fit.Options(features.shape[1], len(classes), len(sites), balance="auto")
     layer = fit.fit_probe(ask, options).layer()
     if not case.tested.any():
-        return sites, {}
+        given = torch.cat([site.labels.given for site in sites])
+        logits = torch.cat([s.estimate.logits + s.estimate.log_prior for s in sites if s.estimate])
+        return sites, {"reported": 100 * balanced_accuracy_score(given, logits.argmax(dim=1))}
     predicted = (features[torch.tensor(case.tested)] @ layer["weight"].T + layer["bias"]).argmax(
         dim=1
     )
@@ -84,21 +96,17 @@ def report(part: str, results: list[tuple[str, Result]]) -> None:
     def mean(figure: str, names: Any) -> float:
         return fmean(each[figure] for name, each in results if name in names and figure in each)
 
-    print(
-        f"Without {part}: accuracy {mean('accuracy', COMPARED):.1f}, wrong among the top suspects "
-        f"{mean('top', COMPARED):.1f}, clean labels flagged {mean('flagged', _CLEAN):.1f}, AUROC "
-        f"for whole tiles {mean('auroc', [_GROUPED]):.2f}",
-        flush=True,
-    )
+    figures = (f"{title} {mean(*column):.2f}" for title, column in COLUMNS.items())
+    print(f"Without {part}: {'; '.join(figures)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="as for benchmarks.probe")
     parser.add_argument("--out", type=Path, required=True, help="its folder of results")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 106))
     arguments = parser.parse_args()
-    names = dict.fromkeys([*COMPARED, *_CLEAN, _GROUPED])
+    names = dict.fromkeys(name for _, cases in COLUMNS.values() for name in cases)
     cases = [(n, CASES[n](Draw(arguments.data, seed))) for n in names for seed in arguments.seeds]
     for part, without in IN_THE_FIT.items():
         with without:

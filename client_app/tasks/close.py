@@ -37,8 +37,11 @@ def close(job: Job) -> Report:
         scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes, data.votes
     )
     write_suspects(job.folder.root / "suspects.csv", suspects, data.pixels, owner=job.order.site)
+    # A spot check scores the model that is handed over, and not the probe or shifted copies.
+    logits, unseen = logits.float().clone(), is_unseen(job)
+    logits[unseen] = unseen_logits(job, unseen.nonzero()[:, 0]).float()
     _write_predictions(job, scores, logits)
-    _write_report(job, suspects, scores)
+    _write_report(job, suspects, scores, logits.argmax(dim=1))
     may_tell = data.labelled >= job.min_images
     report = job.report(
         {},
@@ -51,9 +54,6 @@ def close(job: Job) -> Report:
 
 def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
     data, settings = job.data, job.order.settings
-    # A spot check scores the model that is handed over, and not the probe or shifted copies.
-    logits, unseen = logits.float().clone(), is_unseen(job)
-    logits[unseen] = unseen_logits(job, unseen.nonzero()[:, 0]).float()
     top = logits.nan_to_num().topk(2, dim=1)
     own = job.node and settings.sites_bring_data and job.node.data_settings(settings.data)
     Predictions(
@@ -71,16 +71,17 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
         scores=scores.scores.float().numpy(),
         gaps=(top.values[:, 0] - top.values[:, 1]).numpy(),
         held_out=(torch.arange(len(data)) >= data.trainable).numpy(),
-        unseen=unseen.numpy(),
+        unseen=is_unseen(job).numpy(),
         groups=data.probe_labels.groups.numpy(),
     ).save(job.folder.root)
 
 
-def _write_report(job: Job, suspects: Sequence[Suspect], scores: LabelScores) -> None:
+def _write_report(
+    job: Job, suspects: Sequence[Suspect], scores: LabelScores, shared: Tensor
+) -> None:
+    """`shared` has the class that the shared model gives each image."""
     rows, checked = scored_rows(job), job.data.spot_check_rows()
-    held_out, spot_check = (
-        class_counts(job, unseen_logits(job, each).argmax(dim=1), each) for each in (rows, checked)
-    )
+    held_out, spot_check = (class_counts(job, shared[each], each) for each in (rows, checked))
     tested = comparison = job.options(CloseOptions).comparison
     if not tested and held_out.accuracy is not None:
         with suppress(DataError):  # The site fitted no probe of its own.

@@ -87,7 +87,10 @@ def train_corrected(job: Job) -> Report:
     estimate = job.folder.estimate() or _estimate_from(learner.network, job)
     # Logit adjustment (Menon et al., 2021): the site's mix takes the place of the model's own.
     offsets = (len(estimate.mix) * estimate.mix).log() - estimate.log_prior
-    certain = _is_certain(estimate, job)
+    probes = job.order.settings.phases_of(RidgeSettings).values()
+    certain = job.data.probe_labels[: len(job.train_set)].certain(
+        estimate.scored, learn_noise=all(probe.learn_noise for probe in probes)
+    )
     means = job.fit(
         rows={
             **_input_rows(learner, job),
@@ -128,14 +131,6 @@ def _has_room(early: nn.Module, job: Job) -> bool:
     needed = len(job.data) * job.hardware.outputs(early, job.data.subset(torch.arange(1))).nbytes
     free = shutil.disk_usage(job.folder.root).free
     return needed <= min(_MOST_CACHED_BYTES, _MOST_SHARE_OF_FREE_DISK * free)
-
-
-def _is_certain(estimate: Estimate, job: Job) -> Tensor:
-    """Mark the training labels that are taken as right, shape (images,)."""
-    labels = job.data.probe_labels[: len(job.train_set)]
-    probes = job.order.settings.phases_of(RidgeSettings).values()
-    is_trusting = not all(probe.learn_noise for probe in probes)
-    return labels.reviewed.mask | ~estimate.scored[labels.given] | is_trusting
 
 
 def _targets(estimate: Estimate, certain: Tensor, job: Job) -> Tensor:

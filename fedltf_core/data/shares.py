@@ -171,16 +171,16 @@ def _reviewed_share(
 
 
 def look_alike_rows(train: Split, rows: Rows) -> Rows:
-    """Return the places among `rows` of the images that their looks alone have joined to others."""
+    """Return the places among `rows` of the images that looks alone joined to others of them."""
     if train.look_alikes is None:
         return rows[:0]
 
     def sizes(units: Texts) -> Rows:
-        _, numbers, counts = np.unique(units, return_inverse=True, return_counts=True)
+        _, numbers, counts = np.unique(units[rows], return_inverse=True, return_counts=True)
         return np.asarray(counts[numbers])
 
     before = units_of(replace(train, look_alikes=None))
-    return np.flatnonzero((sizes(units_of(train)) > sizes(before))[rows])
+    return np.flatnonzero(sizes(units_of(train)) > sizes(before))
 
 
 def labels_of(train: Split, share: Share, order: Rows) -> SiteLabels:

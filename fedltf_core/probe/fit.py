@@ -41,6 +41,8 @@ _LEAST_VARIANCE = 0.01  # Of the features' mean, so that standardising blows up 
 _UNEVEN_BELOW = 0.8  # Of the mean count of a class.
 _TELLING_SITES = 0.05  # The share of the labels' entropy that the site must explain.
 _CLEARLY = 0.5  # Of a standard error. Both fits see the same images, so they differ by less.
+_BEATS_CHANCE = 3.0  # In standard errors.
+_TIE = 0.01  # In images.
 _ABSENT_MARGIN = 3.0  # Below the mean logit.
 _WEIGHTS_AT_ONCE = 2**22
 
@@ -183,19 +185,21 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
         weights, loss = _descend(ask, question, axes, weights, ridge, ridges)
 
         layers = scale * axes.layers(weights)
-        best, factor, bias = _calibrate(ask, replace(question, layers=layers))
+        best, factor, bias, beats_chance = _calibrate(ask, replace(question, layers=layers))
         ridge, scale, weights = float(ridges[best]), scale * factor, weights[:, :, [best]]
         layers = factor * layers[:, :, [best]]
         layers[-1] += bias
 
-        last = replace(question, layers=layers, bias=bias)
+        question = last = replace(question, layers=layers, bias=bias)
         sums = _fit_noise(ask, last)
-        question = replace(
-            last,
-            transition_matrix=shared_transition_matrix(sums["counts"].float(), class_mix(counts)),
-            has_estimate=torch.tensor(True),
-            **_mixes(counts, sums["images"].float(), balance),
-        )
+        if beats_chance:
+            shared = shared_transition_matrix(sums["counts"].float(), class_mix(counts))
+            question = replace(
+                last,
+                transition_matrix=shared,
+                has_estimate=torch.tensor(True),
+                **_mixes(counts, sums["images"].float(), balance),
+            )
     cells, recalls, variances = sums["recalls"].clamp_min(0).tolist()
     mean_loss, cells = float(loss[best] / counts.sum().clamp_min(1)), max(cells, 1)
     return Probe(last, ridge, mean_loss, counts, recalls / cells, variances**0.5 / cells)
@@ -247,28 +251,34 @@ def _descend(
     return weights, loss[-1]
 
 
-def _calibrate(ask: Ask, question: Question) -> tuple[int, float, Tensor]:
+def _calibrate(ask: Ask, question: Question) -> tuple[int, float, Tensor, bool]:
     """Return the best penalty's index, a factor for its logits, and each class's new bias.
 
     A rare class's few images are learnt by heart, so without a bias new ones would score too low.
+    The last value says whether the labels are predicted better than by chance. Until they are,
+    neither the penalty nor T may follow the folds, or chance would be scored as skill.
     """
     penalties, classes = question.layers.shape[2:]
     by_class = penalties, len(SCALES), classes
     shapes = {
-        "agreement": by_class[:1],
+        "agreement": (3, penalties),
         "fit": by_class[:2],
         "slope": by_class,
         "curvature": by_class,
     }
     sums = ask("calibration", question, shapes)
-    best = int(sums["agreement"].argmax())
+    agreement, lead, squares = sums["agreement"]
+    # The sites' own mixes are tried only where the site already tells the label.
+    beats_chance = bool(question.own_mix or (lead > _BEATS_CHANCE * squares.sqrt()).any())
+    agreement[penalties // 2] += _TIE  # Two classes often tie, and rounding must not decide.
+    best = int(agreement.argmax()) if beats_chance else penalties // 2
     # One Newton step for each scale, under a standard normal prior.
     slope = (sums["slope"][best].float() - question.bias) * question.scored
     steps = slope / (sums["curvature"][best].float().abs() * classes / (classes - 1) + 1)
     # Of equals the middle one, so that the scale stays if no image is scored.
     order = torch.tensor(SCALES).log().abs().argsort()
     column = int(order[(sums["fit"][best] + (slope * steps).sum(dim=1) / 2)[order].argmax()])
-    return best, SCALES[column], question.bias + steps[column].clamp(-2, 2)
+    return best, SCALES[column], question.bias + steps[column].clamp(-2, 2), beats_chance
 
 
 def _fit_noise(ask: Ask, question: Question) -> Sums:

@@ -16,7 +16,7 @@ from fedltf_core.probe.noise import class_mix
 
 REVIEWED_WEIGHT = 2.0  # A given label has 1. With more, a fit rests on too few images.
 # The labels of a group's other images are partly wrong too, so its classes agree more than they do.
-_GROUP_SHARPENING = 5.0
+_GROUP_SHARPENING = 20.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,10 @@ class SiteLabels:
     def leading(self) -> Tensor:
         """The given label or, where the raters tie, one of their votes; shape (images,)."""
         return self.given.where(self.given >= 0, self.votes[:, 0])
+
+    def certain(self, scored: Tensor, *, learn_noise: bool) -> Tensor:
+        """Mark the labels that are taken as right. `scored` marks the classes in several folds."""
+        return self.reviewed.mask | ~scored[self.leading] | (not learn_noise)
 
     def pooled(self, logits: Tensor) -> tuple[Tensor, float]:
         """Average the logits within each named group whose images share a label.

@@ -152,18 +152,21 @@ class ProbeSite:
         """Judge each penalty and each scale out of fold, with derivatives by the classes' biases.
 
         A penalty is judged by a smooth count of the labels that it predicts. The likelihood would
-        favour timid logits over right ones.
+        favour timid logits over right ones. That count's lead over a guess is summed too.
         """
         penalties = question.layers.shape[2]
-        agreement, fit = torch.zeros(penalties), torch.zeros(penalties, len(SCALES))
+        agreement, fit = torch.zeros(3, penalties), torch.zeros(penalties, len(SCALES))
+        guess = normalize(question.log_prior.exp() * question.scored, p=1, dim=0)
         slope, curvature = torch.zeros(2, *fit.shape, self.classes)
         for rows, weights, evidence, shift in self._terms(question, penalties * self.classes):
             labels = self.labels.leading[rows]
             weights = weights * question.scored[labels]
             logits = self._out_of_fold(rows, question).permute(1, 2, 0).contiguous()
             sharp = normalize(logits - logits.mean(dim=1, keepdim=True)) * self.classes**0.5
-            agreed = (_AGREEMENT_SCALE * sharp).softmax(dim=1)[:, labels, torch.arange(len(rows))]
-            agreement += agreed @ weights
+            chosen = (_AGREEMENT_SCALE * sharp).softmax(dim=1)
+            agreed = weights * chosen[:, labels, torch.arange(len(rows))]
+            lead = agreed - weights * (guess @ chosen)
+            agreement += torch.stack([agreed, lead, lead.square()]).sum(dim=2)
             for column, scale in enumerate(SCALES):
                 log_probs = (scale * logits + question.bias[:, None] + shift).log_softmax(dim=1)
                 probs, joint = log_probs.exp(), log_probs + evidence
@@ -228,20 +231,17 @@ class ProbeSite:
         of_groups = self._labels.group_evidence(self._labels.named_groups, self.classes)
         for some in _chunks(len(self._rows), width):
             labels = self._labels[some]
-            lift = lifts[self._is_certain(labels, question).long()]
+            lift = lifts[labels.certain(question.scored, learn_noise=self.learn_noise).long()]
             evidence = self._evidence(labels, transition_matrix, question) + of_groups[some] - lift
             weights = label_weights[labels.leading] * labels.reviewed.weights()
             yield self._rows[some], weights, evidence.T, (mix.log() + lift).T
-
-    def _is_certain(self, labels: SiteLabels, question: Question) -> Tensor:
-        return labels.reviewed.mask | ~question.scored[labels.leading] | (not self.learn_noise)
 
     def _evidence(
         self, labels: SiteLabels, transition_matrix: Tensor, question: Question
     ) -> Tensor:
         """Return ln P(label | class), shape (rows, classes). T is the identity where it is sure."""
         evidence = log_likelihood(transition_matrix, labels.votes)
-        certain = self._is_certain(labels, question).nonzero()[:, 0]
+        certain = labels.certain(question.scored, learn_noise=self.learn_noise).nonzero()[:, 0]
         evidence[certain] = _RULED_OUT
         evidence[certain, labels.leading[certain]] = 0
         return evidence

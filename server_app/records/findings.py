@@ -35,10 +35,10 @@ def look_alikes_text(summary: Summary) -> str:
     if not (found := summary.look_alikes):
         return ""
     if not found.images:
-        return "No images look so alike that they had to be kept together."
+        return "No site's images look so alike that they had to be kept together."
     return (
-        f"{found.images:,} images look like others, and were kept together in {found.groups:,} "
-        "groups, so that none is judged by a model that learnt from its look-alike."
+        f"{found.images:,} images look like others at their site, and were kept together in "
+        f"{found.groups:,} groups, so that none is judged by a model that learnt from its like."
     )
 
 

@@ -297,3 +297,13 @@ def test_many_classes_are_learnt():
     probe = federated([site_of(features, labelled_by(symmetric(150, 0.2), true), 150)])
 
     assert (predicted(probe, centres) == torch.arange(150)).float().mean() > 0.98
+
+
+def test_labels_that_say_nothing_are_scored_at_chance():
+    def score(seed):
+        features = torch.randn(100, 50, generator=torch.Generator().manual_seed(seed))
+        federated([site := site_of(features, TRUE[:100], 4)])
+        return float((site.estimate.logits.argmax(dim=1) == TRUE[:100]).float().mean())
+
+    # Two standard errors of that mean.
+    assert sum(map(score, range(60))) / 60 == pytest.approx(0.25, abs=0.013)
