@@ -1,5 +1,6 @@
 """Start a run from Python."""
 
+import hashlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from fedltf_core.settings.gpu_memory import overrides_named_in
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 from server_app.records.run_status import holds_a_run, read_summary
+
+DataFrame = Any  # That of pandas, which FedLTF does not need.
 
 
 class RunResult(NamedTuple):
@@ -43,7 +46,7 @@ def run(*overrides: str, quiet: bool = False) -> RunResult:
 
 
 def train(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | DataFrame,
     *overrides: str,
     from_run: str | os.PathLike[str] | None = None,
     quiet: bool = False,
@@ -51,7 +54,7 @@ def train(
     """Train on your own images, as `fedltf train` does. It raises as `run` does.
 
     Args:
-        path: A folder of images, or a table of labels.
+        path: A folder of images, or a table of labels as a file or a pandas DataFrame.
         overrides: One `key=value` each. They win over the settings that are chosen here.
         from_run: An earlier run's folder, whose settings and reviews are taken, as by `--from`.
         quiet: Print nothing but warnings.
@@ -60,6 +63,10 @@ def train(
     from fedltf.autoconfig.earlier_run import repeat_overrides
     from fedltf.autoconfig.overrides import train_overrides
 
+    if not isinstance(path, str | os.PathLike):
+        path = _saved_table(path)
+        if from_run is None and "data.path" not in split_overrides(overrides):
+            overrides = (*overrides, f"data.path={Path.cwd()}")
     with Display(quiet=quiet) as display, listening(display.show):
         if from_run is None:
             chosen = train_overrides(_absolute(path), overrides)
@@ -105,6 +112,18 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
             print(f"{stored.path} is already complete.")
         return RunResult(summary, stored.path)
     return _finish(settings, overrides, quiet=quiet)
+
+
+def _saved_table(table: DataFrame) -> Path:
+    """A run needs its table again, for a resume or a review, so it is kept in the cache."""
+    from fedltf_core.data.public.locate import cache_folder
+    from fedltf_core.storage.files import write_text
+
+    # Whole numbers stay whole beside a missing one, and a named index may hold the paths.
+    text = table.convert_dtypes().to_csv(index=any(table.index.names))
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:24]
+    write_text(file := cache_folder() / "tables" / digest / "labels.csv", text)
+    return file
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CONFIDENCE_BINS = 50
+FEWEST_TO_JUDGE = 5  # Independent images of a class, to call it weak.
 
 Interval = tuple[float, float]
 
@@ -130,6 +131,7 @@ class ClassCounts:
             int(number)
             for number, recall, usual in zip(present, recalls, others, strict=True)
             if recall < _WEAK_BELOW * usual
+            and self._worth[number] >= FEWEST_TO_JUDGE
             and (self.recall_interval(int(number), z) or (0, 100))[1] < usual
         ]
 

@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from fedltf_core.errors import DataError
 
+_FILES = " The files: "
+
 
 @lru_cache(maxsize=1 << 16)
 def clean_name(name: str) -> str:
@@ -128,3 +130,12 @@ def changes_between(before: Mapping[str, str], now: Mapping[str, str]) -> str:
         "added": [key for key in now if key not in before],
     }
     return "; ".join(f"{kind}: {format_names(keys, 5)}" for kind, keys in kinds.items() if keys)
+
+
+def naming_files(warning: str, files: str) -> str:
+    """End a warning with the images that it is about. A run's report shows it without them."""
+    return f"{warning}{_FILES}{files}."
+
+
+def without_files(warning: str) -> str:
+    return warning.partition(_FILES)[0]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fedltf_core.errors import DivergedError
 from fedltf_core.metrics import ClassCounts
-from fedltf_core.storage.model_file import read_model
+from fedltf_core.storage.model_file import Calibration, read_model
 from server_app.evaluation.regression import find_regression
+from server_app.evaluation.release import calibrate
 from server_app.evaluation.site_scores import SiteScores
 from server_app.evaluation.warnings import class_warnings, regression_warning
 from server_app.records.checkpoints import Agreements
@@ -57,7 +58,7 @@ class Assessment:
             ) from error
         self._diverged = Regression(phase=phase, better_phase=before)
 
-    def conclude(self) -> None:
+    def conclude(self) -> Calibration:
         """Go back to a clearly better phase if the settings allow, and warn of what is poor."""
         recorder, federation = self.sites.recorder, self.sites.queries.federation
         settings, summary = federation.settings, recorder.summary
@@ -74,3 +75,4 @@ class Assessment:
         self.sites.note_federated()
         for warning in class_warnings(summary, counts) if counts else ():
             recorder.warn(warning)
+        return calibrate(self.sites)

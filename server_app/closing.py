@@ -1,13 +1,14 @@
 """Close a run at the sites: each takes the model, and lists its suspects."""
 
 from fedltf_core.events import Event, emit
+from fedltf_core.storage.model_file import Calibration
 from fedltf_core.wire.options import CloseOptions, Comparison
 from server_app.evaluation.site_scores import SiteScores
 from server_app.transport.query import Answers, Query
 from server_app.transport.site_registry import Site
 
 
-def close_sites(scores: SiteScores) -> Answers:
+def close_sites(scores: SiteScores, calibration: Calibration) -> Answers:
     """Ask every site that has not yet closed, and record its estimate of its noise."""
     queries, federation = scores.queries, scores.queries.federation
     by_name = {site.name: site for site in scores.recorder.summary.sites}
@@ -17,7 +18,7 @@ def close_sites(scores: SiteScores) -> Answers:
 
     def options(site: Site) -> CloseOptions:
         alone, federated = by_name[site.name].alone, by_name[site.name].federated
-        if not scores.on_test_set or alone is None or federated is None:
+        if not scores.is_tested(site) or alone is None or federated is None:
             return CloseOptions(trained_on=trained_on)
         images = by_name[site.name].compared_images
         groups = by_name[site.name].compared_groups or images
@@ -25,13 +26,15 @@ def close_sites(scores: SiteScores) -> Answers:
         return CloseOptions(trained_on=trained_on, comparison=comparison)
 
     emit(Event("tick", "Listing suspect labels", 1.0))
+    inputs = scores.model_inputs()
+    inputs["models"]["calibration"] = calibration.arrays()
     query = Query(
         "close",
         "taking the model and listing its suspects",
         federation.settings.federation.prepare_timeout,
         {} if private or queries.sums else {"noise_rate": (), "noise_range": (2,)},
         options=options,
-        **scores.model_inputs(),
+        **inputs,
     )
     # This is a site's last chance of the model, so even one that is not needed is awaited.
     remaining = [site.name for site in federation.sites if site.name not in queries.closed]

@@ -7,6 +7,7 @@ from pydantic import JsonValue
 from torch import nn
 
 from fedltf_core.errors import DivergedError, RunError
+from fedltf_core.storage.model_file import Calibration
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import digest, pack, unpack
 from server_app.assessment import Assessment
@@ -14,7 +15,7 @@ from server_app.closing import close_sites
 from server_app.enrolment import add_up_counts, enrol, prepare_sites
 from server_app.evaluation.evaluator import Evaluator
 from server_app.evaluation.site_scores import SiteScores
-from server_app.planning.plan import Plan
+from server_app.planning.plan import AS_GIVEN, Plan
 from server_app.planning.reuse import ReusedStage1
 from server_app.records.checkpoints import Checkpoint, Position, Record
 from server_app.records.narration import round_line
@@ -33,6 +34,7 @@ from server_app.transport.secure_sums import SecureSums
 from server_app.transport.site_registry import Site, SiteRegistry
 
 _FROZEN = "frozen-"  # How a checkpoint keys a phase's frozen inputs.
+_CALIBRATION = "calibration"
 
 
 class Runner:
@@ -58,7 +60,9 @@ class Runner:
             run_id = f"{recorder.folder.path.name}-{uuid.uuid4().hex[:6]}"
             self._position = Position()
         network = plan.hardware.place(plan.network)
-        self._federation = Federation(plan.settings, plan.model, network, sites, registry, run_id)
+        self._federation = Federation(
+            plan.settings, plan.model, network, sites, registry, run_id, plan.partition != AS_GIVEN
+        )
         self._sums = None
         if plan.settings.privacy.secure_aggregation:
             self._sums = SecureSums(self._federation, exchange, self._position.signing_keys)
@@ -85,8 +89,8 @@ class Runner:
             wanted = any(later.continues for later in strategies[position.phase :][:1])
             position.handed = strategy.state.handover() if wanted else Handover()
             if position.phase == len(strategies):
-                self._assessment.conclude()
-                self._save_checkpoint({}, {})
+                self._restored = {_CALIBRATION: self._assessment.conclude().arrays()}
+                self._save_checkpoint({}, self._restored)
         self._close()
 
     def _open(self) -> None:
@@ -136,7 +140,8 @@ class Runner:
                 self._checkpoint_round(strategy, frozen)
             if step.trains:
                 progress.announce(round_line(step.title, outcome.metrics, phase.test_accuracy))
-        self._recorder.folder.save_phase(strategy.name, network, self._plan.model)
+        if strategy.rounds:
+            self._recorder.folder.save_phase(strategy.name, network, self._plan.model)
         self._assessment.after_phase(strategy, phase)
         phase.seconds = round(time.monotonic() - began, 2)
 
@@ -173,6 +178,9 @@ class Runner:
             self._recorder.warn(warning)
         for site in self._summary.sites:
             site.judged_noisy = outcome.judged_noisy.get(site.name, site.judged_noisy)
+            site.as_new_site = outcome.as_new_site.get(site.name, site.as_new_site)
+        if step.trains and strategy.even_classes is not None:
+            self._summary.even_classes = strategy.even_classes
         if outcome.site_effect:
             self._summary.site_effect, self._summary.cell_agreement = outcome.site_effect
         return outcome
@@ -210,12 +218,14 @@ class Runner:
         )
 
     def _close(self) -> None:
-        self._recorder.folder.save_result(self._federation.network, self._federation.model)
-        answers = close_sites(self._assessment.sites)
+        federation, measured = self._federation, self._restored.get(_CALIBRATION, {})
+        calibration = Calibration.of(measured)
+        self._recorder.folder.save_result(federation.network, federation.model, calibration)
+        answers = close_sites(self._assessment.sites, calibration)
         try:
             self._queries.require_quorum(answers)
         except RunError:
             # The others may now correct their labels, which must not stand in a resume's way.
             self._position.closed.extend(answers.counted)
-            self._save_checkpoint({}, {})
+            self._save_checkpoint({}, {_CALIBRATION: measured})
             raise

@@ -42,6 +42,8 @@ def admit_order(order: Order, peers: SiteSet | None, node: Node, folder: SiteFol
     # Else an allowed or approved run could ask for what another method sends.
     if order.task not in tasks_of(phase.type if phase else None):
         raise RefusedError(f"the task {order.task:.40} is no part of this run")
+    if order.task in ("spread", "distances") and not settings.sums_features:
+        raise RefusedError(f"the task {order.task} is no part of a run without that probe")
     if phase and not phase.rounds and order.task == phase.type:
         raise RefusedError(f"the phase {order.phase} has no rounds in this run")
     require_whole_batches(order, node.min_images)

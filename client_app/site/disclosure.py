@@ -9,6 +9,7 @@ from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
 # Those outside any phase.
 QUERIES = (
     *("prepare", "holdout", "spot_check", "training_agreement", "alone", "close"),
+    *("curves", "spread", "distances"),
     *("count_labels", KEYS_TASK, UNMASK_TASK),  # Of secure sums.
 )
 _NETWORK = "the network's weights, and the mean loss"
@@ -92,18 +93,23 @@ def _sent(settings: Settings, least: int) -> list[str]:
             "no other figure about the images, though the time that it takes hints at their number",
         ]
     secure = settings.privacy.secure_aggregation
-    masked = ", masked" * secure
+    masked, phases = ", masked" * secure, settings.phases.values()
     rounds = [
         f"in {name}, for {phase.rounds} round{'s' * (phase.rounds != 1)}{masked}: "
         + _BY_PHASE.get(phase.type, Disclosure()).sends
         for name, phase in settings.phases.items()
-        if phase.rounds or phase.self_supervised  # Stage 1 always calibrates.
+        if phase.rounds
     ]
+    if not settings.model.name and any(x.self_supervised and not x.rounds for x in phases):
+        rounds.insert(0, f"at the start{masked}: the network's BatchNorm statistics")
     return [
         "at the start: the number of images, their usual size and depth, and the classes' names",
         f"at the start{masked}: the count of each class that has {least} or more images",
         *[f"at the start{masked}: how many images look alike"] * settings.data.look_alikes,
         *rounds,
         f"after a phase{masked}: how many labels of each class the model agrees with",
+        f"at the end{masked}: counts of images by the model's score, and by label and prediction",
+        *[f"at the end{masked}: four sums that say how the features are spread"]
+        * settings.sums_features,
         *([] if secure else ["at the end: the estimated share of wrong labels"]),
     ]

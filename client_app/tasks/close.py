@@ -7,16 +7,23 @@ import torch
 from torch import Tensor
 
 from client_app.job import Job
-from client_app.site.report import write_site_report
+from client_app.site.report import mistakes_of, write_site_report
 from client_app.tasks.scoring import class_counts, is_unseen, scored_rows, unseen_logits
 from fedltf_core.errors import DataError
 from fedltf_core.models import build_uninitialised
-from fedltf_core.probe.alone import estimate_by_model, scoring_features
+from fedltf_core.probe.alone import estimate_by_model, own_share, scoring_features
 from fedltf_core.probe.suspects import LabelScores, score_labels
 from fedltf_core.storage.files import read_tensors
-from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from fedltf_core.storage.model_file import (
+    MODEL_FILE,
+    SITE_LAYER_FILE,
+    Calibration,
+    save_model,
+    save_site_layer,
+)
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
+from fedltf_core.thresholds import Curves
 from fedltf_core.wire.options import CloseOptions, Comparison
 from fedltf_core.wire.protocol import Report
 
@@ -27,11 +34,12 @@ def close(job: Job) -> Report:
     Only the estimated share of wrong labels goes back, as a rate and a range; -1 if unknown.
     """
     data, spec = job.data, job.order.model
+    calibration = Calibration.of(job.models.weights.get("calibration", {}))
     if job.node:
         network = build_uninitialised(job.models.new_network)
         network.backbone = job.frozen.encoder()
         network.head = job.models.head(network.features)
-        save_model(job.folder.root / MODEL_FILE, network, spec)
+        save_model(job.folder.root / MODEL_FILE, network, spec, calibration)
     scores, logits = _label_scores(job)
     suspects = suspects_of(
         scores, data.paths, data.labels.tolist(), range(len(data)), spec.classes, data.votes
@@ -41,7 +49,8 @@ def close(job: Job) -> Report:
     logits, unseen = logits.float().clone(), is_unseen(job)
     logits[unseen] = unseen_logits(job, unseen.nonzero()[:, 0]).float()
     _write_predictions(job, scores, logits)
-    _write_report(job, suspects, scores, logits.argmax(dim=1))
+    own = _choose_layer(job, scores, logits, calibration)
+    _write_report(job, suspects, scores, logits.argmax(dim=1), own)
     may_tell = data.labelled >= job.min_images
     report = job.report(
         {},
@@ -50,6 +59,27 @@ def close(job: Job) -> Report:
     )
     job.folder.clear_working_files()
     return report
+
+
+@torch.no_grad()
+def _choose_layer(job: Job, scores: LabelScores, logits: Tensor, calibration: Calibration) -> float:
+    """Keep the site's own layer, or a blend, if that suits its images better. Return its share."""
+    (job.folder.root / SITE_LAYER_FILE).unlink(missing_ok=True)
+    try:
+        alone, said = read_tensors(job.folder.alone)
+    except DataError:
+        return 0
+    rows = scored_rows(job)
+    # Fine-tuning leaves other features than those that the site's own layer was fitted to.
+    if said.get("encoder") != job.frozen.digests["encoder"] or len(alone["logits"]) != len(rows):
+        return 0
+    labels, even = job.data.labels[rows], bool(calibration.even_classes)
+    if share := own_share(logits[rows], alone["logits"], labels, balanced=even):
+        head = job.models.head(alone["weight"].shape[1]).cpu().state_dict()
+        curves = Curves.of(logits[rows].lerp(alone["logits"], share), scores.posterior[rows])
+        layer = {name: values.lerp(alone[name], share) for name, values in head.items()}
+        save_site_layer(job.folder.root, layer, Calibration(curves=curves))
+    return share
 
 
 def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
@@ -77,9 +107,9 @@ def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
 
 
 def _write_report(
-    job: Job, suspects: Sequence[Suspect], scores: LabelScores, shared: Tensor
+    job: Job, suspects: Sequence[Suspect], scores: LabelScores, shared: Tensor, own: float
 ) -> None:
-    """`shared` has the class that the shared model gives each image."""
+    """`shared` has the shared model's class for each image. `own` is from `_choose_layer`."""
     rows, checked = scored_rows(job), job.data.spot_check_rows()
     held_out, spot_check = (class_counts(job, shared[each], each) for each in (rows, checked))
     tested = comparison = job.options(CloseOptions).comparison
@@ -103,6 +133,9 @@ def _write_report(
         spot_check=spot_check,
         comparison=comparison,
         on_test_set=tested is not None,
+        own_share=own,
+        mistakes=mistakes_of(job.data.pixels, rows, job.data.labels[rows], shared[rows]),
+        has_run_report=not job.node and job.order.settings.report.draw,
     )
 
 

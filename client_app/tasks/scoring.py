@@ -1,6 +1,7 @@
 """Score models against the site's given labels. None of these tasks changes the shared model."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from fedltf_core.metrics import ClassCounts, confidence_histogram
 from fedltf_core.probe.alone import fit_alone
 from fedltf_core.probe.folds import in_large_cell
 from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
+from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.storage.files import write_tensors
 from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
 from fedltf_core.wire.protocol import Report
@@ -22,7 +24,7 @@ def score_holdout(job: Job) -> Report:
     That is by class and by confidence, and in all for the labels as they were before any review.
     """
     scored, data = scored_rows(job), job.data
-    rows = _reportable(job, scored)
+    rows = reportable(job, scored)
     if len(rows) < len(scored):
         job.notes.append(
             f"its held-out score leaves out the classes with under {job.min_images} held-out "
@@ -63,7 +65,7 @@ def score_training_sample(job: Job) -> Report:
     """Report how the shared model agrees with the labels of a sample of its training images."""
     options, labelled = job.options(AgreementOptions), job.data.labelled
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
-    rows = _reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
+    rows = reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
     logits = _logits(job, rows, job.folder.estimate() if options.out_of_fold else None)
     return job.report({}, agreement=class_counts(job, logits.argmax(dim=1), rows).counts)
 
@@ -78,7 +80,7 @@ def train_alone(job: Job) -> Report:
     if send_layer and job.node:
         raise PermissionError("a deployed site does not send the probe that it fitted alone")
     layer, predicted = keep_fit_alone(job)
-    rows = _reportable(job, scored_rows(job))
+    rows = reportable(job, scored_rows(job))
     counts = class_counts(job, predicted[rows], rows)
     sent = {name: values.numpy() for name, values in layer.items() if send_layer}
     correct = counts.counts[2].sum()
@@ -87,10 +89,14 @@ def train_alone(job: Job) -> Report:
 
 def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
     """Return the site's own layer and each image's predicted class, and keep the scored ones."""
-    layer, estimate = fit_alone(job.probe_site(job.frozen.features()))
-    predicted = estimate.logits.argmax(dim=1)
+    probes = job.order.settings.phases_of(RidgeSettings).values()
+    balance: bool | Literal["auto"] = next((probe.balance for probe in probes), "auto")
+    layer, estimate = fit_alone(job.probe_site(job.frozen.features()), balance=balance)
+    logits = estimate.logits + estimate.log_prior
+    predicted = logits.argmax(dim=1)
     if len(rows := scored_rows(job)):
-        write_tensors(job.folder.alone, {"predicted": predicted[rows]})
+        kept = {"predicted": predicted[rows], "logits": logits[rows], **layer}
+        write_tensors(job.folder.alone, kept, {"encoder": job.frozen.digests["encoder"]})
     return layer, predicted
 
 
@@ -142,6 +148,6 @@ def _logits(job: Job, rows: Tensor, estimate: Estimate | None) -> Tensor:
     return logits.cpu()
 
 
-def _reportable(job: Job, rows: Tensor) -> Tensor:
+def reportable(job: Job, rows: Tensor) -> Tensor:
     """Keep a deployed site's minimum. A simulation's sites would often have nothing to score."""
     return rows[in_large_cell(job.data.labels[rows], job.min_images)] if job.node else rows

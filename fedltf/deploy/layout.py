@@ -1,6 +1,7 @@
 """The folders of a deployment: one for the server, and one to hand to each site."""
 
 import ipaddress
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -208,3 +209,17 @@ def require_site_name(name: str) -> None:
             f"{name!r} cannot be a site's name. Use up to 64 letters and digits, with spaces, "
             "dots or hyphens between them."
         )
+
+
+def latest_site_run(folder: Path) -> Path | None:
+    """Return the folder of the run that ended last at a deployed site; None if this is no site."""
+    if not os.path.isfile(file := folder / "site.toml"):
+        return None
+    site = read_toml(file, SiteFile)
+    work = folder / Path(site.work_dir or "work").expanduser()
+    if not (tables := list(work.glob("runs/*/suspects.csv"))):
+        raise DataError(
+            f"No run has finished at {site.site}: there is no suspects.csv under {work}. "
+            "Keep start.sh running until the coordinator has completed one."
+        )
+    return max(tables, key=lambda table: table.stat().st_mtime_ns).parent

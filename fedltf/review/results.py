@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedltf.deploy.layout import SiteFile, read_toml
+from fedltf.deploy.layout import SiteFile, latest_site_run, read_toml
 from fedltf.review.earlier_release import rebuild_predictions
 from fedltf.review.suspects_table import SUSPECTS_FILE, read_votes
 from fedltf_core.data.public.locate import cache_folder
@@ -52,8 +52,8 @@ def find_results(folder: Path) -> Results:
         )
     if folder.parent.name == "sites" and RunFolder(folder.parent.parent).holds_a_run:
         return _of_run(folder.parent.parent, [folder] * (folder / SUSPECTS_FILE).is_file())
-    if (folder / _SITE_FILE).is_file():
-        return _of_site(folder)
+    if run := latest_site_run(folder):
+        return _of_site(folder, run)
     if (folder / SUSPECTS_FILE).is_file():
         for site in (each for each in folder.parents if (each / _SITE_FILE).is_file()):
             return _of_site(site, folder)
@@ -93,17 +93,9 @@ def _of_run(folder: Path, sites: list[Path]) -> Results:
     )
 
 
-def _of_site(folder: Path, run: Path | None = None) -> Results:
-    """Without `run`, take the one that ended last."""
+def _of_site(folder: Path, run: Path) -> Results:
     site = read_toml(folder / _SITE_FILE, SiteFile)
     work = folder / Path(site.work_dir or "work").expanduser()
-    if run is None:
-        if not (tables := list(work.glob(f"runs/*/{SUSPECTS_FILE}"))):
-            raise DataError(
-                f"No run has finished at {site.site}: there is no {SUSPECTS_FILE} under {work}. "
-                "Keep start.sh running until the coordinator has completed one."
-            )
-        run = max(tables, key=lambda table: table.stat().st_mtime_ns).parent
     if not (run / PREDICTIONS_FILE).is_file():
         raise DataError(
             f"{run} is from an earlier FedLTF, which kept too little for the page. Ask the "

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedltf.deploy.layout import latest_site_run
 from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.errors import RunError, SettingsError, suggestion
 from fedltf_core.extras import import_extra
 from fedltf_core.models import ModelSpec, Network
-from fedltf_core.storage.model_file import model_version, read_model
+from fedltf_core.storage.model_file import MODEL_VERSION, Calibration, read_calibration, read_model
+
+_SENSITIVITIES = (*(percent / 100 for percent in range(1, 100)), 0.995, 0.999)
 
 
 def export_model(model: Path, file_format: str, out: Path) -> None:
@@ -24,10 +27,10 @@ def export_model(model: Path, file_format: str, out: Path) -> None:
             f"There is no --format {file_format}. {suggestion(file_format, ['onnx'])}"
         )
     refuse_image_or_model(out, ".onnx")
-    network, spec = read_model(model)
+    network, spec = read_model(model := latest_site_run(model) or model)
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
-    content = _as_onnx(network, spec)
+    content = _as_onnx(network, spec, read_calibration(model))
 
     trial = torch.rand(3, *spec.preprocessing.shape, generator=torch.Generator().manual_seed(0))
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -44,7 +47,7 @@ def export_model(model: Path, file_format: str, out: Path) -> None:
     print(f"Wrote {out}: pixels from 0 to 1 of shape ({shape}) in, logits out.", file=sys.stderr)
 
 
-def _as_onnx(network: Network, spec: ModelSpec) -> bytes:
+def _as_onnx(network: Network, spec: ModelSpec, calibration: Calibration) -> bytes:
     for name in ("torch.onnx", "torch.fx.experimental.symbolic_shapes"):
         logging.getLogger(name).setLevel(logging.ERROR)
     inputs = (torch.zeros(2, *spec.preprocessing.shape),)
@@ -71,11 +74,23 @@ def _as_onnx(network: Network, spec: ModelSpec) -> bytes:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     program.model.metadata_props.update(
-        format_version=str(model_version(spec)),
+        format_version=str(MODEL_VERSION),
         classes=json.dumps(spec.classes),
         preprocessing=json.dumps(spec.preprocessing.as_dict()),
+        even_classes=json.dumps(calibration.even_classes),
+        thresholds=json.dumps(_thresholds(spec, calibration)),
     )
     return bytes(program.model_proto.SerializeToString())
+
+
+def _thresholds(spec: ModelSpec, calibration: Calibration) -> dict[str, dict[str, float]]:
+    """Give, by class and then by sensitivity, the probability from which to raise an alarm."""
+    curves = calibration.curves
+    return {
+        name: {f"{share:g}": curves.at(number, share).threshold for share in _SENSITIVITIES}
+        for number, name in enumerate(spec.classes)
+        if curves and curves.has_curve(number)
+    }
 
 
 def _decomposed(network: Network, inputs: tuple[torch.Tensor], shapes: Any) -> Any:

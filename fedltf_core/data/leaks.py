@@ -1,11 +1,10 @@
 """Mark the near-duplicates in a user's data, which would otherwise flatter its scores."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from fedltf_core.data.dataset import Dataset, Problem, Selection, Texts
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Problem, Selection, Texts
 from fedltf_core.images.near_duplicates import cluster_near_duplicates
 from fedltf_core.pixels import Pixels
 
@@ -25,27 +24,31 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
     assert test.paths is not None
     # In the order of the hashes, so that the names of files and folders play no part.
     _, firsts, distinct = np.unique(pixel_hashes, return_index=True, return_inverse=True)
-    clusters, look_alikes = cluster_near_duplicates(Selection(images, firsts))
-    train_clusters, test_clusters = np.split(clusters[distinct], [len(train)])
-    members = defaultdict(list)
-    for cluster, path in zip(train_clusters.tolist(), train.paths, strict=True):
-        members[cluster].append(path)
-
-    leaks = [
-        Problem(path, f"leaked: near-duplicate of the training image {members[cluster][0]}")
-        for cluster, path in zip(test_clusters.tolist(), test.paths, strict=True)
-        if cluster in members
-    ]
-    copies = [
-        Problem(path, f"near-duplicate of {first}")
-        for first, *others in members.values()
-        for path in others
-    ]
-    warning = _warning(len(leaks), len(test), len(copies), look_alikes)
+    found = cluster_near_duplicates(Selection(images, firsts))
+    numbers, paths = found.copies[distinct], [*train.paths, *test.paths]
+    labels = np.concatenate([train.labels, test.labels]).tolist()
+    originals: dict[int, int] = {}
+    leaks, copies, conflicts = list[Problem](), list[Problem](), 0
+    for row, number in enumerate(numbers.tolist()):
+        is_trained = row < len(train)
+        first = originals.setdefault(number, row) if is_trained else originals.get(number, row)
+        if first == row:
+            continue
+        text = f"near-duplicate of {'' if is_trained else 'the training image '}{paths[first]}"
+        if labels[first] not in (NO_LABEL, labels[row]) and labels[row] != NO_LABEL:
+            text += f", which has another label: {dataset.classes[labels[first]]}"
+            conflicts += 1
+        if is_trained:
+            copies.append(Problem(paths[row], text))
+        else:
+            leaks.append(Problem(paths[row], f"leaked: {text}"))
+    warning = _warning(len(leaks), len(test), len(copies), conflicts, found.crowded)
+    clusters = found.clusters[distinct][: len(train)]
+    leaked = np.isin(numbers[len(train) :], numbers[: len(train)])
     return replace(
         dataset,
-        train=replace(train, clusters=train_clusters if copies else None),
-        test=replace(test, leaked=np.isin(test_clusters, train_clusters) if leaks else None),
+        train=replace(train, clusters=clusters if len(set(clusters)) < len(train) else None),
+        test=replace(test, leaked=leaked if leaks else None),
         findings=replace(
             findings,
             problems=(*findings.problems, *leaks, *copies),
@@ -54,7 +57,7 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
     )
 
 
-def _warning(leaks: int, tested: int, copies: int, look_alikes: int) -> str:
+def _warning(leaks: int, tested: int, copies: int, conflicts: int, look_alikes: int) -> str:
     sentences = []
     if leaks:
         sentences.append(
@@ -64,6 +67,8 @@ def _warning(leaks: int, tested: int, copies: int, look_alikes: int) -> str:
     if copies:
         holdout = "" if tested else " Each is scored together with its original."
         sentences.append(f"Near-duplicates among the training images: {copies:,}.{holdout}")
+    if conflicts:
+        sentences.append(f"Near-duplicates whose labels differ, so one is wrong: {conflicts:,}.")
     if look_alikes:
         sentences.append(
             f"{look_alikes:,} images are so alike that only exact copies were found among them. "

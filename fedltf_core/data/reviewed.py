@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem
 from fedltf_core.errors import DataError
-from fedltf_core.names import ClassKeys, format_names
+from fedltf_core.names import ClassKeys, format_names, naming_files
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import (
     REVIEWS_FILE,
@@ -142,14 +142,19 @@ class ReviewedImages:
         warnings = []
         if lost:
             warnings.append(
-                f"Reviews that name no training image are left out ({len(lost):,}): "
-                f"{format_names(lost, 5)}. Write each path as suspects.csv does. Reviews never "
-                "change a test set."
+                naming_files(
+                    f"Reviews that name no training image are left out ({len(lost):,}). Write each "
+                    "path as suspects.csv does. Reviews never change a test set.",
+                    format_names(lost, 5),
+                )
             )
         if changed:
             warnings.append(
-                f"Files have changed since their review, which still applies ({len(changed):,}): "
-                f"{format_names(changed, 5)}. Review them again if they show something else."
+                naming_files(
+                    f"Files have changed since their review, which still applies "
+                    f"({len(changed):,}). Review them again if they show something else.",
+                    format_names(changed, 5),
+                )
             )
         if count := self.overwritten.sum():
             warnings.append(

@@ -9,6 +9,7 @@ Crops, flips, rotations and changes of brightness are not found.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ MAX_CLUSTER = 32  # More than this are views of one scene, or pages of one form,
 _FREQUENCIES = 12  # In half cycles per side. A copy of 16 px still has them.
 _COARSE_FREQUENCIES = 4
 _MIN_SIMILARITY = 0.94
+_NEARER, _NEIGHBOUR_SAMPLE = 0.15, 16384  # A share of the gap to the 33rd nearest in a sample.
 # In levels of 0 to 255.
 _MAX_COARSE_DIFFERENCE, _MAX_COLOUR_DIFFERENCE, _MIN_CONTRAST = 6, 8, 2
 
@@ -51,23 +53,53 @@ class _Descriptors:
     colour: NDArray[np.int16]
 
 
-def cluster_near_duplicates(images: Pixels) -> tuple[Indices, int]:
-    """Give copies the same number, in time that is nearly linear in the images.
+class NearDuplicates(NamedTuple):
+    """Images that belong together have the same number. Both arrays have shape (images,).
 
-    Args:
-        images: No two with equal pixels, since only that tells a flat image's copies.
+    Attributes:
+        clusters: Those that look the same.
+        copies: Those that are also far nearer to each other than to the rest. Many plain images,
+            such as the digit 1, look the same without being copies.
+        crowded: How many images were left apart because their clusters had over MAX_CLUSTER.
+    """
 
-    Returns:
-        Each image's cluster, shape (images,); and how many images were left on their own because
-        they formed clusters of over MAX_CLUSTER.
+    clusters: Indices
+    copies: Indices
+    crowded: int
+
+
+def cluster_near_duplicates(images: Pixels) -> NearDuplicates:
+    """Take no two images with equal pixels, since only that tells a flat image's copies.
+
+    The time is nearly linear in the images.
     """
     count = images.shape[0]
     if count < 2:
-        return np.arange(count), 0
-    pairs = np.concatenate([np.empty((2, 0), np.int64), *_matches(_describe(images))], axis=1)
+        return NearDuplicates(np.arange(count), np.arange(count), 0)
+    described = _describe(images)
+    pairs = np.concatenate([np.empty((2, 0), np.int64), *_matches(described)], axis=1)
     clusters = components(count, pairs[0], pairs[1])
     crowded = np.bincount(clusters)[clusters] > MAX_CLUSTER
-    return np.where(crowded, count + np.arange(count), clusters), int(crowded.sum())
+    clusters = np.where(crowded, count + np.arange(count), clusters)
+    return NearDuplicates(clusters, _copies(described.detail, clusters), int(crowded.sum()))
+
+
+def _copies(detail: NDArray[np.int16], clusters: Indices) -> Indices:
+    """Split the clusters wherever a gap is not short beside that to the further neighbours."""
+    count, rows = len(detail), np.flatnonzero(np.bincount(clusters)[clusters] > 1)
+    if count <= 2 * MAX_CLUSTER or not len(rows):
+        return clusters
+    vectors, rows = detail.astype(np.float32), rows[np.argsort(clusters[rows], kind="stable")]
+    sample = vectors[numpy_generator(0, "neighbours").permutation(count)[:_NEIGHBOUR_SAMPLE]]
+    spacing, pairs = np.zeros(count), []
+    for some in np.array_split(rows, len(rows) // _BLOCK + 1):
+        gaps = _UNIT**2 - vectors[some] @ sample.T
+        spacing[some] = np.partition(gaps, MAX_CLUSTER, axis=1)[:, MAX_CLUSTER]
+    for own in np.split(rows, np.flatnonzero(np.diff(clusters[rows])) + 1):
+        gaps = _UNIT**2 - vectors[own] @ vectors[own].T
+        pairs.append(own[np.argwhere(gaps <= _NEARER * spacing[own])])
+    first, second = np.concatenate(pairs).T
+    return components(count, first, second)
 
 
 def components(count: int, first: Indices, second: Indices) -> Indices:

@@ -1,6 +1,7 @@
 """The probe at one site, with no network: the same fit, with a sum of one term."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,24 @@ from torch.nn.functional import affine_grid, grid_sample
 from fedltf_core.hardware import Hardware
 from fedltf_core.pixels import Pixels
 from fedltf_core.probe.fit import Options, fit_probe
-from fedltf_core.probe.site import Estimate, ProbeSite
+from fedltf_core.probe.site import Estimate, ProbeSite, smooth_choice
 
 _SHIFT = 0.055  # Of the side.
 _IMAGES_PER_FEATURE, _MEMORISED_ABOVE = 3, 0.99
+_OWN_SHARES = (0, 0.25, 0.5, 0.75, 1)
+_FEWEST_TO_CHOOSE = 30  # Images.
 _OWN_IMAGES = 10  # For each class. With so many, the site's probe and the model count alike.
 
 
 @torch.no_grad()
 def fit_alone(
-    site: ProbeSite, logits: Tensor | None = None, trust: float = 0
+    site: ProbeSite,
+    logits: Tensor | None = None,
+    trust: float = 0,
+    *,
+    balance: bool | Literal["auto"] = True,
 ) -> tuple[dict[str, Tensor], Estimate]:
-    """Return the state of a balanced linear layer, and the site's estimate.
+    """Return the state of a linear layer, and the site's estimate.
 
     A model's `logits`, shape (images, classes), bring in what the other sites know. At a `trust`
     of 1 they count as much as all the features. The layer then takes both.
@@ -34,11 +41,24 @@ def fit_alone(
         span = torch.linalg.qr(inputs.T).Q
         inputs, basis = inputs @ span, factors[:, None] * span
     site = replace(site, features=inputs, estimate=None)
-    options = Options(inputs.shape[1], site.classes, standardise=False)
+    options = Options(inputs.shape[1], site.classes, balance=balance, standardise=False)
     layer = fit_probe(lambda name, question, _: site.answer(name, question), options).layer()
     weight = layer["weight"] @ basis.T
     assert site.estimate
     return {"weight": weight, "bias": layer["bias"] - weight @ centre}, site.estimate
+
+
+def own_share(shared: Tensor, own: Tensor, labels: Tensor, *, balanced: bool) -> float:
+    """Choose how much of a blend the site's own logits make up: 0 for the shared model.
+
+    Both are from out of fold, shape (images, classes). Of equals the nearest to the shared wins.
+    """
+    if len(labels) < _FEWEST_TO_CHOOSE:
+        return 0
+    weights = labels.bincount()[labels].float() ** -float(balanced)
+    chosen = [smooth_choice(shared.lerp(own, share)) for share in _OWN_SHARES]
+    agreement = torch.stack([each.gather(1, labels[:, None])[:, 0] @ weights for each in chosen])
+    return _OWN_SHARES[int((100 * agreement / weights.sum()).round(decimals=1).argmax())]
 
 
 def estimate_by_model(site: ProbeSite, logits: Tensor, *, trained_on: int) -> Estimate:

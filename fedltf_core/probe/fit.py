@@ -75,6 +75,7 @@ class Probe:
         label_counts: Of the images in the sums, shape (classes,).
         cell_recall: The mean recall out of fold, over the cells of site and class; 0 without any.
         cell_error: Its standard error.
+        axes, scale: What turns weights into the layers of `last`, but for their biases.
     """
 
     last: Question
@@ -83,11 +84,13 @@ class Probe:
     label_counts: Tensor
     cell_recall: float
     cell_error: float
+    axes: "_Axes"
+    scale: float
     site_effect: SiteEffect = "none"
 
-    def layer(self) -> dict[str, Tensor]:
-        """Return the state of a linear layer that gives the full model's logits."""
-        layer, absent = self.last.layers[:, FOLDS, 0].clone(), self.label_counts <= 0
+    def layer(self, model: int = FOLDS) -> dict[str, Tensor]:
+        """Return the state of a linear layer that gives the full model's logits, or another's."""
+        layer, absent = self.last.layers[:, model, 0].clone(), self.label_counts <= 0
         if not absent.all():  # Such a class never wins, but is within the reach of fine-tuning.
             layer[:, absent] = layer[:, ~absent].mean(dim=1, keepdim=True)
             layer[-1, absent] -= _ABSENT_MARGIN
@@ -123,6 +126,24 @@ def fit_probe(ask: Ask, options: Options) -> Probe:
         return blind
     _fit_noise(ask, mixed.last)  # The sites hold the other fit's estimates.
     return replace(mixed, site_effect="shortcut")
+
+
+@torch.no_grad()
+def fit_without_sites(ask: Ask, probe: Probe, models: int) -> list[dict[str, Tensor]]:
+    """Fit layers anew, each without the sites that are `absent_from` it.
+
+    They keep the probe's penalty, biases and standardising. Each gradient differs from the others'
+    by single sites', so this is never done under secure sums or in a deployment.
+    """
+    question, axes = replace(probe.last, left_out=torch.arange(models)), probe.axes
+    weights = torch.zeros(len(axes.spectrum), models, 1, len(question.mix))
+    for _ in range(2):
+        weights, _ = _descend(
+            ask, question, axes, weights, probe.ridge, torch.tensor([probe.ridge])
+        )
+    layers = probe.scale * axes.layers(weights)
+    layers[-1] += question.bias
+    return list(map(replace(probe, last=replace(question, layers=layers)).layer, range(models)))
 
 
 @dataclass(frozen=True)
@@ -202,7 +223,9 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
             )
     cells, recalls, variances = sums["recalls"].clamp_min(0).tolist()
     mean_loss, cells = float(loss[best] / counts.sum().clamp_min(1)), max(cells, 1)
-    return Probe(last, ridge, mean_loss, counts, recalls / cells, variances**0.5 / cells)
+    return Probe(
+        last, ridge, mean_loss, counts, recalls / cells, variances**0.5 / cells, axes, scale
+    )
 
 
 def _mixes(labels: Tensor, images: Tensor, balance: bool | str) -> dict[str, Tensor]:

@@ -91,6 +91,7 @@ class ProbeSite:
         min_images: No sum rests on fewer images with one label in one fold.
         learn_noise: Without it, training takes every label for right.
         own_noise: Without it, the site uses the federation's T.
+        absent_from: The one model that lacks the whole site. The folds then play no part.
     """
 
     features: Tensor
@@ -102,6 +103,7 @@ class ProbeSite:
     learn_noise: bool = True
     own_noise: bool = True
     estimate: Estimate | None = None
+    absent_from: int | None = None
 
     def answer(self, name: str, question: Question | None) -> Sums:
         """Call the method of that name, which is one of those below."""
@@ -112,7 +114,7 @@ class ProbeSite:
 
     def moments(self) -> Sums:
         """Sum up the features, their products, and the labels in each fold."""
-        rows, width, labels = self._rows, self.features.shape[1], self._labels.leading
+        rows, width, labels = self.rows, self.features.shape[1], self._labels.leading
         # Centred, so that float32 keeps the variation of features that are far from zero.
         mean = self.features[rows].sum(dim=0) / max(1, len(rows))
         products = self.features.new_zeros(width, width)
@@ -136,7 +138,8 @@ class ProbeSite:
         layers, shape = question.layers.flatten(1).to(device), question.layers.shape
         loss, gradient = layers.new_zeros(shape[1:3]), torch.zeros_like(layers)
         for rows, weights, evidence, shift in self._terms(question, max(layers.shape)):
-            counted = weights * (self.folds[rows] != question.left_out[:, None])  # (models, rows)
+            folds = self.folds[rows] if self.absent_from is None else self.absent_from
+            counted = weights * (question.left_out[:, None] != folds)  # (models, rows)
             counted, inputs = counted[:, None, None].to(device), self._inputs(rows, question)
             # (models, penalties, classes, rows), since a softmax over a short last axis is slow.
             logits = (layers.T @ inputs.T).view(*shape[1:], -1)
@@ -162,8 +165,7 @@ class ProbeSite:
             labels = self.labels.leading[rows]
             weights = weights * question.scored[labels]
             logits = self._out_of_fold(rows, question).permute(1, 2, 0).contiguous()
-            sharp = normalize(logits - logits.mean(dim=1, keepdim=True)) * self.classes**0.5
-            chosen = (_AGREEMENT_SCALE * sharp).softmax(dim=1)
+            chosen = smooth_choice(logits)
             agreed = weights * chosen[:, labels, torch.arange(len(rows))]
             lead = agreed - weights * (guess @ chosen)
             agreement += torch.stack([agreed, lead, lead.square()]).sum(dim=2)
@@ -190,18 +192,18 @@ class ProbeSite:
         told = question.log_prior, question.scored, question.images
         self.estimate = Estimate(logits, mix, used, *told, is_rare)
 
-        is_told = torch.isin(is_judged.nonzero()[:, 0], self._rows)
+        is_told = torch.isin(is_judged.nonzero()[:, 0], self.rows)
         probs = posterior(pooled[is_told].add_(mix.log()), votes[is_told], own)
         counts = weight * expected_counts(probs, votes[is_told])
-        probs = self._evidence(self._labels, own, question).add_(logits[self._rows])
+        probs = self._evidence(self._labels, own, question).add_(logits[self.rows])
         return {
             "counts": counts,
             "images": probs.add_(mix.log()).softmax(dim=1).sum(dim=0),
-            "recalls": self._recalls(logits.argmax(dim=1)[self._rows], question.scored),
+            "recalls": self._recalls(logits.argmax(dim=1)[self.rows], question.scored),
         }
 
     @cached_property
-    def _rows(self) -> Tensor:
+    def rows(self) -> Tensor:
         """The images that are in the sums."""
         rows = (self.labels.leading[: self.trained] >= 0).nonzero()[:, 0]
         cells = self.labels.leading[rows] * FOLDS + self.folds[rows]
@@ -209,7 +211,7 @@ class ProbeSite:
 
     @cached_property
     def _labels(self) -> SiteLabels:
-        return self.labels[self._rows]
+        return self.labels[self.rows]
 
     def _terms(self, question: Question, width: int) -> Iterator[tuple[Tensor, ...]]:
         """Yield some rows, their weights, ln P(label | class), and what is added to the logits.
@@ -229,12 +231,12 @@ class ProbeSite:
         lifts = torch.stack([transition_matrix @ label_weights, label_weights]).log()
         # Look-alikes would only repeat what the features say.
         of_groups = self._labels.group_evidence(self._labels.named_groups, self.classes)
-        for some in _chunks(len(self._rows), width):
+        for some in _chunks(len(self.rows), width):
             labels = self._labels[some]
             lift = lifts[labels.certain(question.scored, learn_noise=self.learn_noise).long()]
             evidence = self._evidence(labels, transition_matrix, question) + of_groups[some] - lift
             weights = label_weights[labels.leading] * labels.reviewed.weights()
-            yield self._rows[some], weights, evidence.T, (mix.log() + lift).T
+            yield self.rows[some], weights, evidence.T, (mix.log() + lift).T
 
     def _evidence(
         self, labels: SiteLabels, transition_matrix: Tensor, question: Question
@@ -271,6 +273,12 @@ class ProbeSite:
                 inputs = self._inputs(rows[places[some]], question)
                 logits.flatten(1)[places[some]] = (inputs @ layer).cpu()
         return logits
+
+
+def smooth_choice(logits: Tensor) -> Tensor:
+    """Soften the argmax over axis 1, in a way that the logits' size does not change."""
+    sharp: Tensor = normalize(logits - logits.mean(dim=1, keepdim=True)) * logits.shape[1] ** 0.5
+    return (_AGREEMENT_SCALE * sharp).softmax(dim=1)
 
 
 def upper_triangle(width: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Score a site's labels: each gets one minus the posterior probability of its given class."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,12 +28,14 @@ class LabelScores:
         scores: The probability that each label is wrong, shape (images,). It is 0 without a label,
             for a reviewed one, and for a class that is not scored.
         suggested: Each image's likeliest class, shape (images,).
+        posterior: The probability of each class, shape (images, classes); 0 without a label.
         noise_rate: The estimated share of labels still wrong; None if the labels cannot tell.
         noise_range: The lowest and the highest plausible share; None for under five labels.
     """
 
     scores: Tensor
     suggested: Tensor
+    posterior: Tensor
     noise_rate: float | None
     noise_range: tuple[float, float] | None
 
@@ -45,9 +48,11 @@ def score_labels(
     scores, first = torch.zeros(len(labels.given)), labels.votes[:, 0]
     by_looks = (estimate.logits + estimate.log_prior if logits is None else logits).argmax(dim=1)
     suggested = labels.given.where(labels.given >= 0, by_looks)
+    known = torch.zeros_like(estimate.logits)
+    known.scatter_(1, labels.given.clamp_min(0)[:, None], (labels.given >= 0).float()[:, None])
     rows = ((first >= 0) & estimate.scored[first]).nonzero()[:, 0]
     if len(rows) < _FEWEST_LABELS:
-        return LabelScores(scores, suggested, None, None)
+        return LabelScores(scores, suggested, known, None, None)
     labelled, labels = int((labels.given >= 0).sum()), labels[rows]
     logits, weight = labels.pooled(estimate.logits[rows])
     pattern = _believed_pattern(estimate, logits, weight * trained_on)
@@ -55,11 +60,10 @@ def score_labels(
         logits, labels.votes, pattern, weight=weight, other_labels=max(trained_on - labelled, 0)
     )
     logits = model.logits.add_(labels.group_evidence(labels.groups, logits.shape[1]))
-
-    def doubts(logits: Tensor, votes: Tensor) -> Tensor:
-        return _doubts(posterior(logits, votes, model.transition_matrix), votes)
-
-    found, likeliest = by_rows(doubts, logits, labels.votes).T
+    probs = by_rows(
+        partial(posterior, transition_matrix=model.transition_matrix), logits, labels.votes
+    )
+    found, likeliest = by_rows(_doubts, probs, labels.votes).T
     had_label, reviewed = labels.reviewed.labels_before >= 0, labels.reviewed
     rate = float(found[had_label].sum() / had_label.sum().clamp_min(1))
     low, high = min(model.low, rate), max(model.high, rate)
@@ -72,12 +76,13 @@ def score_labels(
         before, rate = (low, rate, high), float(found[is_open].sum()) / labelled
         low, high = range_after_reviews(before, rate, expected, labels)
     scores[rows] = found * is_open
+    known.index_copy_(0, rows[is_open], probs[is_open])
     is_changed = (scores[rows] > FLAGGED_ABOVE) | (labels.given < 0)
     suggested[rows[is_changed]] = likeliest[is_changed].long()
     unscored = 1 - len(rows) / int((first >= 0).sum())  # Any of those labels may be wrong.
     low, high = low * (1 - unscored), high + (1 - high) * unscored
     undecided = low == 0 and high > _NEARLY_CLEAN
-    return LabelScores(scores, suggested, None if undecided else rate, (low, high))
+    return LabelScores(scores, suggested, known, None if undecided else rate, (low, high))
 
 
 def _doubts(probs: Tensor, votes: Tensor) -> Tensor:

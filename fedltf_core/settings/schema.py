@@ -314,6 +314,12 @@ class Settings(Block):
         return not any(phase.backbone_batch_size for phase in self.phases.values())
 
     @property
+    def sums_features(self) -> bool:
+        """Whether the sites send exact sums of their features, for the probe of fedltf_plus."""
+        probes = [self.phases[name].type == "ridge" for name in self.classifier_phases]
+        return any(probes) and not self.is_private
+
+    @property
     def ends_with_folds(self) -> bool:
         """Whether the model is that of a probe which scores every image out of fold."""
         last = [self.phases[name] for name in self.classifier_phases[-1:]]

@@ -1,5 +1,6 @@
 """The page that every report is. It lives in Python because Flower's bundle drops HTML files."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,9 @@ from fedltf_core.events import printable
 from fedltf_core.storage.files import FORMAT_VERSION, write_text
 
 REPORT_FILE = "report.html"
+RECALL = "A class's recall is the share of its images that the model finds."
+
+_COMMAND = re.compile(r"`((?:fedltf |--)[^`]*)`")
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -41,6 +45,9 @@ th { overflow-wrap: normal; vertical-align: bottom; border-color: #888 }
 td { white-space: nowrap }
 .text { text-align: left; white-space: normal; padding-left: 0 }
 td.text { min-width: 5em; max-width: 32em }
+img { width: 5.2rem; margin: .25rem .25rem 0 0; border-radius: 4px }
+ul { columns: 18rem; padding-left: 1.2rem }
+code { background: #f4f4f4; padding: 0 .2em; display: inline-block }
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 @media (min-width: 46rem) { .figures { grid-template-columns: 1fr 1fr } }
 @media (max-width: 30rem) { table { font-size: .8rem } th, td { padding: .2rem } }
@@ -57,8 +64,22 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 <h1>{{ result }}</h1>
 {% for section in sections if section %}
 {% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
-{% for text in section.texts %}<p>{{ text }}</p>{% endfor %}
+{% for text in section.texts %}
+<p>{% for part in commands.split(text) %}
+{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}
+{% endfor %}</p>
+{% endfor %}
 {% if section.command %}<pre>{{ section.command }}</pre>{% endif %}
+{% if section.links %}
+<ul>{% for text, path in section.links %}
+<li><a href="{{ path|urlencode }}">{{ text }}</a></li>
+{% endfor %}</ul>
+{% endif %}
+{% for title, pictures in section.pictures %}
+<p><b>{{ title }}</b><br>
+{% for picture in pictures %}<img alt="" src="data:image/jpeg;base64,{{ picture }}">{% endfor %}
+</p>
+{% endfor %}
 {% set beside = section.charts|length == 1 and section.tables %}
 <div class="figures">
 {% for chart in section.charts %}
@@ -71,9 +92,11 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 {% for table in section.tables %}
 <div class="table" tabindex="0"><table>
 {% if table.title %}<caption>{{ table.title }}</caption>{% endif %}
+{% if table.header %}
 <thead><tr>{% for cell in table.header %}
 <th{% if loop.index <= table.text_columns %} class="text"{% endif %}>{{ cell }}</th>
 {%- endfor %}</tr></thead>
+{% endif %}
 {% for row in table.rows %}
 <tr>{% for cell in row %}
 <td{% if loop.index <= table.text_columns %} class="text"{% endif %}>{{ cell }}</td>
@@ -117,16 +140,24 @@ class Table:
 
 @dataclass(frozen=True)
 class Section:
-    """A heading, and what stands under it. An empty one is left out of the page."""
+    """A heading, and what stands under it. An empty one is left out of the page.
+
+    Attributes:
+        texts: Paragraphs. A command of ours in backticks is set as code.
+        links: Each one's text, and its path from the page.
+        pictures: Rows of them, each with a title and JPEG files in base64.
+    """
 
     title: str
     texts: Sequence[str] = ()
     charts: Sequence[Chart] = field(default_factory=list)
     tables: Sequence[Table] = ()
     command: str = ""
+    links: Sequence[tuple[str, str]] = ()
+    pictures: Sequence[tuple[str, Sequence[str]]] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.texts or self.charts or self.tables or self.command)
+        return bool(self.texts or self.charts or self.tables or self.command or self.links)
 
 
 def write_page(folder: Path, title: str, result: str, sections: Sequence[Section]) -> None:
@@ -141,13 +172,19 @@ def write_page(folder: Path, title: str, result: str, sections: Sequence[Section
         result=result,
         sections=sections,
         svg=lambda chart: as_markup(chart.svg),
+        commands=_COMMAND,
         version=__version__,
         format_version=FORMAT_VERSION,
     )
     write_text(folder / REPORT_FILE, printable(page))
 
 
-def percent(value: float | None, decimals: int = 2) -> str:
+def decimals_for(images: float | None) -> int:
+    """Return how many decimals a percentage of so many independent images deserves."""
+    return int((images or 0) >= 1000)
+
+
+def percent(value: float | None, decimals: int = 1) -> str:
     return "" if value is None else f"{value:.{decimals}f}%"
 
 

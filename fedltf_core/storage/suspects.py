@@ -45,7 +45,8 @@ small { opacity: .7; }
 change a label. This page holds copies of the images; guard it as you guard them.</p>
 {% if reviewable %}
 <p>To keep or correct these labels, and have the next run learn from that, run
-<code>fedltf review</code> on this page's folder.</p>
+<code>fedltf review</code> on this page's folder. <a href="report.html">The site's report</a> says
+how good the model is here.</p>
 {% endif %}
 {% for heading, rows in [("Look at these again", flagged), ("No label", unlabelled)] if rows %}
 <h2>{{ heading }}</h2>
@@ -129,6 +130,15 @@ def write_suspects(
     return page
 
 
+def thumbnail(images: Pixels, row: int) -> str:
+    """Return a small JPEG file in base64."""
+    pixels = images[np.array([row])][0]
+    image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    return base64.b64encode(content.getvalue()).decode()
+
+
 def _csv(suspects: Sequence[Suspect]) -> str:
     has_votes = any(each.votes for each in suspects)
     return csv_text(
@@ -155,13 +165,6 @@ def _page(
     table: str,
     reviewable: bool,
 ) -> str:
-    def thumbnail(suspect: Suspect) -> str:
-        pixels = images[np.array([suspect.row])][0]
-        image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        image.save(content := io.BytesIO(), "JPEG", quality=90)
-        return base64.b64encode(content.getvalue()).decode()
-
     ranked = worst_first(suspects)
     return (
         Environment(autoescape=True, trim_blocks=True)
@@ -175,6 +178,6 @@ def _page(
             flagged=[each for each in ranked if each.flagged],
             unlabelled=[each for each in ranked if not each.given],
             most=_MOST_SHOWN,
-            thumbnail=thumbnail,
+            thumbnail=lambda suspect: thumbnail(images, suspect.row),
         )
     )

@@ -32,7 +32,7 @@ class CloseOptions(TaskOptions):
 
     Attributes:
         trained_on: The labelled images of the whole federation.
-        comparison: The site's two scores, if the server had a test set to measure them on.
+        comparison: The site's two scores, if the server had test images of that site.
     """
 
     kind: Literal["close"] = "close"
@@ -45,6 +45,13 @@ class HoldoutOptions(TaskOptions):
 
     kind: Literal["holdout"] = "holdout"
     by_cell: bool
+
+
+class NewSiteOptions(TaskOptions):
+    """`model` numbers the one of the models that the site is left out of."""
+
+    kind: Literal["new_site"] = "new_site"
+    model: int
 
 
 class AloneOptions(TaskOptions):
@@ -93,6 +100,7 @@ AnyOptions = Annotated[
     PrepareOptions
     | CloseOptions
     | HoldoutOptions
+    | NewSiteOptions
     | AloneOptions
     | AgreementOptions
     | ProbeOptions

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import one_hot
 
 from fedltf_core.data.dataset import Split
 from fedltf_core.metrics import ClassCounts, confidence_histogram
 from fedltf_core.models import Network
 from fedltf_core.storage.feature_cache import FeatureCache
+from fedltf_core.thresholds import Curves
 from server_app.evaluation.scorer import Scorer
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
@@ -33,6 +36,8 @@ class Evaluator:
     ) -> None:
         self._folder, self._summary = recorder.folder, recorder.summary
         self.test, self._leaked, self._device = Scorer(test, device, cache), test.leaked, device
+        self._sites = np.array([] if test.sites is None else test.sites)
+        self.test_sites = set(self._sites.tolist())
         self._samples = {name: Scorer(split, device, cache) for name, split in loss_samples.items()}
 
     @property
@@ -51,13 +56,17 @@ class Evaluator:
         return counts
 
     def score_result(self, network: Network) -> ClassCounts | None:
-        """Score the final model: also by confidence, and without the test images that leaked."""
+        """Score the final model: also by confidence and site, and without images that leaked."""
         if not (counts := self.score(network)):
             return None
         logits, labels = self.test.logits(network), self.test.labels
         diagnostics = Diagnostics.of(self._folder)
         diagnostics.confidences = confidence_histogram(logits, labels).tolist()
         diagnostics.write(self._folder.diagnostics)
+        self._summary.describe_curves(Curves.of(logits, one_hot(labels, logits.shape[1])))
+        for site in (each for each in self._summary.sites if each.name in self.test_sites):
+            own = self.site_counts(network, site.name)
+            site.test_accuracy, site.test_images = own.accuracy, own.images
         if self._leaked is not None:
             kept, classes = torch.from_numpy(~self._leaked), logits.shape[1]
             without = ClassCounts.from_predictions(
@@ -70,10 +79,16 @@ class Evaluator:
             )
         return counts
 
-    def accuracy_with(self, network: Network, head: nn.Linear) -> float | None:
-        """Return the test accuracy of another last layer on the network's features."""
-        predicted = self.test.logits(network, head.to(self._device)).argmax(dim=1)
-        return ClassCounts.from_predictions(predicted, self.test.labels, head.out_features).accuracy
+    def site_counts(
+        self, network: Network, site: str, head: nn.Linear | None = None
+    ) -> ClassCounts:
+        """Score the network on one of the `test_sites`. `head` stands in for its last layer."""
+        rows, groups = torch.from_numpy(self._sites == site), self.test.groups
+        logits = self.test.logits(network, head and head.to(self._device))[rows]
+        groups = None if groups is None else groups[rows]
+        return ClassCounts.from_predictions(
+            logits.argmax(dim=1), self.test.labels[rows], logits.shape[1], groups
+        )
 
     def score_features(self, network: Network, phase: PhaseSummary) -> None:
         """Record the k-nearest-neighbour accuracy of a phase that has no classifier."""

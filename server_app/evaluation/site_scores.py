@@ -36,7 +36,7 @@ class SiteScores:
     def holdout(self) -> ClassCounts | None:
         """Return the agreement with unseen labels, and make it the run's and each site's."""
         summary, federation = self.recorder.summary, self.queries.federation
-        if not (sites := [site for site in federation.sites if self._scorable([site])]):
+        if not (sites := self.scoring_sites):
             return None
         by_cell, squares = summary.site_effect == "shortcut", (len(summary.classes) + 1,)
         counts = {
@@ -47,7 +47,7 @@ class SiteScores:
         cells = {"cell_agreement": counts["agreement"], "cell_squares": squares} if by_cell else {}
 
         def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
-            most = self._scorable(sites)
+            most = self.scorable(sites)
             return all(
                 _are_counts(said[n].reshape(len(said[n]), -1), most) for n in counts
             ) and all(((x >= 0) & (x <= most**2)).all() for x in said.values())
@@ -127,7 +127,7 @@ class SiteScores:
 
     def training_sample(self, *, out_of_fold: bool) -> ClassCounts | None:
         """Return the agreement with a sample of the training labels; None if any site fails."""
-        sites = self._training_sites
+        sites = self.training_sites
         share = min(1, _TRAINING_SAMPLE / sum(site.labelled for site in sites))
         query = Query(
             "training_agreement",
@@ -146,28 +146,28 @@ class SiteScores:
         return ClassCounts(answers.statistics["agreement"]) if whole else None
 
     def fit_alone(self) -> None:
-        """Have each of several sites fit a probe of its own on the frozen features, and score it.
+        """Have each of several sites fit a probe of its own, and score it on its own images.
 
-        A simulation with a test set uses that. Otherwise each site uses its own labels.
-        With secure sums the score stays at the site, for its own report.
+        Those are its test images if it `is_tested`, and otherwise its unseen labels. With secure
+        sums the score stays at the site, for its own report.
         """
         federation, summary = self.queries.federation, self.recorder.summary
         network, by_name = federation.network, {site.name: site for site in summary.sites}
-        tested = self.on_test_set
-        sites = [site for site in self._training_sites if tested or self._scorable([site])]
+        sites = [x for x in self.training_sites if self.is_tested(x) or self.scorable([x])]
         if len(federation.sites) < 2 or not sites:
             return
+        tested = {site.name for site in sites if self.is_tested(site)}
         layer = {name: tuple(x.shape) for name, x in network.head.named_parameters() if tested}
         query = Query(
             "alone",
             "fitting a probe alone",
             federation.settings.round_timeout,
             {} if self.queries.sums else {"scored": (), "correct": (), "groups": (), **layer},
-            options=lambda _: AloneOptions(send_layer=tested),
+            options=lambda _: AloneOptions(send_layer=bool(tested)),
             is_possible=lambda sites, said: (
                 not said
                 or _are_counts(
-                    np.stack([said["scored"], said["correct"]])[:, None], self._scorable(sites)
+                    np.stack([said["scored"], said["correct"]])[:, None], self.scorable(sites)
                 )
             ),
             **self.model_inputs(),
@@ -175,23 +175,23 @@ class SiteScores:
         reports, answers = self.queries.ask(query, sites)
         self.queries.require_quorum(answers)
         for name, report in reports.items():
-            if tested:
+            site, said = by_name[name], report.statistics
+            if name in tested:
                 head = copy.deepcopy(network.head)
-                head.load_state_dict({key: torch.tensor(report.statistics[key]) for key in layer})
-                by_name[name].alone = self.evaluator.accuracy_with(network, head)
-                by_name[name].compared_images = self.evaluator.test_images
-                by_name[name].compared_groups = summary.scored_groups
-            elif (scored := float(report.statistics.get("scored", 0))) > 0:
-                by_name[name].alone = round(100 * float(report.statistics["correct"]) / scored, 2)
-                by_name[name].compared_images = int(scored)
-                groups = min(max(float(report.statistics["groups"]), 1), scored)
-                by_name[name].compared_groups = round(groups, 1)
+                head.load_state_dict({key: torch.tensor(said[key]) for key in layer})
+                counts = self.evaluator.site_counts(network, name, head)
+                site.alone, site.compared_images = counts.accuracy, counts.images
+                site.compared_groups = round(counts.groups, 1)
+            elif (scored := float(said.get("scored", 0))) > 0:
+                site.alone = round(100 * float(said["correct"]) / scored, 2)
+                site.compared_images = int(scored)
+                site.compared_groups = round(min(max(float(said["groups"]), 1), scored), 1)
 
     def note_federated(self) -> None:
         """Put the final model's score beside each site's `alone`, on the same images."""
-        summary, tested = self.recorder.summary, self.on_test_set
-        for site in summary.sites:
-            site.federated = summary.test_accuracy if tested else site.holdout_agreement
+        tested = {site.name for site in self.queries.federation.sites if self.is_tested(site)}
+        for site in self.recorder.summary.sites:
+            site.federated = site.test_accuracy if site.name in tested else site.holdout_agreement
 
     def model_inputs(self) -> dict[str, Any]:
         """Return a Query's fields that send the last layer, and the backbone as `encoder`."""
@@ -199,23 +199,26 @@ class SiteScores:
         encoder = FrozenInputs({"encoder": pack(network.backbone)})
         return {"models": {"head": pack(network.head)}, "frozen": encoder}
 
-    def _scorable(self, sites: Sequence[Site]) -> int:
+    def scorable(self, sites: Sequence[Site]) -> int:
         """Return how many images these sites can score at most."""
         names, by_folds = {s.name for s in sites}, self.queries.federation.settings.scored_by_folds
         own = [site for site in self.recorder.summary.sites if site.name in names]
         return sum((site.held_out or 0) + by_folds * site.labelled for site in own)
 
-    @property
-    def on_test_set(self) -> bool:
-        """Whether the sites' own fits meet the test set. A deployed site never sends its fit.
+    def is_tested(self, site: Site) -> bool:
+        """Say whether the site's own fit meets test images of its own.
 
-        Nor does any site in a run with secure sums.
+        A deployed site never sends its fit, nor does any site in a run with secure sums.
         """
         deployed = self.queries.federation.settings.runtime == "deploy"
-        return bool(self.evaluator.test_images) and not (deployed or self.queries.sums)
+        return site.name in self.evaluator.test_sites and not (deployed or self.queries.sums)
 
     @property
-    def _training_sites(self) -> list[Site]:
+    def scoring_sites(self) -> list[Site]:
+        return [site for site in self.queries.federation.sites if self.scorable([site])]
+
+    @property
+    def training_sites(self) -> list[Site]:
         return [
             site for site in self.queries.federation.sites if site.can_train(labelled_only=True)
         ]

@@ -17,7 +17,7 @@ from fedltf_core.data.user_data.preprocessing import (
 )
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError
-from fedltf_core.names import format_names
+from fedltf_core.names import format_names, naming_files
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import DataSurvey, Hello
 from server_app.planning.first_model import with_interpolation
@@ -81,7 +81,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
     if not settings.is_private:  # Its sites do not say which classes they have.
         warnings += class_warnings(present, tested, real_sites=True)
     if problems := dataset.findings.problems:
-        warnings.append(f"The test set has problems: {problems_text(problems)}.")
+        warnings.append(naming_files("The test set has problems.", problems_text(problems)))
     sites = [SiteSummary(name=name, images=each.images) for name, each in surveys.items()]
     plan = finished_plan(settings, dataset, sites, memory=memory)
     require_disk(plan)

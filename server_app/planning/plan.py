@@ -11,6 +11,8 @@ from server_app.planning.reuse import ReusedStage1, Stage1Fingerprint
 from server_app.records.inventory import Inventory
 from server_app.records.summary import SiteSummary
 
+AS_GIVEN = "as given"  # The partition of images whose source names their sites.
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -41,7 +41,7 @@ def plan_text(plan: Plan) -> str:
 def phases_text(settings: Settings) -> str:
     """Tabulate the phases. It needs no data, so a dry run can show it before any download."""
     phases = settings.phases
-    rows = [[name, *phase.plan_cells()] for name, phase in phases.items()]
+    rows = [[name, *phase.plan_cells()] for name, phase in phases.items() if phase.rounds]
     total = f"Total local epochs: {sum(phase.total_epochs for phase in phases.values())}"
     if head_only := sum(phase.total_epochs for phase in phases.values() if not phase.views):
         total += f", of which {head_only} train only the last layer"

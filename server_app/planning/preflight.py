@@ -15,6 +15,7 @@ from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16, total_memory
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.models.pretrained.blocks import split_network
+from fedltf_core.names import naming_files
 from fedltf_core.settings.phases import CorrectedSettings, PretrainSettings
 from fedltf_core.settings.plugins.code import check_code
 from fedltf_core.settings.schema import Settings
@@ -23,7 +24,7 @@ from fedltf_core.wire.protocol import KEPT_ROUNDS
 from server_app.evaluation.scorer import loss_samples
 from server_app.planning.epsilon import epsilon_warnings
 from server_app.planning.first_model import first_model, with_interpolation
-from server_app.planning.plan import Plan
+from server_app.planning.plan import AS_GIVEN, Plan
 from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
 from server_app.planning.secure_sums import check_secure_sums
 from server_app.records.inventory import Inventory
@@ -66,10 +67,8 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
         plan.settings, review.shares, classes=len(dataset.classes), features=plan.network.features
     )
     if review.problems:
-        warnings.append(
-            f"The data has problems: {problems_text(review.problems)}. "
-            "The run folder's problems.csv lists them all."
-        )
+        text = f"The data has problems ({len(review.problems):,}), which problems.csv lists."
+        warnings.append(naming_files(text, problems_text(review.problems)))
     notes = [*review.notes, *plan.notes]
     fingerprint = Stage1Fingerprint.of(
         plan.settings, plan.model, plan.network, dataset.train, review.shares
@@ -126,7 +125,7 @@ def finished_plan(
         largest_site=largest,
     )
     warnings += check_secure_sums(settings, model, network, members)
-    partition = settings.partition.type if dataset.train.sites is None else "as given"
+    partition = settings.partition.type if dataset.train.sites is None else AS_GIVEN
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition
     )

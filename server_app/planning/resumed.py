@@ -7,7 +7,7 @@ from fedltf_core.settings.plugins.code import check_code
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.weights import unpack
 from server_app.evaluation.scorer import loss_samples
-from server_app.planning.plan import Plan
+from server_app.planning.plan import AS_GIVEN, Plan
 from server_app.planning.preflight import check_machine, execution_warnings, fallback_warnings
 from server_app.planning.secure_sums import refuse_too_few_peers
 from server_app.records.checkpoints import Checkpoint
@@ -33,7 +33,7 @@ def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
         record.summary.sites,
         dataset.test,
         inventory,
-        "as before",
+        "as before" if dataset.train.sites is None else AS_GIVEN,
         {}
         if settings.sites_bring_data
         else loss_samples(dataset.train, split_among_sites(dataset, settings)),

@@ -23,6 +23,7 @@ class Diagnostics(JsonFile):
     Attributes:
         given_counts, true_counts: Each site's images by class.
         holdout: `ClassCounts.counts` of the held-out images.
+        label_confusion: The same images by given label (rows) and predicted class (columns).
         confidences: `confidence_histogram` of the images behind the headline figure.
         measured: The fields after this one are filled in, as far as the data allows.
         confusion: The test images by true class (rows) and predicted class (columns).
@@ -30,6 +31,7 @@ class Diagnostics(JsonFile):
 
     given_counts: dict[str, list[int]] = {}
     holdout: list[list[float]] = []
+    label_confusion: list[list[int]] = []
     confidences: list[list[float]] = []
     measured: bool = False
     true_counts: dict[str, list[int]] = {}

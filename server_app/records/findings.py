@@ -5,10 +5,33 @@ from statistics import fmean
 
 import numpy as np
 
-from fedltf_core.metrics import compare_accuracies
+from fedltf_core.metrics import Interval, compare_accuracies
 from fedltf_core.names import format_names
-from fedltf_core.storage.page import interval_text
+from fedltf_core.storage.page import decimals_for, interval_text, percent
 from server_app.records.summary import SiteSummary, Summary
+
+
+def score_text(summary: Summary, score: float | None) -> str:
+    """Give a percentage with no more digits than the scored images bear out."""
+    return percent(score, decimals_for(summary.scored_groups))
+
+
+def range_text(summary: Summary, interval: Interval | None) -> str:
+    return interval_text(interval, decimals_for(summary.scored_groups))
+
+
+def new_site_text(summary: Summary) -> str:
+    """Give the range of the sites' scores from models that never saw them."""
+    if not (sites := [site for site in summary.sites if site.as_new_site is not None]):
+        return ""
+    worst, *_, best = sorted(sites, key=lambda site: site.as_new_site or 0)
+    with_it = worst.holdout_agreement
+    return (
+        f"A new site can expect {percent(worst.as_new_site, 0)} to {percent(best.as_new_site, 0)}. "
+        "That is how often each site's labels agree with a model that never saw the site. The "
+        f"lowest is {worst.name}"
+        + ("." if with_it is None else f", which gets {with_it:.0f}% by taking part.")
+    )
 
 
 def noise_estimate_text(sites: Sequence[SiteSummary]) -> str:
@@ -58,8 +81,8 @@ def site_effect_text(summary: Summary) -> str:
     )
     if summary.test_accuracy is not None or summary.scored_by == "holdout":
         return (
-            f"{found} With each class at each site counting alike, the probe agrees with "
-            f"{summary.cell_agreement:.2f}% of the labels."
+            f"{found} With each class at each site counting alike, it agrees with "
+            f"{summary.cell_agreement:.0f}% of the labels."
         )
     return f"{found} For the same reason, each class at each site counts alike in the score."
 
@@ -69,7 +92,8 @@ def before_reviews_text(summary: Summary) -> str:
         return ""
     return (
         "An accepted suggestion agrees with the model by construction. With the labels as they "
-        f"were before any review, the agreement is {summary.agreement_before_reviews:.2f}%."
+        "were before any review, the agreement is "
+        f"{score_text(summary, summary.agreement_before_reviews)}."
     )
 
 
@@ -89,9 +113,10 @@ def spot_check_text(summary: Summary) -> str:
     """Give the true accuracy and the share of wrong labels, and say which sites they speak for."""
     if not (check := summary.spot_check):
         return ""
+    digits = decimals_for(check.images)
     sentences = [
         f"In the spot check of {check.images:,} held-out images, the accuracy is "
-        f"{check.accuracy:.2f}% (95% interval {interval_text(check.interval)})."
+        f"{percent(check.accuracy, digits)} (95% interval {interval_text(check.interval, digits)})."
     ]
     if check.noise_rate is not None and check.noise_interval:
         low, high = check.noise_interval
@@ -112,7 +137,9 @@ def gain_text(sites: Sequence[SiteSummary]) -> str:
         if site.federated is not None and site.alone is not None
     ]
     if not any(signs):
-        return "Any gain on training alone is too small to tell from chance." if signs else ""
+        return "No site is clearly better or worse off with the shared model than alone." * bool(
+            signs
+        )
     findings = [
         f"clearly {word} than training alone at {signs.count(sign)} of {len(signs)} sites"
         for sign, word in ((1, "better"), (-1, "worse"))
@@ -130,8 +157,8 @@ def leak_text(summary: Summary) -> str:
     if leaks.test_accuracy_without is None:
         return f"{found} That is all of them, so the score says nothing of new images."
     return (
-        f"{found} Without them the accuracy is {leaks.test_accuracy_without:.2f}% "
-        f"(95% interval {interval_text(leaks.interval_without)}); problems.csv lists them. "
+        f"{found} Without them the accuracy is {score_text(summary, leaks.test_accuracy_without)} "
+        f"(95% interval {range_text(summary, leaks.interval_without)}); problems.csv lists them. "
         "The other figures include them."
     )
 

@@ -16,6 +16,7 @@ from server_app.records.findings import (
     gain_text,
     leak_text,
     look_alikes_text,
+    new_site_text,
     noise_estimate_text,
     reviews_text,
     scored_on_text,
@@ -31,7 +32,7 @@ _MOST_CLASSES_LISTED = 20
 def noise_text(settings: Settings, sites: Sequence[SiteSummary]) -> str:
     """Name the added noise, and the share of wrong labels if the true ones are known."""
     kind = settings.noise.type
-    added = "no noise added" if kind == "none" else f"noise {kind}"
+    added = "labels as given" if kind == "none" else f"{kind} label noise added"
     known = [(s.images, s.noise_rate) for s in sites if s.images and s.noise_rate is not None]
     if not known:
         return added
@@ -71,9 +72,8 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     if any(phase.neighbour_accuracy is not None for phase in summary.phases):
         lines.append("* No classifier yet: a vote of each test image's nearest test images.")
     lines += _class_table(summary)
-    lines += [f"Warning: {warning}" for warning in summary.warnings[:5]]
-    if len(summary.warnings) > 5:
-        lines.append(f"{len(summary.warnings) - 5} more warnings are in summary.json.")
+    if summary.warnings:
+        lines.append(f"Warnings, shown above and kept in summary.json: {len(summary.warnings)}.")
     lines += summary.resumes[-5:]
     if summary.counted_share is not None and summary.counted_share < 1:
         lines.append(f"{summary.counted_share:.1%} of the images that were asked for counted.")
@@ -135,6 +135,7 @@ def _result(summary: Summary) -> list[str]:
     texts = (
         before_reviews_text,
         site_effect_text,
+        new_site_text,
         look_alikes_text,
         spot_check_text,
         leak_text,

@@ -1,6 +1,7 @@
 """Sentences on what a run protects, which the plan, the closing lines and the report share."""
 
-from fedltf_core.settings.privacy_statement import PrivacyStatement
+from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
+from fedltf_core.settings.schema import Settings
 
 PRIVATE_SCORES = "Each site keeps its held-out score to itself, in its own report.html."
 
@@ -41,3 +42,20 @@ def privacy_text(privacy: PrivacyStatement, *, deployed: bool) -> str:
     if privacy.secure_aggregation:
         return _ONLY_THE_SUM
     return _IN_THE_CLEAR if deployed else ""
+
+
+def what_left_the_sites(settings: Settings) -> list[str]:
+    """Say in plain words, for a report, what the coordinator has received."""
+    privacy, is_deployed = PrivacyStatement.of(settings), settings.runtime == "deploy"
+    simulated = (
+        "This was a simulation on one machine, which had all the images, so nothing was sent "
+        "anywhere. What follows is how the same run would go with real sites."
+    )
+    parts = ["sums of the images' features"] * bool(settings.sums_features or settings.is_private)
+    if any(phase.rounds and phase.type != "ridge" for phase in settings.phases.values()):
+        parts.append("weights that were trained on its images")
+    counts = [] if settings.is_private else ["counts of its labels and of the model's scores"]
+    sent = f"No image or file name leaves a site. Each sends {', and '.join(parts + counts)}."
+    protection = privacy_text(privacy, deployed=is_deployed) or _IN_THE_CLEAR
+    named = f"The run uses {privacy_line(privacy)}. " * (privacy != UNPROTECTED)
+    return [*[simulated] * (not is_deployed), f"{sent} {named}{protection}"]

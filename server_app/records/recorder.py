@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import date
 from typing import Any
 
 from fedltf_core.errors import FedLTFError
 from fedltf_core.events import Event, emit
+from fedltf_core.names import without_files
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import PhaseSummary, Summary
 from server_app.records.tensorboard_log import TensorBoardLog
@@ -30,7 +32,7 @@ class RunRecorder:
                 board = self.folder.path / "tensorboard"
                 self._board = TensorBoardLog(board, self.folder.read_metrics())
             yield
-            self.summary.status = "completed"
+            self.summary.status, self.summary.date = "completed", date.today().isoformat()
             self.save()
         except BaseException as error:
             self.summary.status = "failed" if isinstance(error, Exception) else "interrupted"
@@ -51,6 +53,7 @@ class RunRecorder:
         """Show a warning, and keep it in the summary."""
         if text not in self.summary.warnings:  # A resume does some things again.
             self.summary.warnings.append(text)
+            self.summary.warnings_without_files.append(without_files(text))
         emit(Event("warning", text))
 
     def add_round(

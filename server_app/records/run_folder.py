@@ -18,7 +18,7 @@ from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, write_json, write_text
-from fedltf_core.storage.model_file import MODEL_FILE, save_model
+from fedltf_core.storage.model_file import MODEL_FILE, Calibration, save_model
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, write_reviews
 from server_app.records.checkpoints import Checkpoints
 from server_app.records.run_lock import holder_of, holding
@@ -150,8 +150,8 @@ class RunFolder:
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
         save_model(self.phase_model(phase), network, spec)
 
-    def save_result(self, network: Network, spec: ModelSpec) -> None:
-        save_model(self.path / MODEL_FILE, network, spec)
+    def save_result(self, network: Network, spec: ModelSpec, calibration: Calibration) -> None:
+        save_model(self.path / MODEL_FILE, network, spec, calibration)
 
 
 def settings_yaml(settings: Settings) -> str:

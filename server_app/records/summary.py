@@ -8,6 +8,7 @@ from fedltf_core import __version__
 from fedltf_core.metrics import ClassCounts, Interval
 from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
+from fedltf_core.thresholds import Curves
 
 
 class SiteSummary(BaseModel):
@@ -27,6 +28,9 @@ class SiteSummary(BaseModel):
     estimated_noise_range: Interval | None = None
     judged_noisy: bool | None = None
     holdout_agreement: float | None = None
+    test_accuracy: float | None = None
+    test_images: int = 0
+    as_new_site: float | None = None
     alone: float | None = None
     federated: float | None = None
     compared_images: int = 0
@@ -73,6 +77,7 @@ class ClassSummary(BaseModel):
     images: int
     recall: float | None
     interval: Interval | None
+    auroc: float | None = None
 
 
 class LeakSummary(BaseModel):
@@ -137,6 +142,8 @@ class Summary(BaseModel):
     interval: Interval | None = None
     balanced_interval: Interval | None = None
     per_class: list[ClassSummary] | None = None
+    even_classes: bool | None = None
+    knows_unfamiliar: bool = False
     weak_classes: list[str] = []
     leaks: LeakSummary | None = None
     reviewed: int | None = None
@@ -150,9 +157,11 @@ class Summary(BaseModel):
     counted_share: float | None = None
     resumes: list[str] = []
     warnings: list[str] = []
+    warnings_without_files: list[str] = []
     error: str | None = None
     report_error: str | None = None
     hardware: str
+    date: str | None = None
     fedltf_version: str = __version__
 
     @property
@@ -185,6 +194,10 @@ class Summary(BaseModel):
                 zip(self.classes, counts.counts.T.tolist(), strict=True)
             )
         ]
+
+    def describe_curves(self, curves: Curves) -> None:
+        for number, each in enumerate(self.per_class or ()):
+            each.auroc = curves.auroc(number)
 
     def count_images(self, phase: PhaseSummary, counted: int, asked: int) -> None:
         """Add a round's images to the phase, and update the run's `counted_share`."""

@@ -1,6 +1,7 @@
 """One style for every figure: a column's width, and colours that all readers can tell apart."""
 
 import io
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -65,6 +66,18 @@ def short_label(text: str, longest: int = _LONGEST_LABEL) -> str:
     return (
         shown if len(shown) <= longest else f"{shown[: longest // 2 - 1]}…{shown[-longest // 2 :]}"
     )
+
+
+def short_labels(names: Sequence[str]) -> list[str]:
+    """Shorten names. If some would then look alike, keep what differs, or else number them."""
+    labels = [short_label(name) for name in names]
+    if len(set(labels)) < len(labels):
+        head = len(os.path.commonprefix(list(names)))  # noqa: RUF071
+        tail = len(os.path.commonprefix([name[head:][::-1] for name in names]))  # noqa: RUF071
+        middles = (name[head : len(name) - tail] for name in names)
+        labels = [short_label("…" * bool(head) + x + "…" * bool(tail)) for x in middles]
+    is_clear = len(set(labels)) == len(labels)
+    return labels if is_clear else [f"{n}. {label}" for n, label in enumerate(labels, 1)]
 
 
 def legend_below(axes: Axes, handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:

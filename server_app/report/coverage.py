@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedltf_core.metrics import CONFIDENCE_BINS, wilson_interval
-from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent
+from fedltf_core.storage.page import Chart, Section, Table, decimals_for, interval_cell, percent
 from server_app.records.diagnostics import Diagnostics
 from server_app.report.canvas import drawing, series_style
 
@@ -33,14 +33,14 @@ def coverage_section(diagnostics: Diagnostics, *, tested: bool, worth: float) ->
         [
             f"{bins[at] / CONFIDENCE_BINS if at else 0:g}",
             percent(100 * shares[at], 0),
-            percent(scores[at], 1),
+            percent(scores[at], decimals_for(worth * answered[at])),
             interval_cell(intervals[at]),
         ]
         for at in dict.fromkeys(int(np.abs(shares - share).argmin()) for share in _SHARES_LISTED)
     ]
     text = (
-        "fedltf predict --min-confidence leaves the label blank where the model is less sure. The "
-        "first column gives values for it."
+        "`fedltf predict --min-confidence` leaves the label blank where the model is less sure. "
+        "The first column gives values for it."
     )
     table = Table(["From", "Answered", measure, "95% interval"], rows)
     return Section(title, [text], [chart], [table])

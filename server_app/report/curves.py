@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fedltf_core.storage.page import Chart
-from server_app.records.summary import Summary
+from server_app.records.summary import PhaseSummary
 from server_app.report.canvas import drawing, legend_below, series_style, short_label
 
 Lines = Sequence[Mapping[str, Any]]  # Those of metrics.jsonl, one for each round.
@@ -45,15 +45,15 @@ def clean_against_corrupted(lines: Lines) -> Chart | None:
     return chart
 
 
-def time_by_phase(summary: Summary) -> Chart | None:
-    if not summary.phases:
+def time_by_phase(phases: Sequence[PhaseSummary]) -> Chart | None:
+    if len(phases) < 2:
         return None
     chart = Chart("time", "Time by phase")
-    with drawing(chart, 0.8 + 0.35 * len(summary.phases)) as axes:
-        places = range(len(summary.phases))
-        seconds = [phase.seconds for phase in summary.phases]
+    with drawing(chart, 0.8 + 0.35 * len(phases)) as axes:
+        places = range(len(phases))
+        seconds = [phase.seconds for phase in phases]
         axes.barh(places, seconds, color=[series_style(number)["color"] for number in places])
-        axes.set_yticks(places, [short_label(phase.name) for phase in summary.phases])
+        axes.set_yticks(places, [short_label(phase.name) for phase in phases])
         axes.invert_yaxis()
         axes.set_xlabel("Seconds")
     return chart

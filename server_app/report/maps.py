@@ -9,23 +9,34 @@ from numpy.typing import NDArray
 
 from fedltf_core.storage.page import Chart
 from server_app.records.diagnostics import Diagnostics, Embedding
-from server_app.report.canvas import drawing, legend_below, legend_height, series_style, short_label
+from server_app.report.canvas import (
+    drawing,
+    legend_below,
+    legend_height,
+    series_style,
+    short_labels,
+)
 
 _MAX_TICKS, _MAX_IN_LEGEND, _MAX_NUMBERED = 20, 20, 10
 _MAX_VECTOR_CELLS = 1000
 
 
 def confusion(diagnostics: Diagnostics, classes: Sequence[str]) -> Chart | None:
-    if not diagnostics.confusion:
+    if not (counts := np.array(diagnostics.confusion or diagnostics.label_confusion, float)).any():
         return None
-    counts = np.array(diagnostics.confusion, np.float64)
-    chart = Chart("confusion", "Confusion", "Each row is a true class of the test set.")
+    row = "true class of the test set" if diagnostics.confusion else "label, which may be wrong"
+    chart = Chart("confusion", "Confusion", f"Each row is a {row}.")
     percentages = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     return _heat_map(chart, percentages, classes, classes, "Predicted class", "% of the row")
 
 
-def site_maps(diagnostics: Diagnostics, classes: Sequence[str]) -> list[Chart]:
+def site_maps(
+    diagnostics: Diagnostics, classes: Sequence[str], *, by_site: bool = True
+) -> list[Chart]:
+    """Without `by_site`, show the total, which is all that secure sums let a coordinator see."""
+
     def draw(kind: str, counts: Mapping[str, list[int]]) -> Chart:
+        counts = counts if by_site else {"All sites": np.sum(list(counts.values()), axis=0)}
         chart = Chart(f"sites-by-{kind}-label", f"Sites by {kind} label")
         values = np.array(list(counts.values()), np.float64)
         return _heat_map(chart, values, list(counts), classes, f"{kind.title()} label", "Images")
@@ -38,7 +49,7 @@ def tsne(embedding: Embedding, classes: Sequence[str]) -> Chart:
     points, labels = np.array(embedding.points), np.array(embedding.labels)
     present = np.unique(labels).tolist()
     names = (
-        [short_label(classes[each]) for each in present] if len(present) <= _MAX_IN_LEGEND else []
+        short_labels([classes[each] for each in present]) if len(present) <= _MAX_IN_LEGEND else []
     )
     caption = f"t-SNE of {len(points):,} test images, marked by true class."
     chart = Chart(
@@ -92,5 +103,5 @@ def _heat_map(
 
 def _set_tick_labels(axis: Axis, names: Sequence[str], rotation: int = 0) -> None:
     shown = range(0, len(names), math.ceil(len(names) / _MAX_TICKS))
-    texts = [short_label(names[number]) for number in shown]
+    texts = short_labels([names[number] for number in shown])
     axis.set_ticks([number + 0.5 for number in shown], texts, rotation=rotation, size=8)

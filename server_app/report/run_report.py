@@ -2,22 +2,44 @@
 
 import math
 import shlex
+from functools import partial
+from urllib.parse import unquote
 
 import numpy as np
 
 from fedltf_core.events import format_duration
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.settings.schema import Settings
-from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent, write_page
+from fedltf_core.storage.model_file import MODEL_FILE, read_calibration
+from fedltf_core.storage.page import (
+    RECALL,
+    REPORT_FILE,
+    Chart,
+    Section,
+    Table,
+    decimals_for,
+    interval_cell,
+    percent,
+    write_page,
+)
+from fedltf_core.thresholds import Curves
 from server_app.records.diagnostics import Diagnostics
+from server_app.records.findings import score_text
 from server_app.records.narration import noise_text, told_text
-from server_app.records.privacy_text import privacy_line, privacy_text
+from server_app.records.privacy_text import what_left_the_sites
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import SiteSummary, Summary
 from server_app.report import curves, maps
 from server_app.report.coverage import coverage_section
+from server_app.report.model_card import card_section, limits_section
+from server_app.report.thresholds import thresholds_section
 from server_app.report.verdict import heading, verdict
 
+_MOST_WARNINGS = 20
+_TERMS = (
+    f"{RECALL} Its precision is the share that is right when the model names it. Its AUROC is the "
+    "chance that one of its images scores above another image: 0.5 for a guess, and 1 at best."
+)
 _LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")
 
 
@@ -25,22 +47,27 @@ def write_report(folder: RunFolder) -> None:
     settings, summary, lines = folder.read_settings(), folder.summary(), folder.read_metrics()
     diagnostics, classes = Diagnostics.of(folder), summary.classes
     rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
+    is_deployed, is_secure = settings.runtime == "deploy", summary.privacy.secure_aggregation
     sections = [
-        Section("", verdict(summary)),
+        *verdict(
+            summary, f"fedltf review {'SITE_DIR' if is_deployed else shlex.quote(str(folder.path))}"
+        ),
+        _warnings(summary),
+        card_section(folder.path.name, settings, summary),
+        limits_section(summary),
+        Section("What left the sites", what_left_the_sites(settings)),
         _classes(diagnostics, summary),
+        thresholds_section(_curves(folder), summary, corrected=settings.sums_features),
         coverage_section(
             diagnostics,
             tested=summary.test_accuracy is not None,
             worth=min(1, (summary.scored_groups or math.inf) / max(1, summary.scored_images)),
         ),
+        Section("Sites", tables=[_sites(summary), *_gains(summary)]),
+        Section("", charts=maps.site_maps(diagnostics, classes, by_site=not is_secure)),
+        _links(folder),
         Section("The run", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
-        _privacy(settings, summary),
         Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds if len(lines) > 1))),
-        Section(
-            "Sites",
-            charts=maps.site_maps(diagnostics, classes),
-            tables=[_sites(summary), *_gains(summary)],
-        ),
         Section("Features", charts=[maps.tsne(each, classes) for each in diagnostics.embeddings]),
         _cost(summary),
         _repeat(settings),
@@ -48,45 +75,56 @@ def write_report(folder: RunFolder) -> None:
     write_page(folder.path, f"FedLTF report: {summary.method}", heading(summary), sections)
 
 
+def _curves(folder: RunFolder) -> Curves | None:
+    return read_calibration(folder.path).curves if (folder.path / MODEL_FILE).is_file() else None
+
+
 def _drawn(*charts: Chart | None) -> list[Chart]:
     return [each for each in charts if each]
 
 
 def _setting(settings: Settings, summary: Summary) -> list[str]:
-    known = all(site.images is not None for site in summary.sites)
-    images = f"{sum(site.trainable for site in summary.sites):,}" if known else "uncounted"
-    network = "a pretrained backbone" if settings.model.name else settings.model.type
-    if settings.model.source:
-        network = "a saved model"
     sentences = [
-        f"{summary.method} trained {network} on {images} images of "
-        f"{len(summary.classes)} classes (data={settings.data.type}) at {len(summary.sites)} "
-        f"sites; {noise_text(settings, summary.sites)}.",
-        f"Preset {settings.preset}, seed {settings.seed}, {format_duration(summary.seconds)} on "
-        f"{summary.hardware}.",
+        f"Preset {settings.preset}, seed {settings.seed}, {noise_text(settings, summary.sites)}. "
+        f"It took {format_duration(summary.seconds)} on {summary.hardware}.",
         *told_text(settings),
     ]
-    # Their text may name files, which a report must not.
-    counts = {"warnings": len(summary.warnings), "resumes": len(summary.resumes)}
-    noted = [f"{kind}: {count}" for kind, count in counts.items() if count]
-    noted += ["the error"] * bool(summary.error)
-    return [" ".join(sentences), *[f"See summary.json for {'; '.join(noted)}."] * bool(noted)]
+    if any(phase.name == "probe" for phase in summary.phases):
+        sentences.append("The probe is the last layer, trained while the backbone stays as it is.")
+    if summary.resumes:
+        sentences.append(f"Times that it was stopped and resumed: {len(summary.resumes)}.")
+    # Its text may name files, which a report must not.
+    return [" ".join(sentences), *["See summary.json for the error."] * bool(summary.error)]
 
 
-def _privacy(settings: Settings, summary: Summary) -> Section:
-    meaning = privacy_text(summary.privacy, deployed=settings.runtime == "deploy")
-    return Section("Privacy", [f"Protection: {privacy_line(summary.privacy)}. {meaning}".strip()])
+def _warnings(summary: Summary) -> Section:
+    shown = summary.warnings_without_files[:_MOST_WARNINGS]
+    more = len(summary.warnings) - len(shown)
+    return Section("Warnings", [*shown, *[f"summary.json has {more:,} more."] * (more > 0)])
+
+
+def _links(folder: RunFolder) -> Section:
+    pages = {"report": REPORT_FILE, "labels that look wrong": "suspects.html"}
+    links = [
+        (f"{unquote(site.name)}: {text}", f"sites/{site.name}/{file}")
+        for site in sorted(folder.path.glob("sites/*"))
+        for text, file in pages.items()
+        if (site / file).is_file()
+    ]
+    text = "These pages show images, so pass this report on without them."
+    return Section("The sites' own pages", [text] * bool(links), links=links)
 
 
 def _phases(summary: Summary) -> Table:
+    score = partial(score_text, summary)
     header = ["Phase", "Rounds", "Last round", "Best round", "Holdout agreement"]
     rows = [
         [
             phase.name,
             str(phase.rounds),
-            percent(phase.test_accuracy),
-            f"{percent(phase.best_test_accuracy)} ({phase.best_round})" if phase.best_round else "",
-            percent(phase.holdout_agreement),
+            score(phase.test_accuracy),
+            f"{score(phase.best_test_accuracy)} ({phase.best_round})" if phase.best_round else "",
+            score(phase.holdout_agreement),
         ]
         for phase in summary.phases
         if phase.rounds
@@ -98,13 +136,10 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
     if diagnostics.confusion:
         matrix = np.array(diagnostics.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
-        header = ["Class", "Images", "Recall", "95% interval", "Precision"]
         if abs((now := 100 * matrix.trace() / matrix.sum()) - (summary.test_accuracy or 0)) > 0.1:
-            texts = [f"These were measured later, and give {now:.2f}%. The data may have changed."]
+            texts = [f"These were measured later, and give {now:.1f}%. The data may have changed."]
     elif diagnostics.holdout:
-        counts = list(np.array(diagnostics.holdout))
-        header = ["Class", "Held out", "Recall", "95% interval", "Precision"]
-        texts = ["Confusion and pictures of the features need a test set; name a data.test."]
+        counts, texts = list(np.array(diagnostics.holdout)), []
     else:
         return Section("Classes")
 
@@ -112,21 +147,25 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
         [
             scored.name,
             f"{each['images']:,}",
-            "not scored" if scored.recall is None else percent(scored.recall, 1),
+            "not scored"
+            if scored.recall is None
+            else percent(scored.recall, decimals_for(scored.images)),
             interval_cell(scored.interval) if scored.interval else "",
-            percent(each["precision"], 1),
+            percent(each["precision"], decimals_for(scored.images)),
+            "" if scored.auroc is None else f"{scored.auroc:.2f}",
         ]
         for each, scored in zip(
             ClassCounts(np.array(counts)).per_class(), summary.per_class or (), strict=False
         )
     ]
     confusion = _drawn(maps.confusion(diagnostics, summary.classes))
-    return Section("Classes", texts, confusion, [Table(header, rows)])
+    table = Table(["Class", "Images", "Recall", "95% interval", "Precision", "AUROC"], rows)
+    return Section("Classes", [_TERMS, *texts], confusion, [table.without_blank_columns()])
 
 
 def _sites(summary: Summary) -> Table:
     def rate(value: float | None) -> str:
-        return percent(None if value is None else 100 * value, 1)
+        return percent(None if value is None else 100 * value)
 
     def estimate(site: SiteSummary) -> str:
         ends = site.estimated_noise_range
@@ -145,26 +184,33 @@ def _sites(summary: Summary) -> Table:
             rate(site.noise_rate),
             estimate(site),
             {True: "noisy", False: "clean", None: ""}[site.judged_noisy],
-            percent(site.holdout_agreement, 1),
+            percent(site.test_accuracy, decimals_for(site.test_images)),
+            percent(site.holdout_agreement, 0),
+            percent(site.as_new_site, 0),
             str(site.rounds_missed or ""),
         ]
         for site in summary.sites
     ]
-    return Table([*header, "Holdout agreement", "Rounds missed"], rows).without_blank_columns()
+    header += ["Test accuracy", "Agreement with its labels", "As a new site", "Rounds missed"]
+    return Table(header, rows).without_blank_columns()
 
 
 def _gains(summary: Summary) -> list[Table]:
     rows = [
-        [site.name, f"{site.compared_images:,}", percent(site.alone, 1), percent(site.federated, 1)]
+        [
+            site.name,
+            f"{site.compared_images:,}",
+            *(percent(x, decimals_for(site.compared_groups)) for x in (site.alone, site.federated)),
+        ]
         for site in summary.sites
         if site.alone is not None
     ]
-    header = ["Site", "Images scored", "Alone", "Shared model"]
+    header = ["Site", "Its images scored", "Alone", "Shared model"]
     return [Table(header, rows, "What joining gave each site")] if rows else []
 
 
 def _cost(summary: Summary) -> Section:
-    if not summary.phases:
+    if not (phases := [phase for phase in summary.phases if phase.rounds]):
         return Section("Cost")
     rows = [
         [
@@ -173,7 +219,7 @@ def _cost(summary: Summary) -> Section:
             f"{p.bytes_down / 1e6:,.1f} MB",
             f"{p.bytes_up / 1e6:,.1f} MB",
         ]
-        for p in summary.phases
+        for p in phases
     ]
     texts = [
         f"{phase.name} was taken from another run. Its cost is that run's."
@@ -181,7 +227,7 @@ def _cost(summary: Summary) -> Section:
         if phase.reused_from
     ]
     table = Table(["Phase", "Time", "Sent to sites", "Received"], rows)
-    return Section("Cost", texts, _drawn(curves.time_by_phase(summary)), [table])
+    return Section("Cost", texts, _drawn(curves.time_by_phase(phases)), [table])
 
 
 def _repeat(settings: Settings) -> Section:

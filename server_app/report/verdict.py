@@ -1,15 +1,21 @@
 """The top of a run's report, for someone who is no researcher."""
 
+from functools import partial
+
+from fedltf_core.metrics import FEWEST_TO_JUDGE
 from fedltf_core.names import format_names
-from fedltf_core.storage.page import interval_text
+from fedltf_core.storage.page import Section, decimals_for, percent
 from server_app.records.findings import (
     before_reviews_text,
     chance_text,
     gain_text,
     leak_text,
     look_alikes_text,
+    new_site_text,
     noise_estimate_text,
+    range_text,
     reviews_text,
+    score_text,
     scored_on_text,
     site_effect_text,
     spot_check_text,
@@ -25,59 +31,64 @@ def heading(summary: Summary) -> str:
     if summary.status != "completed":
         state = {"running": "has not finished", "interrupted": "was interrupted"}
         return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
+    score = partial(score_text, summary)
     if summary.leaks and (without := summary.leaks.test_accuracy_without) is not None:
         return (
-            f"The model gets {without:.2f}% of the new test images right, and "
-            f"{summary.test_accuracy:.2f}% if copies of training images count too."
+            f"The model gets {score(without)} of the new test images right, and "
+            f"{score(summary.test_accuracy)} if copies of training images count too."
         )
     if summary.test_accuracy is not None:
-        return f"The model gets {summary.test_accuracy:.2f}% of the test images right."
+        return f"The model gets {score(summary.test_accuracy)} of the test images right."
     if check := summary.spot_check:
-        return (
-            f"The model gets {check.accuracy:.2f}% of {check.images:,} spot-checked images right."
-        )
+        right = percent(check.accuracy, decimals_for(check.images))
+        return f"The model gets {right} of {check.images:,} spot-checked images right."
     if summary.holdout_agreement is not None:
         return (
-            f"The model agrees with {summary.holdout_agreement:.2f}% of the held-out labels, "
-            "which may themselves be wrong."
+            f"The model agrees with {score(summary.holdout_agreement)} of labels that it has not "
+            "seen, which may themselves be wrong."
         )
     return f"{summary.method} finished, with no test set to score it on."
 
 
-def verdict(summary: Summary) -> list[str]:
-    """Return paragraphs on the evidence, the weak classes, the labels, and what to do next."""
+def verdict(summary: Summary, command: str) -> list[Section]:
+    """Return the first screen, which ends with the `command` to review, and what backs it up."""
     if summary.status != "completed":
         return []
     estimate = noise_estimate_text(summary.sites)
-    # The first paragraph backs up the heading.
-    evidence = [
-        [leak_text(summary), *_evidence(summary), chance_text(summary), _regression(summary)]
-    ]
-    evidence.insert(int(summary.test_accuracy is not None), [spot_check_text(summary)])
-    paragraphs = [
-        *evidence,
-        [site_effect_text(summary), look_alikes_text(summary)],
-        [_classes(summary)],
-        [
-            reviews_text(summary),
-            before_reviews_text(summary),
-            f"{estimate[0].upper()}{estimate[1:]}." if estimate else "",
-            gain_text(summary.sites),
-        ],
+    estimate = f"{estimate[0].upper()}{estimate[1:]}." if estimate else ""
+    is_checked = summary.spot_check and summary.test_accuracy is None
+    measured = [[leak_text(summary), _evidence(summary)], [spot_check_text(summary)]]
+    main, other = measured[::-1] if is_checked else measured
+    first = [
+        [*main, chance_text(summary), _regression(summary), site_effect_text(summary)],
+        [_classes(summary), gain_text(summary.sites)],
         ["What to do next:", *_next_steps(summary)],
     ]
-    return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
+    more = [
+        [*other, _balanced(summary), look_alikes_text(summary)],
+        [estimate, reviews_text(summary), before_reviews_text(summary)],
+        [new_site_text(summary)],
+    ]
+    return [
+        Section("", _paragraphs(first), command=command),
+        Section("Behind the score", _paragraphs(more)),
+    ]
 
 
-def _evidence(summary: Summary) -> list[str]:
+def _paragraphs(sentences: list[list[str]]) -> list[str]:
+    return [text for each in sentences if (text := " ".join(filter(None, each)))]
+
+
+def _evidence(summary: Summary) -> str:
     if summary.headline is None:
-        unknown = "No image was kept aside, so nobody knows yet how good the model is."
         if summary.privacy.epsilon is not None:
-            return [PRIVATE_SCORES]
-        return [] if summary.spot_check else [unknown]
+            return PRIVATE_SCORES
+        unknown = "No image was kept aside, so nobody knows yet how good the model is."
+        return "" if summary.spot_check else unknown
     sentences = []
     if summary.spot_check and summary.test_accuracy is None:
-        sentences.append(f"The model agrees with {summary.headline:.2f}% of the held-out labels.")
+        agreement = score_text(summary, summary.headline)
+        sentences.append(f"The model agrees with {agreement} of the held-out labels.")
     if summary.interval and not summary.leaks:
         by_folds = summary.test_accuracy is None and summary.scored_by == "folds"
         how = (
@@ -87,18 +98,17 @@ def _evidence(summary: Summary) -> list[str]:
         )
         sentences.append(
             f"That was measured on {scored_on_text(summary)}. {how}. On more images like them, "
-            f"expect {interval_text(summary.interval)} (the 95% interval)."
+            f"expect {range_text(summary, summary.interval)} (the 95% interval)."
         )
-    if summary.balanced_headline is not None and not _unscored(summary):
-        interval = f" ({interval_text(summary.balanced_interval)})" if summary.interval else ""
-        sentences.append(
-            f"With every class counting alike, it is {summary.balanced_headline:.2f}%{interval}."
-        )
-    if summary.test_accuracy is None:
-        sentences.append(
-            "A wrong label counts against the model, so it is usually right more often."
-        )
-    return sentences
+    return " ".join(sentences)
+
+
+def _balanced(summary: Summary) -> str:
+    if summary.balanced_headline is None or _unscored(summary):
+        return ""
+    interval = f" ({range_text(summary, summary.balanced_interval)})" if summary.interval else ""
+    score = score_text(summary, summary.balanced_headline)
+    return f"With every class counting alike, the score is {score}{interval}."
 
 
 def _regression(summary: Summary) -> str:
@@ -125,10 +135,12 @@ def _classes(summary: Summary) -> str:
     if weak := [f"{c.name} ({c.recall:.0f}%)" for c in scored if c.name in summary.weak_classes]:
         names = format_names(weak)
         return f"The model finds far fewer of the images of {names} than of the others.{rest}"
-    lowest = min(scored, key=lambda each: each.recall or 0)
+    if not (judged := [each for each in scored if each.images >= FEWEST_TO_JUDGE]):
+        return f"The classes have too few scored images to name the weakest.{rest}"
+    lowest = min(judged, key=lambda each: each.recall or 0)
     return (
         f"The weakest class is {lowest.name}: the model finds {lowest.recall:.0f}% of its "
-        f"{lowest.images:,} images ({interval_text(lowest.interval, 0)}).{rest}"
+        f"{lowest.images:,} images.{rest}"
     )
 
 
@@ -145,15 +157,12 @@ def _next_steps(summary: Summary) -> list[str]:
         steps.append(
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
         )
-    steps.append(
-        "Correct the suspect labels with `fedltf review`, on this run's folder or on each deployed "
-        "site's, and train again."
-    )
+    steps.append("Correct the suspect labels with the command below, and train again.")
     if summary.test_accuracy is None and (check := summary.spot_check):
         if check.interval[1] - check.interval[0] > _WIDE_INTERVAL:
             steps.append("Spot-check more images, since these are too few for a firm figure.")
     elif summary.test_accuracy is None:
-        spot_check = "add --spot-check 100 to that command, or " * (summary.headline is not None)
+        spot_check = "add `--spot-check 100` to that command, or " * (summary.headline is not None)
         steps.append(
             f"To learn how often it is right, {spot_check}name a folder of checked images as "
             "data.test."

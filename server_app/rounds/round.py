@@ -47,6 +47,7 @@ class Outcome:
         by_site: The per-site outputs.
         judged_noisy: By site, if the method has just decided which sites are noisy.
         site_effect: What the probe found of the sites, and its mean recall over their classes.
+        as_new_site: By site, its agreement with a probe that never saw it.
     """
 
     counted: list[str] = field(default_factory=list)
@@ -55,6 +56,7 @@ class Outcome:
     by_site: dict[str, Statistics] = field(default_factory=dict)
     judged_noisy: dict[str, bool] = field(default_factory=dict)
     site_effect: tuple[SiteEffect, float] | None = None
+    as_new_site: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     images_asked: int = 0
     images_counted: int = 0

@@ -39,6 +39,7 @@ class PhaseStrategy(ABC):
     continues = False  # Whether it and its sites take on the state of the phase before.
     fits_probe = False  # Whether it leaves the sites holding a frozen encoder's features.
     keeps_held_out_logits = False  # Whether it leaves each site its estimate.
+    even_classes: bool | None = False  # Whether its model assumes those; None for "as before".
 
     def __init__(self, name: str, federation: Federation) -> None:
         self.name, self.federation = name, federation

@@ -12,6 +12,7 @@ from server_app.strategies.supervised import SupervisedStrategy
 
 class CorrectedStrategy(SupervisedStrategy):
     settings: CorrectedSettings
+    even_classes = None
 
     def plan_rounds(self) -> list[Round]:
         if self._parts is None:

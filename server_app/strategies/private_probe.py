@@ -29,6 +29,7 @@ class PrivateProbeStrategy(PhaseStrategy):
         super().__init__(name, federation)
         self._features, self._classes = federation.network.features, len(federation.model.classes)
         self._privacy = federation.settings.privacy
+        self.even_classes = bool(self.settings.balance)
         self._probe = PrivateProbe(self._features, self._classes)
 
     def plan_rounds(self) -> list[Round]:

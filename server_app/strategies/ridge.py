@@ -1,8 +1,10 @@
 """Stage 2 of fedltf_plus: fit `fedltf_core.probe` over the sites' sums, all in one round."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,21 +12,23 @@ from torch import nn
 
 from fedltf_core.events import Event, emit
 from fedltf_core.names import format_names
-from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe
+from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe, fit_without_sites
 from fedltf_core.probe.noise import has_rare_class
 from fedltf_core.probe.site import Question, Sums
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.wire.options import NewSiteOptions
 from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.queries import Queries
-from server_app.transport.query import Query
+from server_app.transport.query import Answers, Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.site_registry import Site
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
+_MOST_LEFT_OUT = 10  # Models. Of more sites, several are left out together.
 _LARGEST_SUM = 1e18
 _TINY_CLASS_BELOW = 5  # Images.
 
@@ -70,13 +74,24 @@ class RidgeStrategy(PhaseStrategy):
                 )
         network.head.load_state_dict(probe.layer())
 
+        self.even_classes = not probe.last.log_prior.any()
         outcome = self.outcome
+        if self._has_sites_to_leave_out(sums.sites):
+            with suppress(_SiteLeftError):
+                outcome.as_new_site = sums.scores_as_new_sites(probe)
+        advance(sums.left)
         outcome.counted = [site.name for site in sums.sites]
         outcome.images_asked = sum(site.labelled for site in self.asked)
         outcome.images_counted = sum(site.labelled for site in sums.sites)
         outcome.statistics = {"loss": np.asarray(probe.loss), "ridge": np.asarray(probe.ridge)}
         outcome.site_effect = probe.site_effect, round(100 * probe.cell_recall, 2)
         outcome.warnings += _warnings(probe, outcome.images_counted, classes, self.name)
+
+    def _has_sites_to_leave_out(self, sites: Sequence[Site]) -> bool:
+        """Sites that were dealt from one pool differ too little for it to say anything."""
+        settings = self.federation.settings
+        is_open = settings.runtime != "deploy" and not settings.privacy.secure_aggregation
+        return is_open and len(sites) >= 3 and not self.federation.sites_are_dealt
 
 
 @dataclass
@@ -88,36 +103,62 @@ class _SiteSums:
     frozen: FrozenInputs
     advance: Callable[[float], None]
     sites: list[Site]
-    _left: float = 1.0
+    left: float = 1.0
 
     def __call__(self, name: str, question: Question | None, shapes: Shapes) -> Sums:
-        strategy, step = self.strategy, self.strategy.rounds[0]
-        sent = (
-            {key: x.contiguous().numpy() for key, x in vars(question).items()} if question else {}
+        total = self._add_up(
+            f"ridge_{name}", {"question": vars(question) if question else {}}, shapes
         )
+        share = min(self.left, 0.5 / SUMS_IN_A_FIT if question else 0.5)
+        self.left -= share
+        self.advance(share)
+        return _as_tensors(total)
+
+    def scores_as_new_sites(self, probe: Probe) -> dict[str, float]:
+        """Return each site's agreement, in percent, with a layer that never saw it."""
+        models = min(len(self.sites), _MOST_LEFT_OUT)
+        numbers = {site.name: place % models for place, site in enumerate(self.sites)}
+        add_up = partial(
+            self._add_up, options=lambda site: NewSiteOptions(model=numbers[site.name])
+        )
+
+        def ask(_: str, question: Question | None, shapes: Shapes) -> Sums:
+            return _as_tensors(add_up("new_site_gradient", {"question": vars(question)}, shapes))
+
+        layers = fit_without_sites(ask, probe, models)
+        sent = {key: torch.stack([layer[key] for layer in layers]) for key in layers[0]}
+        total = add_up("new_site_score", {"layers": sent}, {"agreement": ()}, by_site=["agreement"])
+        return {name: round(100 * float(x["agreement"]), 2) for name, x in total.by_site.items()}
+
+    def _add_up(self, task: str, sent: Mapping[str, Sums], shapes: Shapes, **more: Any) -> Answers:
+        strategy, step = self.strategy, self.strategy.rounds[0]
         query = Query(
-            f"ridge_{name}",
+            task,
             step.title,
             strategy.federation.settings.round_timeout,
             shapes,
             phase=strategy.name,
             round=step.number,
             labelled_only=True,
-            models={"question": sent},
+            models={
+                n: {k: x.contiguous().numpy() for k, x in each.items()} for n, each in sent.items()
+            },
             frozen=self.frozen,
             is_possible=_is_possible,
+            **more,
         )
         total = self.queries.add_up(query, self.sites, needed=strategy.sites_needed(step))
         if total.failures:
             strategy.outcome.left_out |= total.failures
             self.sites = [site for site in self.sites if site.name not in total.failures]
             emit(Event("note", f"The probe goes on without {by_cause(total.failures)}"))
-            if question:
+            if any(sent.values()):
                 raise _SiteLeftError
-        share = min(self._left, 0.5 / SUMS_IN_A_FIT if question else 0.5)
-        self._left -= share
-        self.advance(share)
-        return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
+        return total
+
+
+def _as_tensors(total: Answers) -> Sums:
+    return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
 
 
 def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:

@@ -21,6 +21,7 @@ class Federation:
     sites: list[Site]
     registry: SiteRegistry
     run_id: str
+    sites_are_dealt: bool = False  # From one pool of images, by a simulation.
 
     @property
     def folder(self) -> Path:

@@ -25,9 +25,24 @@ def predict(
         float | None,
         typer.Option(metavar="P", help="Leave the label blank below this confidence, 0 to 1."),
     ] = None,
+    sensitivity: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLASS=P", help="Find this share of a class, as in defect=0.95."),
+    ] = None,
+    answer_all: Annotated[
+        bool, typer.Option("--answer-all", help="Label unfamiliar images too.")
+    ] = False,
 ) -> None:
-    """Label images with a trained model. Columns: path, label, confidence."""
+    """Label images with a trained model. Columns: path, label, confidence, unfamiliar, problem."""
     with exit_codes():
         from fedltf.saved_model.predict import predict_files
 
-        predict_files(model, paths, out, probabilities=probabilities, min_confidence=min_confidence)
+        predict_files(
+            model,
+            paths,
+            out,
+            probabilities=probabilities,
+            min_confidence=min_confidence,
+            sensitivity=sensitivity or (),
+            answer_all=answer_all,
+        )

@@ -27,7 +27,7 @@ from fedltf_core.data.user_data.table.unpack import unpack
 from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError
 from fedltf_core.images.files import images_under
-from fedltf_core.names import class_key, clean_name, format_names, name_key
+from fedltf_core.names import class_key, clean_name, format_names, name_key, naming_files
 from fedltf_core.settings.blocks import split_names
 from fedltf_core.settings.schema import DataSettings
 from fedltf_core.tables import read_table
@@ -83,10 +83,8 @@ def _add_folders(settings: DataSettings, rules: LabelRules, listing: Listing) ->
         else:
             listing.entries.append(replace(entry, label=folders[0]))
     if masks := masks_among(paths):
-        listing.warnings.append(
-            f"{len(masks):,} files look like masks, such as {min(masks)}. A private run leaves "
-            "none out, so move them away."
-        )
+        text = f"{len(masks):,} files look like masks. A private run leaves none out, so move them."
+        listing.warnings.append(naming_files(text, format_names(sorted(masks), 5)))
 
 
 def _add_rows(settings: DataSettings, rules: LabelRules, cache: Path, listing: Listing) -> None:

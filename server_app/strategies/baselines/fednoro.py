@@ -24,6 +24,8 @@ _STARTS = 9
 class FedNoRoStrategy(SupervisedStrategy):
     """A first step tells the noisy sites by their losses on each class. The state keeps which."""
 
+    even_classes = True  # By logit adjustment.
+
     def plan_rounds(self) -> list[Round]:
         reducer = DistanceAwareAverage(self.average, self._is_noisy)
         training = [

@@ -1,0 +1,64 @@
+"""Measure what the final model needs for its release: its curves, and what is familiar to it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from client_app.job import Job
+from client_app.tasks.scoring import reportable, scored_rows, unseen_logits
+from fedltf_core.chunks import FEW_CLASSES
+from fedltf_core.probe.suspects import score_labels
+from fedltf_core.thresholds import Curves
+from fedltf_core.unfamiliar import Sums, distance_counts, spread_sums
+from fedltf_core.wire.protocol import Report
+
+
+def count_scores(job: Job) -> Report:
+    """Report each class's curve and, for few classes, the images by label and by prediction."""
+    rows, classes = reportable(job, scored_rows(job)), len(job.order.model.classes)
+    logits, labels, estimate = (
+        unseen_logits(job, rows),
+        job.data.labels[rows],
+        job.folder.estimate(),
+    )
+    if estimate:
+        members = score_labels(estimate, job.data.probe_labels).posterior[rows]
+    else:
+        members = one_hot(labels, classes).float()
+    pairs = labels * classes + logits.argmax(dim=1)
+    tables = {"curves": Curves.of(logits, members, _least(job)).counts}
+    if classes <= FEW_CLASSES:
+        tables["confusion"] = pairs.bincount(minlength=classes**2).view(classes, -1).numpy()
+    return job.report({}, **tables)
+
+
+@torch.no_grad()
+def sum_spread(job: Job) -> Report:
+    """Take the images that the probe took, so that the difference gives none away."""
+    site = job.probe_site(job.frozen.features().cpu(), job.min_images)
+    columns = (each[site.rows] for each in (site.features, site.folds, site.labels.groups))
+    features, folds, groups = columns
+    return _report(job, spread_sums(features, folds, groups, _sent(job)["basis"]))
+
+
+@torch.no_grad()
+def count_distances(job: Job) -> Report:
+    site = job.probe_site(job.frozen.features().cpu(), job.min_images)
+    rows = torch.cat([site.rows, job.data.held_out_rows()])
+    features, folds, labels = (x[rows] for x in (site.features, site.folds, site.labels.leading))
+    counts = distance_counts(
+        features, folds, labels, _sent(job), classes=site.classes, min_images=_least(job)
+    )
+    return _report(job, counts)
+
+
+def _least(job: Job) -> int:
+    return job.min_images if job.node else 1
+
+
+def _sent(job: Job) -> dict[str, Tensor]:
+    return {key: torch.tensor(x) for key, x in job.models.weights["axes"].items()}
+
+
+def _report(job: Job, sums: Sums) -> Report:
+    return job.report({}, **{key: values.numpy() for key, values in sums.items()})

@@ -1,0 +1,144 @@
+"""Tell images that are unlike the training images, by the Mahalanobis distance of their features.
+
+Only a few principal axes are kept, and the variance that they leave in each feature. The whole
+covariance would tell whether an image was trained on, and nobody ever computes it here: the axes
+come from subspace iteration, with one sum over the sites for each step.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedltf_core.probe.folds import FOLDS
+
+Sums = dict[str, Tensor]
+# Takes the name of a task, what every site is sent, and the shapes of the sums.
+Ask = Callable[[str, Sums, Mapping[str, tuple[int, ...]]], Sums]
+
+_MOST_AXES, _SPARE_AXES, _STEPS = 16, 8, 3
+# Axes that rest on few things give those away. Beyond the first groups, so many earn one each.
+_FIRST_GROUPS, _GROUPS_PER_AXIS = 80, 12
+_FEWEST_IMAGES = 30
+_EDGES = torch.linspace(-2, 4, 301).exp()  # Familiar images lie near 1.
+# The shares of familiar images that may lose their label: of all, and of any class or site.
+_LOST, _LOST_IN_A_PART = 0.015, 0.045
+_SHRINKAGE = 0.8  # Towards the mean variance, or a feature that is rarely on would rule.
+_LEAST_VARIANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Where the training images' features lie, once they are brought to length 1.
+
+    Attributes:
+        mean: Shape (features,).
+        directions: Shape (features, axes).
+        variances: Along each axis, and then of what is left; shape (axes + features,).
+        limit: An image at a greater distance is unfamiliar; shape ().
+    """
+
+    mean: Tensor
+    directions: Tensor
+    variances: Tensor
+    limit: Tensor
+
+    def distances(self, features: Tensor) -> Tensor:
+        """Return the squared distance for each feature, shape (images,)."""
+        centred = normalize(features.float()) - self.mean
+        along = centred @ self.directions
+        parts = torch.cat([along, centred.sub_(along @ self.directions.T)], dim=1)
+        return parts.square_() @ (1 / self.variances) / len(self.mean)
+
+    def are_unfamiliar(self, features: Tensor) -> Tensor:
+        return ~(self.distances(features) <= self.limit)
+
+
+@torch.no_grad()
+def fit_axes(ask: Ask, features: int, classes: int) -> Axes | None:
+    """Fit axes without each fold, which set the limit, and on all. None for too few images."""
+    models, width = FOLDS + 1, min(_MOST_AXES + _SPARE_AXES, features)
+    shapes = {
+        "images": (models,),
+        "groups": (),
+        "sums": (models, 2, features),
+        "products": (models, features, width),
+    }
+    start = torch.randn(features, width, generator=torch.Generator().manual_seed(0))
+    spread = start.double().expand(models, -1, -1)
+    for _ in range(_STEPS):
+        basis = torch.linalg.qr(spread).Q
+        if not (sums := ask("spread", {"basis": basis.float()}, shapes)):
+            return None
+        if (images := sums["images"]).min() < _FEWEST_IMAGES:
+            return None
+        means, squares = (sums["sums"] / images[:, None, None]).unbind(dim=1)
+        spread = sums["products"] / images[:, None, None]
+        spread -= means[:, :, None] * (means[:, None] @ basis)
+    earned = max(0, int(sums["groups"]) - _FIRST_GROUPS) // _GROUPS_PER_AXIS
+    count = min(_MOST_AXES, earned, width - 1)
+    variances, turns = (x.flip(-1)[..., :count] for x in torch.linalg.eigh(basis.mT @ spread))
+    directions = basis @ turns
+    rest = (squares - means**2 - (directions**2 * variances[:, None]).sum(dim=2)).clamp_min(0)
+    rest = rest.lerp(rest.mean(dim=1, keepdim=True), _SHRINKAGE)
+    fits = {
+        "mean": means.float(),
+        "directions": directions.float(),
+        "variances": torch.cat([variances, rest], dim=1).clamp_min(_LEAST_VARIANCE).float(),
+    }
+    bins = len(_EDGES)
+    counts = ask("distances", fits, {"by_class": (classes + 1, bins), "by_site": (bins,)})
+    if not counts or counts["by_class"].sum() < _FEWEST_IMAGES:
+        return None
+    return replace(_model(fits, FOLDS), limit=_limit(counts))
+
+
+def spread_sums(features: Tensor, folds: Tensor, groups: Tensor, basis: Tensor) -> Sums:
+    """Sum up the features, their squares and their products with `basis`, without each fold."""
+    images, sums = torch.zeros(len(basis)), torch.zeros(len(basis), 2, basis.shape[1])
+    products = torch.zeros_like(basis)
+    for fold in folds.unique().tolist():
+        own, others = normalize(features[folds == fold].float()), torch.arange(len(basis)) != fold
+        images[others] += len(own)
+        sums[others] += torch.stack([own.sum(dim=0), own.square().sum(dim=0)])
+        products[others] += own.T @ (own @ basis[others])
+    count = torch.tensor(len(groups.unique()))
+    return {"images": images, "groups": count, "sums": sums, "products": products}
+
+
+def distance_counts(
+    features: Tensor, folds: Tensor, labels: Tensor, fits: Sums, *, classes: int, min_images: int
+) -> Sums:
+    """Count images by their distance out of fold, and give the same as shares of this site's.
+
+    There is a row for each class. The held-out images have the last, since a fine-tuned backbone
+    draws its training images closer together.
+    """
+    distances, counts = torch.zeros(len(folds)), torch.zeros(classes + 1, len(_EDGES))
+    labels = labels.where(folds < FOLDS, classes)
+    for fold in folds.unique().tolist():
+        distances[folds == fold] = _model(fits, fold).distances(features[folds == fold])
+    for label in labels.unique().tolist():
+        own = distances[labels == label].nan_to_num(torch.inf).sort(descending=True).values
+        # A run of images counts at its furthest, so that no bin holds fewer than the minimum.
+        runs = (torch.arange(len(own)) // min_images).clamp(max=len(own) // min_images - 1)
+        if len(own) >= min_images:
+            bins = torch.bucketize(own[runs * min_images], _EDGES[:-1])
+            counts[label] = bins.bincount(minlength=len(_EDGES))
+    return {"by_class": counts, "by_site": counts.sum(dim=0) / counts.sum().clamp_min(1)}
+
+
+def _model(fits: Sums, number: int) -> Axes:
+    return Axes(**{name: x[number] for name, x in fits.items()}, limit=torch.tensor(torch.inf))
+
+
+def _limit(counts: Sums) -> Tensor:
+    """Return the least distance beyond which few images lie."""
+    rows = torch.cat([counts["by_class"], counts["by_site"][None]])
+    beyond, sizes = rows.sum(dim=1, keepdim=True) - rows.cumsum(dim=1), rows.sum(dim=1)
+    sizes[-1] = 1  # The sites' shares add up, so then no single one is larger.
+    enough = (beyond <= _LOST_IN_A_PART * sizes[:, None] + 1e-6).all(dim=0)
+    enough &= beyond[:-1].sum(dim=0) <= _LOST * sizes[:-1].sum() + 1e-6
+    return _EDGES[(~enough).sum().clamp(max=len(_EDGES) - 1)].clone()

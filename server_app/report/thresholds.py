@@ -1,0 +1,69 @@
+"""The report's part on thresholds: each class's curve, and what a sensitivity costs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedltf_core.storage.page import Chart, Section, Table, percent
+from fedltf_core.thresholds import Curves
+from server_app.records.summary import Summary
+from server_app.report.canvas import (
+    drawing,
+    legend_below,
+    legend_height,
+    series_style,
+    short_labels,
+)
+
+_SENSITIVITIES = (0.8, 0.9, 0.95, 0.99)
+_MOST_CLASSES, _FEW_CLASSES = 10, 3
+
+
+def thresholds_section(curves: Curves | None, summary: Summary, *, corrected: bool) -> Section:
+    """`corrected` says whether the curves allow for wrong labels."""
+    title, classes = "Thresholds", summary.classes
+    areas = {n: area for n in range(len(classes)) if curves and (area := curves.auroc(n))}
+    if not (curves and areas):
+        return Section(title)
+    shown = sorted(sorted(areas, key=lambda number: areas[number])[:_MOST_CLASSES])
+    rows = [
+        [
+            classes[number],
+            percent(100 * point.sensitivity, 0),
+            f"{point.threshold:.3g}",
+            percent(100 * point.false_alarms, 0),
+            percent(100 * point.real_alarms, 0),
+        ]
+        for number in shown
+        for share in (_SENSITIVITIES if len(classes) <= _FEW_CLASSES else (0.95,))
+        # Of ten images, nobody can tell where 99% would be found.
+        if curves.images(number) * (1 - share) >= 1 and (point := curves.at(number, share))
+    ]
+    texts = [
+        "To find a set share of one class, add `--sensitivity CLASS=0.95` to `fedltf predict`. It "
+        "then raises an alarm from a threshold on that class's probability. False alarms are a "
+        "share of the other images. Real alarms are a share of all alarms, if the classes are as "
+        "common as in this data.",
+        "These come from the sites' own images, each scored by a fit that left it out. "
+        + ("They allow for" if corrected else "They do not allow for")
+        + " the labels that look wrong. A row is left out if the class has too few images for it."
+        + " These are the classes with the lowest curves." * (len(shown) < len(areas)),
+    ]
+    header = ["Class", "Sensitivity", "Threshold", "False alarms", "Real alarms"]
+    return Section(
+        title, texts, [_chart(curves, classes, shown)], [Table(header, rows)][: len(rows)]
+    )
+
+
+def _chart(curves: Curves, classes: Sequence[str], shown: Sequence[int]) -> Chart:
+    chart = Chart("roc", "Sensitivity against false alarms", "A guess would follow the diagonal.")
+    names = short_labels([classes[number] for number in shown])
+    with drawing(chart, 3.2 + legend_height(names)) as axes:
+        axes.plot([0, 100], [0, 100], color="0.8", linewidth=1)
+        handles = [
+            axes.plot(*100 * np.flipud(curves.curve(each)), markevery=[], **series_style(place))[0]
+            for place, each in enumerate(shown)
+        ]
+        axes.set(xlabel="False alarms (%)", ylabel="Sensitivity (%)")
+        legend_below(axes, handles, names)
+    return chart
