@@ -62,11 +62,13 @@ def train(
     os.environ.update(NO_TELEMETRY)
     from fedltf.autoconfig.earlier_run import repeat_overrides
     from fedltf.autoconfig.overrides import train_overrides
+    from server_app.records.run_folder import RunFolder
 
     if not isinstance(path, str | os.PathLike):
         path = _saved_table(path)
-        if from_run is None and "data.path" not in split_overrides(overrides):
-            overrides = (*overrides, f"data.path={Path.cwd()}")
+        if "data.path" not in split_overrides(overrides):
+            root = from_run and RunFolder(_absolute(from_run)).read_settings().data.path
+            overrides = (*overrides, f"data.path={root or Path.cwd()}")
     with Display(quiet=quiet) as display, listening(display.show):
         if from_run is None:
             chosen = train_overrides(_absolute(path), overrides)

@@ -17,7 +17,8 @@ from fedltf_core.hardware import choose_hardware, inference_batch_size
 from fedltf_core.images.decoding import ImageSource, decode
 from fedltf_core.images.files import image_files
 from fedltf_core.storage.model_file import read_calibration, read_model
-from fedltf_core.thresholds import FEWEST_IMAGES
+from fedltf_core.storage.page import interval_text
+from fedltf_core.thresholds import FEWEST_IMAGES, Curves, probability_text
 
 Images = ImageSource | Iterable[ImageSource]
 
@@ -81,6 +82,20 @@ class Classifier:
 
     def threshold(self, name: str, sensitivity: float) -> float:
         """Return the class's probability from which that share of its images is found."""
+        return (
+            self._curves_for(name, sensitivity).at(self.classes.index(name), sensitivity).threshold
+        )
+
+    def describe_threshold(self, name: str, sensitivity: float) -> str:
+        curves, number = self._curves_for(name, sensitivity), self.classes.index(name)
+        point, found = curves.at(number, sensitivity), curves.interval(number, sensitivity)
+        return (
+            f"An image is {name} from a probability of {probability_text(point.threshold)}. Going "
+            f"by {curves.images(number):,.0f} images of it, that finds {interval_text(found, 0)} "
+            f"of them, and raises an alarm for {point.false_alarms:.0%} of the others."
+        )
+
+    def _curves_for(self, name: str, sensitivity: float) -> Curves:
         if name not in self.classes:
             raise SettingsError(f"The model has no class {name}. {suggestion(name, self.classes)}")
         if not 0 < sensitivity < 1:
@@ -94,7 +109,7 @@ class Classifier:
                 "class and of others that were scored by folds or a holdout, without "
                 "privacy.epsilon. Train again, with more images or with data.holdout=0.1."
             )
-        return curves.at(number, sensitivity).threshold
+        return curves
 
     def pixels(self, source: ImageSource) -> NDArray[np.uint8]:
         return decode(source, self._preprocessing)

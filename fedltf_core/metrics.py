@@ -203,3 +203,9 @@ def confidence_histogram(
         if pool[0] >= min_images:
             merged[:, number], pool = pool, np.zeros(2)
     return merged
+
+
+def run_means(values: NDArray[np.floating], least: int) -> NDArray[np.float64]:
+    """Replace runs of at least so many sorted values by their mean, so that no bin holds fewer."""
+    runs = np.minimum(np.arange(len(values)) // least, max(len(values) // least - 1, 0))
+    return np.asarray(np.bincount(runs, values) / np.bincount(runs))[runs]

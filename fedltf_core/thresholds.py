@@ -1,5 +1,6 @@
 """Each class's curve of sensitivity against false alarms, in counts that add up over sites."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -8,6 +9,9 @@ import torch
 from numpy.typing import NDArray
 from scipy.special import expit
 from torch import Tensor
+
+from fedltf_core.chunks import by_rows
+from fedltf_core.metrics import Interval, run_means, wilson_interval
 
 # A class's score is the log of its odds, since probabilities crowd at 0 and 1.
 EDGES = np.sinh(np.linspace(-4.4, 4.4, 177))
@@ -31,23 +35,26 @@ class Curves:
     counts: NDArray[np.float64]
 
     @classmethod
-    def of(cls, logits: Tensor, members: Tensor, min_images: int = 1) -> Self:
+    def of(
+        cls, logits: Tensor, labels: Tensor, posterior: Tensor | None = None, min_images: int = 1
+    ) -> Self:
         """Count images by their logits, shape (images, classes).
 
         Args:
-            members: The probability that each image is of each class. A wrong label would
-                otherwise pass for an image that the model has missed.
-            min_images: Runs of so many images take their mean score, so no bin holds fewer.
+            posterior: The probability that each image is of each class. Without it, a wrong label
+                passes for an image that the model has missed.
+            min_images: No bin holds fewer images with a class's label, or without it.
         """
-        counts, images = np.zeros((logits.shape[1], 2, BINS)), len(logits)
-        if images < min_images:
-            return cls(counts)
-        runs = np.minimum(np.arange(images) // min_images, images // min_images - 1)
-        for number, scores in enumerate(log_odds(logits).T.numpy()):
-            order = scores.argsort(kind="stable")
-            means = np.bincount(runs, scores[order]) / np.bincount(runs)
-            bins, own = np.digitize(means[runs], EDGES[1:-1]), members[:, number].numpy()[order]
-            counts[number] = [np.bincount(bins, each, BINS) for each in (own, 1 - own)]
+        counts = np.zeros((logits.shape[1], 2, BINS))
+        for number, scores in enumerate(by_rows(_log_odds, logits).T.numpy()):
+            is_named = (labels == number).numpy()
+            members = is_named * 1.0 if posterior is None else posterior[:, number].numpy()
+            for rows in (np.flatnonzero(is_named), np.flatnonzero(~is_named)):
+                rows = rows[scores[rows].argsort(kind="stable")] if min_images > 1 else rows
+                bins = np.digitize(run_means(scores[rows], min_images), EDGES[1:-1])
+                counts[number] += [
+                    np.bincount(bins, x, BINS) for x in (members[rows], 1 - members[rows])
+                ]
         return cls(counts.clip(min=0))
 
     def images(self, number: int) -> float:
@@ -68,6 +75,10 @@ class Curves:
         found, alarms = self.curve(number)
         return round(float(-np.diff(alarms) @ (found[1:] + found[:-1]) / 2), 4)
 
+    def interval(self, number: int, sensitivity: float) -> Interval:
+        """Return the 95% interval, in percent, of what a threshold finds among new images."""
+        return wilson_interval(sensitivity * self.images(number), self.images(number))
+
     def at(self, number: int, sensitivity: float) -> OperatingPoint:
         """Return the highest threshold at which that share of the class is found."""
         found, alarms = self.curve(number)
@@ -80,7 +91,13 @@ class Curves:
         return OperatingPoint(float(expit(score)), sensitivity, false_alarms, real / (real + false))
 
 
-def log_odds(logits: Tensor) -> Tensor:
+def probability_text(probability: float) -> str:
+    """Give three digits of its distance from 0 or from 1."""
+    distance = max(min(probability, 1 - probability), 1e-15)
+    return f"{probability:.{2 - math.floor(math.log10(distance))}f}"
+
+
+def _log_odds(logits: Tensor) -> Tensor:
     """Return each class's score, shape (images, classes), within the range of the bins."""
     logits = logits.double().nan_to_num(0, 1e4, -1e4)
     log_probs = logits.log_softmax(dim=1)
@@ -88,4 +105,4 @@ def log_odds(logits: Tensor) -> Tensor:
     # For the likeliest class that difference rounds to nothing.
     top = logits.argmax(dim=1, keepdim=True)
     others.scatter_(1, top, log_probs.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True))
-    return (log_probs - others).clamp(EDGES[0], EDGES[-1])
+    return (log_probs - others).clamp(EDGES[0], EDGES[-1]).float()

@@ -8,10 +8,12 @@ come from subspace iteration, with one sum over the sites for each step.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
+from fedltf_core.metrics import run_means
 from fedltf_core.probe.folds import FOLDS
 
 Sums = dict[str, Tensor]
@@ -25,29 +27,32 @@ _FEWEST_IMAGES = 30
 _EDGES = torch.linspace(-2, 4, 301).exp()  # Familiar images lie near 1.
 # The shares of familiar images that may lose their label: of all, and of any class or site.
 _LOST, _LOST_IN_A_PART = 0.015, 0.045
+_MOST_WIDENING = 1.5  # Or one stray image in a small class would let every other through.
 _SHRINKAGE = 0.8  # Towards the mean variance, or a feature that is rarely on would rule.
 _LEAST_VARIANCE = 1e-9
 
 
 @dataclass(frozen=True)
 class Axes:
-    """Where the training images' features lie, once they are brought to length 1.
+    """Where the training images' features lie.
 
     Attributes:
         mean: Shape (features,).
         directions: Shape (features, axes).
         variances: Along each axis, and then of what is left; shape (axes + features,).
         limit: An image at a greater distance is unfamiliar; shape ().
+        unit_length: Whether the features are first brought to length 1; shape ().
     """
 
     mean: Tensor
     directions: Tensor
     variances: Tensor
     limit: Tensor
+    unit_length: Tensor
 
     def distances(self, features: Tensor) -> Tensor:
         """Return the squared distance for each feature, shape (images,)."""
-        centred = normalize(features.float()) - self.mean
+        centred = _scaled(features, self.unit_length) - self.mean
         along = centred @ self.directions
         parts = torch.cat([along, centred.sub_(along @ self.directions.T)], dim=1)
         return parts.square_() @ (1 / self.variances) / len(self.mean)
@@ -57,8 +62,13 @@ class Axes:
 
 
 @torch.no_grad()
-def fit_axes(ask: Ask, features: int, classes: int) -> Axes | None:
-    """Fit axes without each fold, which set the limit, and on all. None for too few images."""
+def fit_axes(ask: Ask, features: int, classes: int, *, unit_length: bool) -> Axes | None:
+    """Fit axes without each fold, which set the limit, and on all. None for too few images.
+
+    A pretrained backbone needs `unit_length`: it gives foreign images short features, which would
+    lie near the mean. With wavelets the length is most of what tells them.
+    """
+    scaling = {"unit_length": torch.full((FOLDS + 1,), unit_length)}
     models, width = FOLDS + 1, min(_MOST_AXES + _SPARE_AXES, features)
     shapes = {
         "images": (models,),
@@ -70,7 +80,7 @@ def fit_axes(ask: Ask, features: int, classes: int) -> Axes | None:
     spread = start.double().expand(models, -1, -1)
     for _ in range(_STEPS):
         basis = torch.linalg.qr(spread).Q
-        if not (sums := ask("spread", {"basis": basis.float()}, shapes)):
+        if not (sums := ask("spread", {"basis": basis.float(), **scaling}, shapes)):
             return None
         if (images := sums["images"]).min() < _FEWEST_IMAGES:
             return None
@@ -84,6 +94,7 @@ def fit_axes(ask: Ask, features: int, classes: int) -> Axes | None:
     rest = (squares - means**2 - (directions**2 * variances[:, None]).sum(dim=2)).clamp_min(0)
     rest = rest.lerp(rest.mean(dim=1, keepdim=True), _SHRINKAGE)
     fits = {
+        **scaling,
         "mean": means.float(),
         "directions": directions.float(),
         "variances": torch.cat([variances, rest], dim=1).clamp_min(_LEAST_VARIANCE).float(),
@@ -95,12 +106,16 @@ def fit_axes(ask: Ask, features: int, classes: int) -> Axes | None:
     return replace(_model(fits, FOLDS), limit=_limit(counts))
 
 
-def spread_sums(features: Tensor, folds: Tensor, groups: Tensor, basis: Tensor) -> Sums:
-    """Sum up the features, their squares and their products with `basis`, without each fold."""
+def spread_sums(features: Tensor, folds: Tensor, groups: Tensor, sent: Sums) -> Sums:
+    """Sum up the features, their squares and their products with a basis, without each fold."""
+    basis, unit_length = sent["basis"], sent["unit_length"][0]
     images, sums = torch.zeros(len(basis)), torch.zeros(len(basis), 2, basis.shape[1])
     products = torch.zeros_like(basis)
     for fold in folds.unique().tolist():
-        own, others = normalize(features[folds == fold].float()), torch.arange(len(basis)) != fold
+        own, others = (
+            _scaled(features[folds == fold], unit_length),
+            torch.arange(len(basis)) != fold,
+        )
         images[others] += len(own)
         sums[others] += torch.stack([own.sum(dim=0), own.square().sum(dim=0)])
         products[others] += own.T @ (own @ basis[others])
@@ -111,7 +126,7 @@ def spread_sums(features: Tensor, folds: Tensor, groups: Tensor, basis: Tensor) 
 def distance_counts(
     features: Tensor, folds: Tensor, labels: Tensor, fits: Sums, *, classes: int, min_images: int
 ) -> Sums:
-    """Count images by their distance out of fold, and give the same as shares of this site's.
+    """Count images by their distance out of fold, and mark the limit that this site needs.
 
     There is a row for each class. The held-out images have the last, since a fine-tuned backbone
     draws its training images closer together.
@@ -121,13 +136,17 @@ def distance_counts(
     for fold in folds.unique().tolist():
         distances[folds == fold] = _model(fits, fold).distances(features[folds == fold])
     for label in labels.unique().tolist():
-        own = distances[labels == label].nan_to_num(torch.inf).sort(descending=True).values
-        # A run of images counts at its furthest, so that no bin holds fewer than the minimum.
-        runs = (torch.arange(len(own)) // min_images).clamp(max=len(own) // min_images - 1)
+        own = distances[labels == label].nan_to_num(_EDGES[-1].item()).sort().values.numpy()
         if len(own) >= min_images:
-            bins = torch.bucketize(own[runs * min_images], _EDGES[:-1])
-            counts[label] = bins.bincount(minlength=len(_EDGES))
-    return {"by_class": counts, "by_site": counts.sum(dim=0) / counts.sum().clamp_min(1)}
+            bins = np.digitize(run_means(own, min_images), _EDGES[:-1])
+            counts[label] = torch.tensor(np.bincount(bins, minlength=len(_EDGES)))
+    # Not its shares in each bin: beside the counts, their sum would give each site's away.
+    own_limit = one_hot(_edge(counts.sum(dim=0), _LOST_IN_A_PART), len(_EDGES))
+    return {"by_class": counts, "by_site": own_limit * counts.any()}
+
+
+def _scaled(features: Tensor, unit_length: Tensor) -> Tensor:
+    return normalize(features.float()) if unit_length else features.float()
 
 
 def _model(fits: Sums, number: int) -> Axes:
@@ -135,10 +154,13 @@ def _model(fits: Sums, number: int) -> Axes:
 
 
 def _limit(counts: Sums) -> Tensor:
-    """Return the least distance beyond which few images lie."""
-    rows = torch.cat([counts["by_class"], counts["by_site"][None]])
-    beyond, sizes = rows.sum(dim=1, keepdim=True) - rows.cumsum(dim=1), rows.sum(dim=1)
-    sizes[-1] = 1  # The sites' shares add up, so then no single one is larger.
-    enough = (beyond <= _LOST_IN_A_PART * sizes[:, None] + 1e-6).all(dim=0)
-    enough &= beyond[:-1].sum(dim=0) <= _LOST * sizes[:-1].sum() + 1e-6
-    return _EDGES[(~enough).sum().clamp(max=len(_EDGES) - 1)].clone()
+    """Return the least distance beyond which few images lie, of all and of each class and site."""
+    usual = _EDGES[_edge(counts["by_class"].sum(dim=0), _LOST)]
+    parts = [_edge(counts["by_class"], _LOST_IN_A_PART), (counts["by_site"] > 0.5).nonzero()[:, 0]]
+    return _EDGES[torch.cat(parts).max()].clamp(usual, _MOST_WIDENING * usual)
+
+
+def _edge(counts: Tensor, share: float) -> Tensor:
+    """Return the first bin beyond which at most that share lies. Bins are on the last axis."""
+    sizes = counts.sum(dim=-1, keepdim=True)
+    return (sizes - counts.cumsum(dim=-1) > share * sizes + 1e-6).sum(dim=-1)

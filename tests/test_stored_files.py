@@ -1,7 +1,9 @@
 """Files that a release wrote. They must keep opening, so never write them again."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,14 +17,16 @@ from fedltf.deploy.server_status import server_status
 from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.errors import AwaitingApprovalError
+from fedltf_core.names import without_files
 from fedltf_core.privacy import peers
 from fedltf_core.privacy.account import RunAccount, Terms, spent_epsilon
 from fedltf_core.settings.schema import PrivacySettings
+from fedltf_core.storage.migrations import migrated_warning
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import match_reviews, read_reviews
 from server_app.records.run_folder import RunFolder
 from tests.support.runs import ROOT, metrics_of
-from tests.support.user_data import make_copied_classes
+from tests.support.user_data import make_copied_classes, pictures
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -186,3 +190,40 @@ def test_a_run_that_was_scored_by_folds_keeps_its_settings_groups_and_estimate()
     )
     assert estimate.logits.argmax(dim=1).tolist() == images.predicted.tolist()
     assert not RunFolder(V1.parent / "v2").read_settings().data.look_alikes
+
+
+def test_a_version_3_model_keeps_its_thresholds_its_axes_and_a_sites_own_layer():
+    run = V1.parent / "v3/released"
+    shared, own = fedltf.load_model(run), fedltf.load_model(run / "sites/west")
+    said = json.loads((run / "expected.json").read_text())
+    images = [*pictures("boot")[500:503], 255 * np.eye(28, dtype=np.uint8)]
+
+    assert (shared.predict(images), own.predict(images)) == (said["shared"], said["own"])
+    assert shared.threshold("boot", 0.9) == pytest.approx(said["threshold"])
+    assert shared.even_classes is said["even_classes"]
+
+
+def test_an_earlier_model_labels_every_image_and_says_how_to_get_thresholds():
+    model = fedltf.load_model(V1 / "model.safetensors")
+
+    assert None not in model.predict([255 * np.eye(28, dtype=np.uint8)])
+    with pytest.raises(fedltf.DataError, match="Train again"):
+        model.threshold(model.classes[0], 0.9)
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "The data has problems: a b.png (empty). The run folder's problems.csv lists them all.",
+        "The test set has problems: a b.png (empty).",
+        "Reviews that name no training image are left out (1): a b.png. Write each path as",
+        "Files have changed since their review, which still applies (1): a b.png. Review them.",
+        "1,200 files look like masks, such as a b.png. A private run leaves none out.",
+    ],
+)
+def test_an_earlier_warning_reaches_a_report_without_its_files(warning):
+    shown = without_files(migrated_warning(warning))
+
+    assert warning.startswith(shown.rstrip("."))
+    assert len(shown) > 20
+    assert "a b" not in shown

@@ -44,7 +44,10 @@ def admit_order(order: Order, peers: SiteSet | None, node: Node, folder: SiteFol
         raise RefusedError(f"the task {order.task:.40} is no part of this run")
     if order.task in ("spread", "distances") and not settings.sums_features:
         raise RefusedError(f"the task {order.task} is no part of a run without that probe")
-    if phase and not phase.rounds and order.task == phase.type:
+    # A backbone that is not pretrained gets its BatchNorm statistics even without stage 1.
+    is_calibration = order.task == "calibrate" and not settings.model.name
+    is_own = phase and (order.task == phase.type or (phase.self_supervised and not is_calibration))
+    if phase and not phase.rounds and is_own:
         raise RefusedError(f"the phase {order.phase} has no rounds in this run")
     require_whole_batches(order, node.min_images)
     if order.task == KEYS_TASK:  # It reads no data, and lets the peers be shown with the run.

@@ -197,7 +197,7 @@ def _confusions(suspects: Sequence[Suspect], noise_range: tuple[float, float] | 
         texts.append(f"Images without a label, for which it suggests one: {unlabelled:,}.")
     if noise_range:
         low, high = noise_range
-        texts.append(f"Between {low:.0%} and {high:.0%} of this site's labels look wrong.")
+        texts.append(f"Between {low:.0%} and {high:.0%} of this site's labels may be wrong.")
     texts.append("To keep or correct them, run `fedltf review` on this page's folder.")
     rows = [[*pair, f"{count:,}"] for pair, count in pairs.most_common(_MOST_CONFUSIONS)]
     tables = [Table(["Labelled", "Looks like", "Images"], rows, text_columns=2)] if rows else []

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from client_app.job import Job
 from client_app.site.report import mistakes_of, write_site_report
-from client_app.tasks.scoring import class_counts, is_unseen, scored_rows, unseen_logits
+from client_app.tasks.scoring import class_counts, is_unseen, own_fit, scored_rows, unseen_logits
 from fedltf_core.errors import DataError
 from fedltf_core.models import build_uninitialised
-from fedltf_core.probe.alone import estimate_by_model, own_share, scoring_features
+from fedltf_core.probe.alone import can_choose, estimate_by_model, own_share, scoring_features
 from fedltf_core.probe.suspects import LabelScores, score_labels
 from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import (
@@ -65,18 +65,16 @@ def close(job: Job) -> Report:
 def _choose_layer(job: Job, scores: LabelScores, logits: Tensor, calibration: Calibration) -> float:
     """Keep the site's own layer, or a blend, if that suits its images better. Return its share."""
     (job.folder.root / SITE_LAYER_FILE).unlink(missing_ok=True)
-    try:
-        alone, said = read_tensors(job.folder.alone)
-    except DataError:
-        return 0
     rows = scored_rows(job)
-    # Fine-tuning leaves other features than those that the site's own layer was fitted to.
-    if said.get("encoder") != job.frozen.digests["encoder"] or len(alone["logits"]) != len(rows):
+    if not (job.folder.alone.exists() and can_choose(job.data.labels[rows], logits.shape[1])):
         return 0
+    alone = own_fit(job)
     labels, even = job.data.labels[rows], bool(calibration.even_classes)
     if share := own_share(logits[rows], alone["logits"], labels, balanced=even):
         head = job.models.head(alone["weight"].shape[1]).cpu().state_dict()
-        curves = Curves.of(logits[rows].lerp(alone["logits"], share), scores.posterior[rows])
+        curves = Curves.of(
+            logits[rows].lerp(alone["logits"], share), labels, scores.posterior[rows]
+        )
         layer = {name: values.lerp(alone[name], share) for name, values in head.items()}
         save_site_layer(job.folder.root, layer, Calibration(curves=curves))
     return share

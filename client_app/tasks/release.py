@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from client_app.job import Job
 from client_app.tasks.scoring import reportable, scored_rows, unseen_logits
@@ -21,14 +20,11 @@ def count_scores(job: Job) -> Report:
         job.data.labels[rows],
         job.folder.estimate(),
     )
-    if estimate:
-        members = score_labels(estimate, job.data.probe_labels).posterior[rows]
-    else:
-        members = one_hot(labels, classes).float()
-    pairs = labels * classes + logits.argmax(dim=1)
-    tables = {"curves": Curves.of(logits, members, _least(job)).counts}
+    posterior = score_labels(estimate, job.data.probe_labels).posterior[rows] if estimate else None
+    tables = {"curves": Curves.of(logits, labels, posterior, _least(job)).counts}
     if classes <= FEW_CLASSES:
-        tables["confusion"] = pairs.bincount(minlength=classes**2).view(classes, -1).numpy()
+        cells = (labels * classes + logits.argmax(dim=1)).bincount(minlength=classes**2)
+        tables["confusion"] = (cells * (cells >= _least(job))).view(classes, -1).numpy()
     return job.report({}, **tables)
 
 
@@ -38,7 +34,7 @@ def sum_spread(job: Job) -> Report:
     site = job.probe_site(job.frozen.features().cpu(), job.min_images)
     columns = (each[site.rows] for each in (site.features, site.folds, site.labels.groups))
     features, folds, groups = columns
-    return _report(job, spread_sums(features, folds, groups, _sent(job)["basis"]))
+    return _report(job, spread_sums(features, folds, groups, _sent(job)))
 
 
 @torch.no_grad()

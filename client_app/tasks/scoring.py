@@ -1,6 +1,7 @@
 """Score models against the site's given labels. None of these tasks changes the shared model."""
 
 import math
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from client_app.job import Job
+from fedltf_core.errors import DataError
 from fedltf_core.metrics import ClassCounts, confidence_histogram
 from fedltf_core.probe.alone import fit_alone
 from fedltf_core.probe.folds import in_large_cell
 from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
 from fedltf_core.settings.phases import RidgeSettings
-from fedltf_core.storage.files import write_tensors
+from fedltf_core.storage.files import read_tensors, write_tensors
 from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
 from fedltf_core.wire.protocol import Report
 
@@ -89,15 +91,32 @@ def train_alone(job: Job) -> Report:
 
 def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
     """Return the site's own layer and each image's predicted class, and keep the scored ones."""
-    probes = job.order.settings.phases_of(RidgeSettings).values()
-    balance: bool | Literal["auto"] = next((probe.balance for probe in probes), "auto")
-    layer, estimate = fit_alone(job.probe_site(job.frozen.features()), balance=balance)
-    logits = estimate.logits + estimate.log_prior
+    layer, logits = _fit_alone(job)
     predicted = logits.argmax(dim=1)
     if len(rows := scored_rows(job)):
         kept = {"predicted": predicted[rows], "logits": logits[rows], **layer}
         write_tensors(job.folder.alone, kept, {"encoder": job.frozen.digests["encoder"]})
     return layer, predicted
+
+
+def own_fit(job: Job) -> dict[str, Tensor]:
+    """Return the site's own layer on the order's encoder, and its `logits` for the scored rows."""
+    rows = scored_rows(job)
+    with suppress(DataError):
+        kept, said = read_tensors(job.folder.alone)
+        if said.get("encoder") == job.frozen.digests["encoder"] and len(kept["logits"]) == len(
+            rows
+        ):
+            return kept
+    layer, logits = _fit_alone(job)  # Fine-tuning has changed the features.
+    return {"logits": logits[rows], **layer}
+
+
+def _fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
+    probes = job.order.settings.phases_of(RidgeSettings).values()
+    balance: bool | Literal["auto"] = next((probe.balance for probe in probes), "auto")
+    layer, estimate = fit_alone(job.probe_site(job.frozen.features()), balance=balance)
+    return layer, estimate.logits + estimate.log_prior
 
 
 def is_unseen(job: Job) -> Tensor:

@@ -126,8 +126,6 @@ def _without_unused_by(
         unused.append("partition")
     if not survey.test:
         unused.append("data.test_images")
-    elif not settings.keep_better_phase:
-        unused.append("data.holdout")
     return {key: text for key, text in taken.items() if not names([key], *unused)}
 
 

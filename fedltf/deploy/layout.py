@@ -222,4 +222,6 @@ def latest_site_run(folder: Path) -> Path | None:
             f"No run has finished at {site.site}: there is no suspects.csv under {work}. "
             "Keep start.sh running until the coordinator has completed one."
         )
-    return max(tables, key=lambda table: table.stat().st_mtime_ns).parent
+    # Someone may have saved an old table in a spreadsheet.
+    models = [model for each in tables if (model := each.with_name("model.safetensors")).exists()]
+    return max(models or tables, key=lambda each: each.stat().st_mtime_ns).parent

@@ -70,7 +70,7 @@ def predict_files(
         write_out(out, text)
         _say(f"Wrote {len(rows)} predictions to {out}")
     for name, share in wanted.items():
-        _say(f"An image is {name} from a probability of {classifier.threshold(name, share):.4g}.")
+        _say(classifier.describe_threshold(name, share))
     if min_confidence is not None:
         _say(
             f"Left {counts['unsure']:,} of {len(rows):,} labels blank: confidence below "

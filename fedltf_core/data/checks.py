@@ -126,8 +126,6 @@ def _refuse_idle_overrides(dataset: Dataset, settings: Settings) -> None:
     for key in settings.named:
         if key.partition(".")[0] == "partition" and dataset.train.sites is not None:
             cause = "the table's site column says who holds what"
-        elif key == "data.holdout" and len(dataset.test) and not settings.keep_better_phase:
-            cause = "there is a test set, so no image is held out"
         elif key == "data.test_images" and not len(dataset.test):
             cause = "there is no test set"
         else:

@@ -128,7 +128,7 @@ def _held_out(
     dataset: Dataset, parts: Mapping[str, Rows], settings: Settings, spot_checked: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
     train, fraction = dataset.train, settings.data.holdout
-    if len(dataset.test) and not settings.keep_better_phase:  # Phases are never judged on it.
+    if len(dataset.test) and not settings.holds_out_beside_a_test_set:
         held = np.zeros(len(train), bool)
     elif dataset.file_by_file:
         held = held_out_one_by_one(train, fraction, settings.seed)

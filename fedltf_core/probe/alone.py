@@ -15,7 +15,7 @@ from fedltf_core.probe.site import Estimate, ProbeSite, smooth_choice
 _SHIFT = 0.055  # Of the side.
 _IMAGES_PER_FEATURE, _MEMORISED_ABOVE = 3, 0.99
 _OWN_SHARES = (0, 0.25, 0.5, 0.75, 1)
-_FEWEST_TO_CHOOSE = 30  # Images.
+_FEWEST_TO_CHOOSE, _FEWEST_OF_A_CLASS = 30, 8  # Images.
 _OWN_IMAGES = 10  # For each class. With so many, the site's probe and the model count alike.
 
 
@@ -48,13 +48,17 @@ def fit_alone(
     return {"weight": weight, "bias": layer["bias"] - weight @ centre}, site.estimate
 
 
+def can_choose(labels: Tensor, classes: int) -> bool:
+    """Say whether these scored labels can judge a blend. It might lose a class that they lack."""
+    counts = labels.bincount(minlength=classes)
+    return len(labels) >= _FEWEST_TO_CHOOSE and int(counts.min()) >= _FEWEST_OF_A_CLASS
+
+
 def own_share(shared: Tensor, own: Tensor, labels: Tensor, *, balanced: bool) -> float:
     """Choose how much of a blend the site's own logits make up: 0 for the shared model.
 
     Both are from out of fold, shape (images, classes). Of equals the nearest to the shared wins.
     """
-    if len(labels) < _FEWEST_TO_CHOOSE:
-        return 0
     weights = labels.bincount()[labels].float() ** -float(balanced)
     chosen = [smooth_choice(shared.lerp(own, share)) for share in _OWN_SHARES]
     agreement = torch.stack([each.gather(1, labels[:, None])[:, 0] @ weights for each in chosen])

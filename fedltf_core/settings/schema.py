@@ -320,6 +320,12 @@ class Settings(Block):
         return any(probes) and not self.is_private
 
     @property
+    def holds_out_beside_a_test_set(self) -> bool:
+        """Neither phases nor thresholds are ever chosen on a test set."""
+        named = any(each.startswith("data.holdout=") for each in self.overrides or ())
+        return self.keep_better_phase or named
+
+    @property
     def ends_with_folds(self) -> bool:
         """Whether the model is that of a probe which scores every image out of fold."""
         last = [self.phases[name] for name in self.classifier_phases[-1:]]

@@ -4,11 +4,20 @@ Each function takes what was read from a file, of any version, and returns it in
 """
 
 import json
+import re
 
 import torch
 from torch import Tensor
 
+from fedltf_core.names import naming_files
+
 Tensors = dict[str, Tensor]
+
+_NAMED_FILES = re.compile(
+    r"(The (?:data|test set) has problems|(?:Reviews that name|Files have changed) [^.:]*"
+    r"|[\d,]+ files look like masks)(?::|, such as) (.*)",
+    re.DOTALL,
+)
 
 
 def migrated_predictions(tensors: Tensors, metadata: dict[str, str]) -> Tensors:
@@ -37,11 +46,22 @@ def migrated_estimate(tensors: Tensors, metadata: dict[str, str]) -> Tensors | N
     }
 
 
+def migrated_warning(text: str) -> str:
+    """Warnings used to name images in their middle, where a report cannot leave them out."""
+    found = _NAMED_FILES.fullmatch(text)
+    return naming_files(f"{found[1]}.", found[2].rstrip(".")) if found else text
+
+
 def migrated_checkpoint(tensors: Tensors, record: str) -> tuple[Tensors, str]:
     """Take a run that was stopped in the closed-form probe back to the start of that phase."""
-    if not any(name.startswith("model-fit/") for name in tensors):
-        return tensors, record
     fields = json.loads(record)
+    if "even_classes" in fields["summary"]:
+        return tensors, record
+    if fields["summary"]["test_accuracy"] is not None:  # It scored each site on all test images.
+        for site in fields["summary"]["sites"]:
+            site |= {"alone": None, "compared_images": 0, "compared_groups": None}
+    if not any(name.startswith("model-fit/") for name in tensors):
+        return tensors, json.dumps(fields)
     position, phase = fields["position"], fields["summary"]["phases"].pop()
     position |= {"steps": 0, "lines": position["lines"] - phase["rounds"], "strategy": {}}
     fields["summary"]["warnings"].append(

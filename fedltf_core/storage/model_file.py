@@ -1,5 +1,7 @@
 """The model file: weights, with all that is needed to use them in its metadata."""
 
+import base64
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -94,19 +96,21 @@ def read_model(path: Path) -> tuple[Network, ModelSpec]:
     spec = _spec_of(file := model_file(path), metadata)
     with _as_a_model(file):
         network = uninitialised_network(spec)
-        network.load_state_dict(
-            {k: x for k, x in tensors.items() if not k.startswith(_CALIBRATION)}
-        )
+        network.load_state_dict(tensors)
     return network.eval(), spec
 
 
 def read_calibration(path: Path) -> Calibration:
     """Take what `read_model` does."""
-    tensors, metadata = _read(path)
-    names = [name for name in tensors if name.startswith(_CALIBRATION)]
+    metadata = _read(path)[1]
     with _as_a_model(model_file(path)):
-        found = Calibration.of({x.removeprefix(_CALIBRATION): tensors[x].numpy() for x in names})
-        return replace(found, even_classes=json.loads(metadata.get("even_classes", "null")))
+        arrays = {
+            key.removeprefix(_CALIBRATION): np.load(io.BytesIO(base64.b64decode(text)))
+            for key, text in metadata.items()
+            if key.startswith(_CALIBRATION)
+        }
+        even = json.loads(metadata.get("even_classes", "null"))
+        return replace(Calibration.of(arrays), even_classes=even)
 
 
 def read_spec(path: Path) -> ModelSpec:
@@ -134,16 +138,19 @@ def model_file(path: Path) -> Path:
 def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
     tensors, metadata = read_tensors(model_file(path), newest=MODEL_VERSION)
     if os.path.isfile(own := path / SITE_LAYER_FILE):
-        tensors |= read_tensors(own, newest=MODEL_VERSION)[0]
+        layer, said = read_tensors(own, newest=MODEL_VERSION)
+        return tensors | layer, metadata | said
     return tensors, metadata
 
 
 def _write(path: Path, state: Tensors, calibration: Calibration, metadata: dict[str, str]) -> None:
-    arrays = replace(calibration, even_classes=None).arrays()
-    measured = {_CALIBRATION + name: torch.tensor(array) for name, array in arrays.items()}
+    """The calibration goes into the metadata, so that the tensors are the network's alone."""
+    for name, array in replace(calibration, even_classes=None).arrays().items():
+        np.save(content := io.BytesIO(), array)
+        metadata[_CALIBRATION + name] = base64.b64encode(content.getvalue()).decode()
     if calibration.even_classes is not None:
         metadata["even_classes"] = json.dumps(calibration.even_classes)
-    write_tensors(path, state | measured, {"format_version": str(MODEL_VERSION), **metadata})
+    write_tensors(path, state, {"format_version": str(MODEL_VERSION), **metadata})
 
 
 def _spec_of(file: Path, metadata: dict[str, str]) -> ModelSpec:
@@ -161,7 +168,7 @@ def _spec_of(file: Path, metadata: dict[str, str]) -> ModelSpec:
 def _as_a_model(file: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, RuntimeError, EOFError) as error:
         raise DataError(
             f"{file} is not a model that this FedLTF can build ({error!r:.200}). "
             f"Give a run's {MODEL_FILE}, or upgrade FedLTF if a later one wrote it."

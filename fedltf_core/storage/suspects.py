@@ -40,7 +40,7 @@ small { opacity: .7; }
 </head>
 <body>
 <h1>Suspect labels: {{ owner }}</h1>
-<p>{{ flagged|length }} of {{ labelled }} labels are more likely wrong than right.
+<p>The model disputes {{ flagged|length }} of {{ labelled }} labels.
 {{ table }} lists every image. These are a model's guesses, so look at the original before you
 change a label. This page holds copies of the images; guard it as you guard them.</p>
 {% if reviewable %}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import one_hot
 
 from fedltf_core.data.dataset import Split
 from fedltf_core.metrics import ClassCounts, confidence_histogram
@@ -63,7 +62,7 @@ class Evaluator:
         diagnostics = Diagnostics.of(self._folder)
         diagnostics.confidences = confidence_histogram(logits, labels).tolist()
         diagnostics.write(self._folder.diagnostics)
-        self._summary.describe_curves(Curves.of(logits, one_hot(labels, logits.shape[1])))
+        self._summary.describe_curves(Curves.of(logits, labels))
         for site in (each for each in self._summary.sites if each.name in self.test_sites):
             own = self.site_counts(network, site.name)
             site.test_accuracy, site.test_images = own.accuracy, own.images

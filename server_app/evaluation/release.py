@@ -13,6 +13,8 @@ from server_app.evaluation.site_scores import SiteScores
 from server_app.records.diagnostics import Diagnostics
 from server_app.transport.query import Query
 
+_LARGEST_SUM = 1e18  # More could overflow float32.
+
 
 def calibrate(scores: SiteScores) -> Calibration:
     """Nothing here rests on the test set. A private run may release none of it."""
@@ -61,13 +63,10 @@ def _axes(scores: SiteScores) -> Axes | None:
             shapes,
             models={"axes": {key: x.contiguous().numpy() for key, x in sent.items()}},
             frozen=frozen,
-            # The features have length 1.
-            is_possible=lambda sites, said: all(
-                np.abs(x).max() <= query.images(*sites) + scores.scorable(sites) + 1
-                for x in said.values()
-            ),
+            is_possible=lambda _, said: all(np.abs(x).max() < _LARGEST_SUM for x in said.values()),
         )
         total = scores.queries.add_up(query, scores.training_sites).statistics
         return {key: torch.from_numpy(np.asarray(x)) for key, x in total.items()}
 
-    return fit_axes(ask, federation.network.features, len(federation.model.classes))
+    model, features = federation.model, federation.network.features
+    return fit_axes(ask, features, len(model.classes), unit_length=bool(model.pretrained))

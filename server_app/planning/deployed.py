@@ -64,7 +64,7 @@ def deployed_plan(settings: Settings, hellos: Mapping[str, Hello]) -> Plan:
         "data.white_level": preprocessing.white_level,
         "data.float_range": preprocessing.float_range,
     }
-    if test and not settings.keep_better_phase:
+    if test and not settings.holds_out_beside_a_test_set:
         shared["data.holdout"] = 0
     # A pretrained backbone takes a named size for its own, and so must not see this one yet.
     settings = settings.with_values(shared)

@@ -25,12 +25,10 @@ def new_site_text(summary: Summary) -> str:
     if not (sites := [site for site in summary.sites if site.as_new_site is not None]):
         return ""
     worst, *_, best = sorted(sites, key=lambda site: site.as_new_site or 0)
-    with_it = worst.holdout_agreement
     return (
-        f"A new site can expect {percent(worst.as_new_site, 0)} to {percent(best.as_new_site, 0)}. "
-        "That is how often each site's labels agree with a model that never saw the site. The "
-        f"lowest is {worst.name}"
-        + ("." if with_it is None else f", which gets {with_it:.0f}% by taking part.")
+        "A new site may score lower. When each site was left out of the last layer's training, the "
+        f"agreement with its labels ran from {percent(worst.as_new_site, 0)} at {worst.name} to "
+        f"{percent(best.as_new_site, 0)} at {best.name}."
     )
 
 
@@ -137,8 +135,12 @@ def gain_text(sites: Sequence[SiteSummary]) -> str:
         if site.federated is not None and site.alone is not None
     ]
     if not any(signs):
-        return "No site is clearly better or worse off with the shared model than alone." * bool(
-            signs
+        gains = [(x.federated or 0) - x.alone for x in sites if x.alone is not None and x.federated]
+        return (
+            f"Joining changed the sites' scores by {min(gains):+.0f} to {max(gains):+.0f} points "
+            "from training alone, and each of those could be chance."
+            if gains
+            else ""
         )
     findings = [
         f"clearly {word} than training alone at {signs.count(sign)} of {len(signs)} sites"

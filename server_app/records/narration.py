@@ -56,7 +56,7 @@ def round_line(title: str, metrics: Mapping[str, float], accuracy: float | None)
 
 def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
     """Sum a completed run up: its phases, warnings and score, and where its files are."""
-    phases = [each for each in summary.phases if each.rounds or each.neighbour_accuracy is not None]
+    phases = [each for each in summary.phases if each.rounds]
     if summary.test_accuracy is None:
         header = ["Phase", "Rounds", "Holdout agreement", "Time"]
         rows = [
@@ -69,7 +69,7 @@ def closing_text(summary: Summary, folder: Path, *, deployed: bool) -> str:
             [p.name, p.rounds, _accuracy(p), _best(p), format_duration(p.seconds)] for p in phases
         ]
     lines = ["", format_table(header, rows)]
-    if any(phase.neighbour_accuracy is not None for phase in summary.phases):
+    if any(phase.neighbour_accuracy is not None for phase in phases):
         lines.append("* No classifier yet: a vote of each test image's nearest test images.")
     lines += _class_table(summary)
     if summary.warnings:

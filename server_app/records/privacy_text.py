@@ -55,7 +55,12 @@ def what_left_the_sites(settings: Settings) -> list[str]:
     if any(phase.rounds and phase.type != "ridge" for phase in settings.phases.values()):
         parts.append("weights that were trained on its images")
     counts = [] if settings.is_private else ["counts of its labels and of the model's scores"]
-    sent = f"No image or file name leaves a site. Each sends {', and '.join(parts + counts)}."
+    listed = ", and ".join(parts + counts)
+    sent = f"The image files and their names stay at the sites. Each sends {listed}."
     protection = privacy_text(privacy, deployed=is_deployed) or _IN_THE_CLEAR
-    named = f"The run uses {privacy_line(privacy)}. " * (privacy != UNPROTECTED)
+    named = (
+        "No protection is on. "
+        if privacy == UNPROTECTED
+        else f"The run uses {privacy_line(privacy)}. "
+    )
     return [*[simulated] * (not is_deployed), f"{sent} {named}{protection}"]

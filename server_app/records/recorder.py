@@ -8,7 +8,6 @@ from typing import Any
 
 from fedltf_core.errors import FedLTFError
 from fedltf_core.events import Event, emit
-from fedltf_core.names import without_files
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import PhaseSummary, Summary
 from server_app.records.tensorboard_log import TensorBoardLog
@@ -53,7 +52,6 @@ class RunRecorder:
         """Show a warning, and keep it in the summary."""
         if text not in self.summary.warnings:  # A resume does some things again.
             self.summary.warnings.append(text)
-            self.summary.warnings_without_files.append(without_files(text))
         emit(Event("warning", text))
 
     def add_round(

@@ -157,7 +157,6 @@ class Summary(BaseModel):
     counted_share: float | None = None
     resumes: list[str] = []
     warnings: list[str] = []
-    warnings_without_files: list[str] = []
     error: str | None = None
     report_error: str | None = None
     hardware: str

@@ -89,8 +89,8 @@ def _embeddings(
 
 
 def _phase_models(folder: RunFolder, settings: Settings) -> Iterator[tuple[str, Network]]:
-    for name in settings.phases:
-        if (file := folder.phase_model(name)).is_file():
+    for name, phase in settings.phases.items():
+        if phase.rounds and (file := folder.phase_model(name)).is_file():
             yield name, read_model(file)[0]
 
 

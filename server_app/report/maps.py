@@ -24,7 +24,11 @@ _MAX_VECTOR_CELLS = 1000
 def confusion(diagnostics: Diagnostics, classes: Sequence[str]) -> Chart | None:
     if not (counts := np.array(diagnostics.confusion or diagnostics.label_confusion, float)).any():
         return None
-    row = "true class of the test set" if diagnostics.confusion else "label, which may be wrong"
+    row = (
+        "true class of the test set"
+        if diagnostics.confusion
+        else "label, which may be wrong. Deployed sites leave out their small counts"
+    )
     chart = Chart("confusion", "Confusion", f"Each row is a {row}.")
     percentages = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     return _heat_map(chart, percentages, classes, classes, "Predicted class", "% of the row")

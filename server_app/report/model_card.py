@@ -33,8 +33,8 @@ def limits_section(summary: Summary) -> Section:
     if summary.status != "completed":
         return Section("Limits")
     unfamiliar = (
-        "An image that is very unlike the training images gets no label from `fedltf predict`. "
-        "Smaller differences, such as another camera, pass unnoticed."
+        "`fedltf predict` gives no label to an image that it finds unlike the training images. "
+        "It misses some, and smaller differences, such as another camera, pass unnoticed."
         if summary.knows_unfamiliar
         else "The model gives any image one of its classes, even one that shows something else."
     )
@@ -44,7 +44,7 @@ def limits_section(summary: Summary) -> Section:
         False: "Its probabilities assume that the classes are as common as in the training data.",
         None: "",
     }
-    scores = "The scores hold for images like these, and not for another source."
+    scores = "The scores hold for images like these. Those from another source may score far lower."
     texts = [scores, unfamiliar, probabilities[summary.even_classes]]
     return Section("Limits", list(filter(None, texts)))
 

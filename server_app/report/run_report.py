@@ -9,7 +9,9 @@ import numpy as np
 
 from fedltf_core.events import format_duration
 from fedltf_core.metrics import ClassCounts
+from fedltf_core.names import without_files
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.migrations import migrated_warning
 from fedltf_core.storage.model_file import MODEL_FILE, read_calibration
 from fedltf_core.storage.page import (
     RECALL,
@@ -98,7 +100,7 @@ def _setting(settings: Settings, summary: Summary) -> list[str]:
 
 
 def _warnings(summary: Summary) -> Section:
-    shown = summary.warnings_without_files[:_MOST_WARNINGS]
+    shown = [without_files(migrated_warning(each)) for each in summary.warnings[:_MOST_WARNINGS]]
     more = len(summary.warnings) - len(shown)
     return Section("Warnings", [*shown, *[f"summary.json has {more:,} more."] * (more > 0)])
 
@@ -111,8 +113,12 @@ def _links(folder: RunFolder) -> Section:
         for text, file in pages.items()
         if (site / file).is_file()
     ]
-    text = "These pages show images, so pass this report on without them."
-    return Section("The sites' own pages", [text] * bool(links), links=links)
+    links += [("The data's problems", "problems.csv")] * (folder.path / "problems.csv").is_file()
+    text = (
+        "These show or name images, so pass this report on without them. A site's report says "
+        "whether it has blended the model with one of its own. The scores here are for no blend."
+    )
+    return Section("Further pages", [text] * bool(links), links=links)
 
 
 def _phases(summary: Summary) -> Table:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedltf_core.storage.page import Chart, Section, Table, percent
-from fedltf_core.thresholds import Curves
+from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent
+from fedltf_core.thresholds import Curves, probability_text
 from server_app.records.summary import Summary
 from server_app.report.canvas import (
     drawing,
@@ -30,7 +30,8 @@ def thresholds_section(curves: Curves | None, summary: Summary, *, corrected: bo
         [
             classes[number],
             percent(100 * point.sensitivity, 0),
-            f"{point.threshold:.3g}",
+            interval_cell(curves.interval(number, share)),
+            probability_text(point.threshold),
             percent(100 * point.false_alarms, 0),
             percent(100 * point.real_alarms, 0),
         ]
@@ -49,7 +50,7 @@ def thresholds_section(curves: Curves | None, summary: Summary, *, corrected: bo
         + " the labels that look wrong. A row is left out if the class has too few images for it."
         + " These are the classes with the lowest curves." * (len(shown) < len(areas)),
     ]
-    header = ["Class", "Sensitivity", "Threshold", "False alarms", "Real alarms"]
+    header = ["Class", "Sensitivity", "95% interval", "Threshold", "False alarms", "Real alarms"]
     return Section(
         title, texts, [_chart(curves, classes, shown)], [Table(header, rows)][: len(rows)]
     )

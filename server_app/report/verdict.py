@@ -61,7 +61,7 @@ def verdict(summary: Summary, command: str) -> list[Section]:
     main, other = measured[::-1] if is_checked else measured
     first = [
         [*main, chance_text(summary), _regression(summary), site_effect_text(summary)],
-        [_classes(summary), gain_text(summary.sites)],
+        [_classes(summary), _weakest_site(summary), gain_text(summary.sites)],
         ["What to do next:", *_next_steps(summary)],
     ]
     more = [
@@ -144,6 +144,17 @@ def _classes(summary: Summary) -> str:
     )
 
 
+def _weakest_site(summary: Summary) -> str:
+    tested = any(site.test_accuracy is not None for site in summary.sites)
+    scores = [(x.test_accuracy if tested else x.holdout_agreement, x.name) for x in summary.sites]
+    if len(known := [(score, name) for score, name in scores if score is not None]) < 2:
+        return ""
+    score, name = min(known)
+    return (
+        f"The lowest {'accuracy' if tested else 'agreement'} at a site is {score:.0f}%, at {name}."
+    )
+
+
 def _next_steps(summary: Summary) -> list[str]:
     steps = []
     if (regression := summary.regression) and not regression.handed_over:
@@ -157,7 +168,7 @@ def _next_steps(summary: Summary) -> list[str]:
         steps.append(
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
         )
-    steps.append("Correct the suspect labels with the command below, and train again.")
+    steps.append("Check the suspect labels with the command below, and train again.")
     if summary.test_accuracy is None and (check := summary.spot_check):
         if check.interval[1] - check.interval[0] > _WIDE_INTERVAL:
             steps.append("Spot-check more images, since these are too few for a firm figure.")

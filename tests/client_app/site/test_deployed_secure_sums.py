@@ -96,7 +96,8 @@ def test_a_score_that_too_few_sites_add_to_stays_masked_and_its_notes_stay_at_th
     summary = summary_of(nodes.train(*FEDAVG))
 
     assert (summary["spot_check"], summary["holdout_agreement"]) == (None, None)
-    assert "Only 2 of the sites have anything to add in scoring its spot" in summary["warnings"][-1]
+    assert "Only 2 of the sites have anything to add in scoring its spot" in summary["warnings"][-2]
+    assert "to add in counting its scores" in summary["warnings"][-1]
     assert len(tap.answers(wire.Revealed)) == 2 * 3  # The label counts, and the round.
     assert "held-out images; raise" in next(nodes.root.glob("west/runs/*/notes.txt")).read_text()
     assert "held-out images; raise" not in " ".join(summary["warnings"])

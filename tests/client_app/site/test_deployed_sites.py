@@ -44,7 +44,7 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     assert [json.loads(line)["task"] for line in log.splitlines()] == [
         *("hello", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
         *("alone", "training_agreement", "finetune", "finetune", "holdout"),
-        *("training_agreement", "close"),
+        *("training_agreement", "curves", "close"),
     ]
     assert "scan" not in log
     alone = next(line for line in map(json.loads, log.splitlines()) if line["task"] == "alone")

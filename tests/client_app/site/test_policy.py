@@ -66,7 +66,23 @@ def reply_to(nodes, order, **records):
 
 
 def test_every_task_belongs_to_some_phase_or_to_none():
-    assert {task for kind in (None, *PHASE_KEYS) for task in tasks_of(kind)} >= TASKS.keys()
+    admitted = {task for kind in (None, *PHASE_KEYS) for task in tasks_of(kind)}
+
+    # A fit that leaves a site out would give that site's sums away, so it is for simulations.
+    assert TASKS.keys() - admitted == {"new_site_gradient", "new_site_score"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fields"),
+    [
+        ((), {"task": "spread"}),
+        (("method=fedltf_plus", "model=wavelet_cnn"), {"task": "byol", "phase": "pretrain"}),
+    ],
+)
+def test_a_site_refuses_a_task_that_its_approval_would_not_show(nodes, overrides, fields):
+    reply = reply_to(nodes, order_for(nodes, *overrides, **fields))
+
+    assert reply.error.code == protocol.REFUSED
 
 
 def test_a_method_that_is_not_allowed_is_refused_before_anything_is_sent(nodes, tmp_path, capsys):

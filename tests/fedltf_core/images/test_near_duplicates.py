@@ -20,7 +20,7 @@ def saved(image, file_format, **options):
 
 
 def with_a_copy(images):
-    clusters, _ = cluster_near_duplicates(images)
+    clusters = cluster_near_duplicates(images).clusters
     return np.bincount(clusters)[clusters] > 1
 
 
@@ -42,7 +42,7 @@ def test_copies_are_found_among_many_other_images(copy):
         for each in originals[:40]
     ]
 
-    clusters, _ = cluster_near_duplicates(np.concatenate([originals, copies]))
+    clusters = cluster_near_duplicates(np.concatenate([originals, copies])).copies
 
     assert len(set(clusters[:500])) == 500
     assert (clusters[:40] == clusters[500:]).sum() >= 39
@@ -75,7 +75,7 @@ def test_one_shape_in_another_shade_or_colour_is_no_copy():
 def test_too_many_views_of_one_scene_are_counted_and_left_apart(count, crowded):
     views = FASHION[0] // 2 + noise((count, 1, 28, 28), most=2)
 
-    clusters, look_alikes = cluster_near_duplicates(views)
+    clusters, _, look_alikes = cluster_near_duplicates(views)
 
     assert (len(set(clusters)), look_alikes) == ((count, count) if crowded else (1, 0))
 
@@ -93,3 +93,17 @@ def test_the_comparisons_grow_in_step_with_the_images_even_if_all_are_alike(monk
         cluster_near_duplicates(FASHION[0] // 2 + noise((count, 1, 28, 28), most=2))
 
     assert pairs[1] == 4 * pairs[0]
+
+
+def test_plain_images_that_look_the_same_are_kept_together_but_are_no_copies():
+    def stroke(slant, width):
+        rows, columns = np.mgrid[:28, :28] - 13.5
+        across = np.abs(columns - slant * rows) - width
+        return (255 * np.clip(1 - across, 0, 1) * (np.abs(rows) < 10)).astype(np.uint8)
+
+    draws = np.random.default_rng(0).random((100, 2))
+    strokes = np.stack([stroke(1.6 * slant - 0.8, 1 + width) for slant, width in draws])[:, None]
+
+    found = cluster_near_duplicates(strokes)
+
+    assert len(set(found.clusters)) + 20 < len(set(found.copies))

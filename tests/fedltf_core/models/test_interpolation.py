@@ -5,7 +5,6 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from safetensors import safe_open
 
 import fedltf
 from fedltf.saved_model.data import dataset_for_model, settings_for_model
@@ -29,11 +28,6 @@ def frozen(tmp_path):
     transformers_model("ViT", tmp_path / "backbone")
     model = ("model=pretrained", f"model.name={tmp_path / 'backbone'}")
     return ("method=fedltf_plus", "finetune.rounds=0", *model)
-
-
-def version_of(folder):
-    with safe_open(folder / "model.safetensors", "pt") as file:
-        return file.metadata()["format_version"]
 
 
 def by_pillow(pixels, side=48):
@@ -94,7 +88,7 @@ def test_training_predicting_and_evaluating_see_the_same_pixels(frozen, tmp_path
     for dataset in (trained, dataset_for_model(named, spec.classes)):
         assert np.array_equal(dataset.train.images[np.array([0])][0, 0], expected)
     assert np.array_equal(decode(images / "bag/scan0.png", spec.preprocessing)[0], expected)
-    assert version_of(folder) == "2"
+    assert spec.interpolation == "bicubic"
 
 
 def test_a_run_that_began_in_version_1_stays_bilinear(frozen, tmp_path, monkeypatch):
@@ -112,4 +106,4 @@ def test_a_run_that_began_in_version_1_stays_bilinear(frozen, tmp_path, monkeypa
     bicubic = fedltf.run(*job[:-1], f"output_dir={tmp_path / 'bicubic'}").folder
     assert same_weights(weights_of(folder), weights_of(whole))
     assert not same_weights(weights_of(folder), weights_of(bicubic))
-    assert (version_of(folder), version_of(bicubic)) == ("1", "2")
+    assert [read_model(x)[1].interpolation for x in (folder, bicubic)] == ["bilinear", "bicubic"]

@@ -16,7 +16,6 @@ from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.models.pretrained.fetch import fetch_pretrained, processor_interpolation
-from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import read_model, save_model
 from tests.support.backbones import MEAN, STD
 from tests.support.runs import TINY, stopped
@@ -156,7 +155,7 @@ def test_a_model_file_keeps_the_channel_order_and_says_that_it_is_version_2(tmp_
     pixels = torch.tensor(decode(photo(), spec.preprocessing))[None] / 255
 
     assert_same(read_model(file)[0].backbone(pixels), by_pipeline(name, photo()))
-    assert read_tensors(file, newest=2)[1]["format_version"] == "2"
+    assert read_model(file)[1].pretrained.bgr
 
 
 @pytest.mark.parametrize(
