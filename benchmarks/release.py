@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +22,7 @@ from torch import Tensor
 
 import fedltf
 from benchmarks.measure import machine, verdict
-from benchmarks.probe.cases import Case, Draw
+from benchmarks.probe.cases import Case, Draw, Mask
 from benchmarks.probe.contenders import cached_features
 from benchmarks.user_data.ours import RESNET
 from fedltf_core.images.near_duplicates import cluster_near_duplicates
@@ -52,8 +51,6 @@ class Bench:
         case = draw.real(name.removesuffix("-wrong"))
         if name.endswith("-wrong"):
             case = draw.wrong(case, 0.15) if "elpv" in name else draw.wrong(case, 0.6, ("cartoon",))
-        if self.backbone == "dinov2" and name != "tiles":  # It is slow, so it gets two fifths.
-            case = case[np.array([zlib.crc32(Path(x).name.encode()) % 5 < 2 for x in case.files])]
         return case
 
     def run(self, name: str, case: Case) -> Path:
@@ -78,6 +75,10 @@ class Bench:
     def logits(self, model: Path, case: Case) -> Tensor:
         logits: Tensor = read_model(model)[0].head(self.features(case))
         return logits
+
+    def unfamiliar(self, run: Path, case: Case) -> Mask:
+        predicted = self.logits(run, case).argmax(dim=1)
+        return _axes(run).are_unfamiliar(self.features(case), predicted).numpy()
 
     def scores(self, model: Path, case: Case) -> tuple[float, float]:
         """Return the plain and the balanced accuracy on the case's test images."""
@@ -118,15 +119,13 @@ def thresholds(bench: Bench) -> Floors:
 def unfamiliar(bench: Bench) -> Floors:
     for each in (replace(bench, backbone=backbone) for backbone in BACKBONES):
         runs = {name: each.runs(name) for name in SETS}
-        features = {name: each.features(runs[name][0][1]) for name in SETS}
         for name in SETS:
-            title, axes = f"{each.backbone} on {name}", [_axes(run) for *_, run in runs[name]]
+            title, models = f"{each.backbone} on {name}", [run for *_, run in runs[name]]
             for other in sorted(set(SETS) - {name}):
-                share = 100 * fmean(x.are_unfamiliar(features[other]).double().mean() for x in axes)
+                share = 100 * fmean(each.unfamiliar(x, runs[other][0][1]).mean() for x in models)
                 yield f"{title}: 95% of {other} get no label: {share:.1f}", share >= 95
             tests = [case[case.tested] for _, case, _ in runs[name]]
-            pairs = zip(axes, tests, strict=True)
-            lost = np.concatenate([x.are_unfamiliar(each.features(test)) for x, test in pairs])
+            lost = np.concatenate(list(map(each.unfamiliar, models, tests)))
             parts = [np.concatenate([getattr(x, key) for x in tests]) for key in ("true", "sites")]
             worst, part = max(
                 (lost[x == y].mean(), y) for x in parts for y in np.unique(x).tolist()

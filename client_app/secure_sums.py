@@ -36,8 +36,6 @@ def answer_with_secure_sums(
     min_peers = max(min_peers or (MIN_PEERS if job.node else 0), MIN_SIMULATED_PEERS)
     records = job.node.records if job.node else root / "records"
     site = SumSite(order.site, order.run_id, records, root / "state" / ".secure-sums")
-    if order.task.startswith("new_site_"):  # Its sums would differ by single sites'.
-        raise SecureSumError("it is left out of no secure sum")
     if order.task == wire.KEYS_TASK:
         public = site.signing_key.public
         keys = wire.Keys(signing_key=public, next_key=site.new_key(), min_peers=min_peers)

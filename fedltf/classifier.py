@@ -133,7 +133,9 @@ class Classifier:
             # A class above its threshold wins, and one below it comes last.
             alarms = probs >= thresholds
             numbers = (probs + 2 * alarms - 2 * (probs < thresholds)).argmax(dim=1)
-            strange = axes.are_unfamiliar(features).tolist() if axes else [False] * len(batch)
+            strange = (
+                axes.are_unfamiliar(features, numbers).tolist() if axes else [False] * len(batch)
+            )
             yield from map(Answer, numbers.tolist(), probs.numpy(), strange, alarms.any(1).tolist())
 
     def label(self, answer: Answer, *, answer_all: bool) -> str | None:

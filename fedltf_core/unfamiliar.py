@@ -27,7 +27,8 @@ _FEWEST_IMAGES = 30
 _EDGES = torch.linspace(-2, 4, 301).exp()  # Familiar images lie near 1.
 # The shares of familiar images that may lose their label: of all, and of any class or site.
 _LOST, _LOST_IN_A_PART = 0.015, 0.045
-_MOST_WIDENING = 1.5  # Or one stray image in a small class would let every other through.
+_MOST_WIDENING = 1.5  # Or one stray image at a small site would let every other through.
+_FEW_IMAGES = 10
 _SHRINKAGE = 0.8  # Towards the mean variance, or a feature that is rarely on would rule.
 _LEAST_VARIANCE = 1e-9
 
@@ -40,14 +41,15 @@ class Axes:
         mean: Shape (features,).
         directions: Shape (features, axes).
         variances: Along each axis, and then of what is left; shape (axes + features,).
-        limit: An image at a greater distance is unfamiliar; shape ().
+        limits: For each class, the distance from which an image that is taken for it is
+            unfamiliar; shape (classes,).
         unit_length: Whether the features are first brought to length 1; shape ().
     """
 
     mean: Tensor
     directions: Tensor
     variances: Tensor
-    limit: Tensor
+    limits: Tensor
     unit_length: Tensor
 
     def distances(self, features: Tensor) -> Tensor:
@@ -57,8 +59,8 @@ class Axes:
         parts = torch.cat([along, centred.sub_(along @ self.directions.T)], dim=1)
         return parts.square_() @ (1 / self.variances) / len(self.mean)
 
-    def are_unfamiliar(self, features: Tensor) -> Tensor:
-        return ~(self.distances(features) <= self.limit)
+    def are_unfamiliar(self, features: Tensor, predicted: Tensor) -> Tensor:
+        return ~(self.distances(features) <= self.limits[predicted])
 
 
 @torch.no_grad()
@@ -103,7 +105,7 @@ def fit_axes(ask: Ask, features: int, classes: int, *, unit_length: bool) -> Axe
     counts = ask("distances", fits, {"by_class": (classes + 1, bins), "by_site": (bins,)})
     if not counts or counts["by_class"].sum() < _FEWEST_IMAGES:
         return None
-    return replace(_model(fits, FOLDS), limit=_limit(counts))
+    return replace(_model(fits, FOLDS), limits=_limits(counts))
 
 
 def spread_sums(features: Tensor, folds: Tensor, groups: Tensor, sent: Sums) -> Sums:
@@ -150,14 +152,17 @@ def _scaled(features: Tensor, unit_length: Tensor) -> Tensor:
 
 
 def _model(fits: Sums, number: int) -> Axes:
-    return Axes(**{name: x[number] for name, x in fits.items()}, limit=torch.tensor(torch.inf))
+    return Axes(**{name: x[number] for name, x in fits.items()}, limits=torch.zeros(0))
 
 
-def _limit(counts: Sums) -> Tensor:
-    """Return the least distance beyond which few images lie, of all and of each class and site."""
-    usual = _EDGES[_edge(counts["by_class"].sum(dim=0), _LOST)]
-    parts = [_edge(counts["by_class"], _LOST_IN_A_PART), (counts["by_site"] > 0.5).nonzero()[:, 0]]
-    return _EDGES[torch.cat(parts).max()].clamp(usual, _MOST_WIDENING * usual)
+def _limits(counts: Sums) -> Tensor:
+    """Return, for each class, the least distance beyond which few familiar images lie."""
+    rows = counts["by_class"]
+    usual, of_rows = _EDGES[_edge(rows.sum(dim=0), _LOST)], _EDGES[_edge(rows, _LOST_IN_A_PART)]
+    of_parts = torch.cat([_EDGES[counts["by_site"] > 0.5], of_rows[-1:]]).max()
+    # A few images say little of how far a class's others lie, and none say nothing.
+    of_classes = of_rows[:-1] * (1 + (_FEW_IMAGES / rows[:-1].sum(dim=1)) ** 2).float()
+    return of_classes.clamp_min(of_parts.clamp(usual, _MOST_WIDENING * usual))
 
 
 def _edge(counts: Tensor, share: float) -> Tensor:

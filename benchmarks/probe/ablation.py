@@ -48,7 +48,7 @@ IN_THE_SCORES: dict[str, Patch] = {
     "doubt of T's pattern": patch.object(
         suspects, "_believed_pattern", lambda e, *_: e.transition_matrix
     ),
-    "caution on thin evidence": patch.object(noise_range, "_CAUTION_STOPS_AT", 1.0),
+    "caution on thin evidence": patch.object(noise_range, "CAUTION_STOPS_AT", 1.0),
 }
 
 

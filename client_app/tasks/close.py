@@ -11,7 +11,13 @@ from client_app.site.report import mistakes_of, write_site_report
 from client_app.tasks.scoring import class_counts, is_unseen, own_fit, scored_rows, unseen_logits
 from fedltf_core.errors import DataError
 from fedltf_core.models import build_uninitialised
-from fedltf_core.probe.alone import can_choose, estimate_by_model, own_share, scoring_features
+from fedltf_core.probe.alone import (
+    among_judged,
+    estimate_by_model,
+    judged_classes,
+    own_share,
+    scoring_features,
+)
 from fedltf_core.probe.suspects import LabelScores, score_labels
 from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.model_file import (
@@ -66,17 +72,22 @@ def _choose_layer(job: Job, scores: LabelScores, logits: Tensor, calibration: Ca
     """Keep the site's own layer, or a blend, if that suits its images better. Return its share."""
     (job.folder.root / SITE_LAYER_FILE).unlink(missing_ok=True)
     rows = scored_rows(job)
-    if not (job.folder.alone.exists() and can_choose(job.data.labels[rows], logits.shape[1])):
+    labels, shared = job.data.labels[rows], logits[rows]
+    judged = judged_classes(labels, logits.shape[1])
+    if not job.folder.alone.exists() or judged.sum() < 2:
         return 0
     alone = own_fit(job)
-    labels, even = job.data.labels[rows], bool(calibration.even_classes)
-    if share := own_share(logits[rows], alone["logits"], labels, balanced=even):
+    own = among_judged(alone["logits"], shared, judged)
+    if share := own_share(shared, own, labels, balanced=bool(calibration.even_classes)):
         head = job.models.head(alone["weight"].shape[1]).cpu().state_dict()
-        curves = Curves.of(
-            logits[rows].lerp(alone["logits"], share), labels, scores.posterior[rows]
-        )
-        layer = {name: values.lerp(alone[name], share) for name, values in head.items()}
-        save_site_layer(job.folder.root, layer, Calibration(curves=curves))
+        layer = {
+            name: values.lerp(among_judged(alone[name].t(), values.t(), judged).t(), share)
+            for name, values in head.items()
+        }
+        counts = Curves.of(shared.lerp(own, share), labels, scores.posterior[rows]).counts
+        if calibration.curves:
+            counts[~judged.numpy()] = calibration.curves.counts[~judged.numpy()]
+        save_site_layer(job.folder.root, layer, Calibration(curves=Curves(counts)))
     return share
 
 

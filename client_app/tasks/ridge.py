@@ -5,7 +5,6 @@ import torch
 from client_app.job import Job
 from fedltf_core.probe.site import Question
 from fedltf_core.settings.phases import RidgeSettings
-from fedltf_core.wire.options import NewSiteOptions
 from fedltf_core.wire.protocol import Report
 
 QUESTIONS = ("moments", "gradient", "calibration", "noise")
@@ -14,12 +13,10 @@ QUESTIONS = ("moments", "gradient", "calibration", "noise")
 @torch.no_grad()
 def answer_probe(job: Job) -> Report:
     """Report the sums that the task names. The site's estimate stays in its folder."""
-    name, settings = job.order.task.rpartition("_")[2], job.phase(RidgeSettings)
+    name, settings = job.order.task.removeprefix("ridge_"), job.phase(RidgeSettings)
     site = job.probe_site(job.frozen.features(), job.min_images)
     site.estimate = job.folder.estimate()
     site.learn_noise, site.own_noise = settings.learn_noise, settings.weigh_sites
-    if isinstance(job.order.options, NewSiteOptions):
-        site.absent_from = job.order.options.model
     sent = {key: torch.tensor(x) for key, x in job.models.weights.get("question", {}).items()}
     sums = site.answer(name, Question(**sent) if sent else None)
     if name == "noise" and site.estimate:
@@ -30,9 +27,9 @@ def answer_probe(job: Job) -> Report:
 @torch.no_grad()
 def score_as_new_site(job: Job) -> Report:
     """Report the share of its labels that the layer which never saw this site agrees with."""
-    number, labels = job.options(NewSiteOptions).model, job.data.labels
-    weight, bias = (
-        torch.tensor(job.models.weights["layers"][x][number]) for x in ("weight", "bias")
+    layer, labels = job.models.weights["layer"], job.data.labels
+    logits = job.frozen.features().cpu() @ torch.tensor(layer["weight"]).T + torch.tensor(
+        layer["bias"]
     )
-    predicted = (job.frozen.features().cpu() @ weight.T + bias).argmax(dim=1)
+    predicted = logits.argmax(dim=1)
     return job.report({}, agreement=float((predicted == labels)[labels >= 0].double().mean()))

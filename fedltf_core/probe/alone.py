@@ -48,10 +48,20 @@ def fit_alone(
     return {"weight": weight, "bias": layer["bias"] - weight @ centre}, site.estimate
 
 
-def can_choose(labels: Tensor, classes: int) -> bool:
-    """Say whether these scored labels can judge a blend. It might lose a class that they lack."""
-    counts = labels.bincount(minlength=classes)
-    return len(labels) >= _FEWEST_TO_CHOOSE and int(counts.min()) >= _FEWEST_OF_A_CLASS
+def judged_classes(labels: Tensor, classes: int) -> Tensor:
+    """Mark the classes of which these scored labels have enough to judge a blend by."""
+    return (labels.bincount(minlength=classes) >= _FEWEST_OF_A_CLASS) & (
+        len(labels) >= _FEWEST_TO_CHOOSE
+    )
+
+
+def among_judged(own: Tensor, shared: Tensor, judged: Tensor) -> Tensor:
+    """Let a site's logits choose only among the judged classes, or it could lose the others.
+
+    The classes are on the last axis. This is linear, so it serves for weights and biases too.
+    """
+    shift = (shared - own)[..., judged].mean(dim=-1, keepdim=True)
+    return torch.where(judged, own + shift, shared)
 
 
 def own_share(shared: Tensor, own: Tensor, labels: Tensor, *, balanced: bool) -> float:

@@ -75,7 +75,7 @@ class Probe:
         label_counts: Of the images in the sums, shape (classes,).
         cell_recall: The mean recall out of fold, over the cells of site and class; 0 without any.
         cell_error: Its standard error.
-        axes, scale: What turns weights into the layers of `last`, but for their biases.
+        scale: What calibration has multiplied the logits by.
     """
 
     last: Question
@@ -84,13 +84,12 @@ class Probe:
     label_counts: Tensor
     cell_recall: float
     cell_error: float
-    axes: "_Axes"
     scale: float
     site_effect: SiteEffect = "none"
 
-    def layer(self, model: int = FOLDS) -> dict[str, Tensor]:
-        """Return the state of a linear layer that gives the full model's logits, or another's."""
-        layer, absent = self.last.layers[:, model, 0].clone(), self.label_counts <= 0
+    def layer(self) -> dict[str, Tensor]:
+        """Return the state of a linear layer that gives the full model's logits."""
+        layer, absent = self.last.layers[:, -1, 0].clone(), self.label_counts <= 0
         if not absent.all():  # Such a class never wins, but is within the reach of fine-tuning.
             layer[:, absent] = layer[:, ~absent].mean(dim=1, keepdim=True)
             layer[-1, absent] -= _ABSENT_MARGIN
@@ -101,15 +100,7 @@ class Probe:
 @torch.no_grad()
 def fit_probe(ask: Ask, options: Options) -> Probe:
     """Fit the layer that is blind to the sites, unless their own mixes remove a shortcut."""
-    features, classes = options.features, options.classes
-    shapes = {
-        "features": (features,),
-        "products": (features * (features + 1) // 2,),
-        "labels": (FOLDS, classes),
-        "entropy": (),
-        "cells": (classes,),
-    }
-    moments = ask("moments", None, shapes)
+    moments, classes = _moments(ask, options), options.classes
     axes = _Axes.of(moments, options.standardise)
     fit = partial(_fit, ask, options, axes, moments["labels"].float())
 
@@ -129,21 +120,31 @@ def fit_probe(ask: Ask, options: Options) -> Probe:
 
 
 @torch.no_grad()
-def fit_without_sites(ask: Ask, probe: Probe, models: int) -> list[dict[str, Tensor]]:
-    """Fit layers anew, each without the sites that are `absent_from` it.
-
-    They keep the probe's penalty, biases and standardising. Each gradient differs from the others'
-    by single sites', so this is never done under secure sums or in a deployment.
-    """
-    question, axes = replace(probe.last, left_out=torch.arange(models)), probe.axes
-    weights = torch.zeros(len(axes.spectrum), models, 1, len(question.mix))
+def refit(ask: Ask, options: Options, probe: Probe) -> dict[str, Tensor]:
+    """Fit the full model anew, at fewer sites. It keeps the probe's penalty, biases and noise."""
+    axes = _Axes.of(_moments(ask, options), options.standardise)
+    question = replace(probe.last, left_out=torch.tensor([FOLDS]), centre=axes.centre)
+    weights, ridges = (
+        torch.zeros(len(axes.spectrum), 1, 1, options.classes),
+        torch.tensor([probe.ridge]),
+    )
     for _ in range(2):
-        weights, _ = _descend(
-            ask, question, axes, weights, probe.ridge, torch.tensor([probe.ridge])
-        )
+        weights, _ = _descend(ask, question, axes, weights, probe.ridge, ridges)
     layers = probe.scale * axes.layers(weights)
     layers[-1] += question.bias
-    return list(map(replace(probe, last=replace(question, layers=layers)).layer, range(models)))
+    return replace(probe, last=replace(question, layers=layers)).layer()
+
+
+def _moments(ask: Ask, options: Options) -> Sums:
+    features, classes = options.features, options.classes
+    shapes = {
+        "features": (features,),
+        "products": (features * (features + 1) // 2,),
+        "labels": (FOLDS, classes),
+        "entropy": (),
+        "cells": (classes,),
+    }
+    return ask("moments", None, shapes)
 
 
 @dataclass(frozen=True)
@@ -223,9 +224,7 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
             )
     cells, recalls, variances = sums["recalls"].clamp_min(0).tolist()
     mean_loss, cells = float(loss[best] / counts.sum().clamp_min(1)), max(cells, 1)
-    return Probe(
-        last, ridge, mean_loss, counts, recalls / cells, variances**0.5 / cells, axes, scale
-    )
+    return Probe(last, ridge, mean_loss, counts, recalls / cells, variances**0.5 / cells, scale)
 
 
 def _mixes(labels: Tensor, images: Tensor, balance: bool | str) -> dict[str, Tensor]:
@@ -267,9 +266,10 @@ def _descend(
     curvature = axes.spectrum / classes + penalties
     weights = start * (axes.spectrum / classes + penalty(torch.tensor([ridge]))) / curvature
     # With many classes a few models go at a time, since L-BFGS keeps copies of them.
-    for models in question.left_out.split(max(1, _WEIGHTS_AT_ONCE // weights[:, 0].numel())):
+    at_once = max(1, _WEIGHTS_AT_ONCE // weights[:, 0].numel())
+    for models in torch.arange(len(question.left_out)).split(at_once):
         weights[:, models], loss = minimise(
-            partial(objective, models), weights[:, models], 1 / curvature, _STEPS
+            partial(objective, question.left_out[models]), weights[:, models], 1 / curvature, _STEPS
         )
     return weights, loss[-1]
 

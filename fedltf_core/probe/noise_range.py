@@ -29,7 +29,7 @@ _CONFUSED_SHARE = 0.5
 _CAUTIOUS_SHARE = 0.12
 _MOST_SUPPORT = 4.0
 _AMPLE_EVIDENCE = 4.0  # A log-likelihood ratio against clean labels that halves the caution.
-_CAUTION_STOPS_AT = 0.01  # So that a blatant error is flagged even where no noise is shown.
+CAUTION_STOPS_AT = 0.01  # So that a blatant error is flagged even where no noise is shown.
 _BETTER_THAN_BLIND = 4.0  # In standard deviations under shuffled labels.
 _BLIND_SCALE = 0.1  # Too small to flag any label.
 # The prior on the logits' size is centred on the probe's. It narrows once other sites have so many
@@ -80,7 +80,7 @@ def noise_range(
     # Where other sites' labels have set the scale and the pattern, there is less need for caution.
     fall = fall * min(1 + other_labels / len(votes), _MOST_SUPPORT)
     cautious = (rates - _CAUTIOUS_SHARE * errors)[fall <= _WITHIN_95_PERCENT].min()
-    cautious = max(cautious, min(best, _CAUTION_STOPS_AT))
+    cautious = max(cautious, min(best, CAUTION_STOPS_AT))
     # The log-likelihood ratio against the best rate that clean labels could give.
     evidence = fall[least <= max(0, least[0])].min()
     rate = cautious + (best - cautious) * evidence**2 / (evidence**2 + _AMPLE_EVIDENCE**2)

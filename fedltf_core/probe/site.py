@@ -91,7 +91,6 @@ class ProbeSite:
         min_images: No sum rests on fewer images with one label in one fold.
         learn_noise: Without it, training takes every label for right.
         own_noise: Without it, the site uses the federation's T.
-        absent_from: The one model that lacks the whole site. The folds then play no part.
     """
 
     features: Tensor
@@ -103,7 +102,6 @@ class ProbeSite:
     learn_noise: bool = True
     own_noise: bool = True
     estimate: Estimate | None = None
-    absent_from: int | None = None
 
     def answer(self, name: str, question: Question | None) -> Sums:
         """Call the method of that name, which is one of those below."""
@@ -138,8 +136,7 @@ class ProbeSite:
         layers, shape = question.layers.flatten(1).to(device), question.layers.shape
         loss, gradient = layers.new_zeros(shape[1:3]), torch.zeros_like(layers)
         for rows, weights, evidence, shift in self._terms(question, max(layers.shape)):
-            folds = self.folds[rows] if self.absent_from is None else self.absent_from
-            counted = weights * (question.left_out[:, None] != folds)  # (models, rows)
+            counted = weights * (self.folds[rows] != question.left_out[:, None])  # (models, rows)
             counted, inputs = counted[:, None, None].to(device), self._inputs(rows, question)
             # (models, penalties, classes, rows), since a softmax over a short last axis is slow.
             logits = (layers.T @ inputs.T).view(*shape[1:], -1)

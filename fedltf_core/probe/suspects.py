@@ -9,7 +9,7 @@ from torch import Tensor
 from fedltf_core.chunks import by_rows
 from fedltf_core.probe.labels import SiteLabels
 from fedltf_core.probe.noise import class_mix, posterior, without_pattern
-from fedltf_core.probe.noise_range import noise_range
+from fedltf_core.probe.noise_range import CAUTION_STOPS_AT, noise_range
 from fedltf_core.probe.reviews import calibrated_probs, range_after_reviews
 from fedltf_core.probe.site import Estimate
 
@@ -49,7 +49,7 @@ def score_labels(
     by_looks = (estimate.logits + estimate.log_prior if logits is None else logits).argmax(dim=1)
     suggested = labels.given.where(labels.given >= 0, by_looks)
     known = torch.zeros_like(estimate.logits)
-    known.scatter_(1, labels.given.clamp_min(0)[:, None], (labels.given >= 0).float()[:, None])
+    known.scatter_(1, labels.leading.clamp_min(0)[:, None], (labels.leading >= 0).float()[:, None])
     rows = ((first >= 0) & estimate.scored[first]).nonzero()[:, 0]
     if len(rows) < _FEWEST_LABELS:
         return LabelScores(scores, suggested, known, None, None)
@@ -76,7 +76,9 @@ def score_labels(
         before, rate = (low, rate, high), float(found[is_open].sum()) / labelled
         low, high = range_after_reviews(before, rate, expected, labels)
     scores[rows] = found * is_open
-    known.index_copy_(0, rows[is_open], probs[is_open])
+    # The least rate is assumed and not shown. A curve that allowed for it would miss hard images.
+    shown = max(0, 1 - CAUTION_STOPS_AT / max(rate, CAUTION_STOPS_AT))
+    known.index_copy_(0, rows[is_open], known[rows[is_open]].lerp_(probs[is_open], shown))
     is_changed = (scores[rows] > FLAGGED_ABOVE) | (labels.given < 0)
     suggested[rows[is_changed]] = likeliest[is_changed].long()
     unscored = 1 - len(rows) / int((first >= 0).sum())  # Any of those labels may be wrong.

@@ -64,7 +64,7 @@ class Calibration:
     @classmethod
     def of(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
         """Undo `arrays`."""
-        axes = {x.name: torch.tensor(arrays[x.name]) for x in fields(Axes) if "limit" in arrays}
+        axes = {x.name: torch.tensor(arrays[x.name]) for x in fields(Axes) if "limits" in arrays}
         return cls(
             bool(arrays["even_classes"]) if "even_classes" in arrays else None,
             Curves(arrays["curves"]) if "curves" in arrays else None,

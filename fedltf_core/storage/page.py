@@ -47,10 +47,13 @@ td { white-space: nowrap }
 td.text { min-width: 5em; max-width: 32em }
 img { width: 5.2rem; margin: .25rem .25rem 0 0; border-radius: 4px }
 ul { columns: 18rem; padding-left: 1.2rem }
-code { background: #f4f4f4; padding: 0 .2em; display: inline-block }
+code { background: #f4f4f4; padding: 0 .2em; display: inline-block; max-width: 100%;
+  box-sizing: border-box }
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 @media (min-width: 46rem) { .figures { grid-template-columns: 1fr 1fr } }
-@media (max-width: 30rem) { table { font-size: .8rem } th, td { padding: .2rem } }
+@media (max-width: 30rem) {
+  table { font-size: .75rem } th, td { padding: .2rem .15rem } td.text { min-width: 4em }
+}
 @media print {
   body { font-size: 10pt; padding: 0 }
   .figures { grid-template-columns: 1fr 1fr }

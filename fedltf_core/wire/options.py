@@ -47,13 +47,6 @@ class HoldoutOptions(TaskOptions):
     by_cell: bool
 
 
-class NewSiteOptions(TaskOptions):
-    """`model` numbers the one of the models that the site is left out of."""
-
-    kind: Literal["new_site"] = "new_site"
-    model: int
-
-
 class AloneOptions(TaskOptions):
     """With `send_layer`, the fitted layer is reported. Only a simulated site does that."""
 
@@ -100,7 +93,6 @@ AnyOptions = Annotated[
     PrepareOptions
     | CloseOptions
     | HoldoutOptions
-    | NewSiteOptions
     | AloneOptions
     | AgreementOptions
     | ProbeOptions

@@ -152,4 +152,5 @@ class PhaseStrategy(ABC):
         if step.conclude:
             step.conclude(step, self.outcome)
         for name, weights in answers.models.items():
-            unpack(weights, step.models[name])
+            if weights:  # A round may go on with no site at all.
+                unpack(weights, step.models[name])

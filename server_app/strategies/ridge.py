@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,11 +10,10 @@ from torch import nn
 
 from fedltf_core.events import Event, emit
 from fedltf_core.names import format_names
-from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe, fit_without_sites
+from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe, refit
 from fedltf_core.probe.noise import has_rare_class
 from fedltf_core.probe.site import Question, Sums
 from fedltf_core.settings.phases import RidgeSettings
-from fedltf_core.wire.options import NewSiteOptions
 from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
@@ -28,7 +25,7 @@ from server_app.transport.site_registry import Site
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
-_MOST_LEFT_OUT = 10  # Models. Of more sites, several are left out together.
+_MOST_REFITS = 5  # Of more sites, several are left out together.
 _LARGEST_SUM = 1e18
 _TINY_CLASS_BELOW = 5  # Images.
 
@@ -69,16 +66,15 @@ class RidgeStrategy(PhaseStrategy):
         probe = None
         while probe is None:
             with suppress(_SiteLeftError):
-                probe = fit_probe(
-                    sums, Options(network.features, len(classes), len(sums.sites), **keys)
-                )
+                options = Options(network.features, len(classes), len(sums.sites), **keys)
+                probe = fit_probe(sums, options)
         network.head.load_state_dict(probe.layer())
 
         self.even_classes = not probe.last.log_prior.any()
         outcome = self.outcome
         if self._has_sites_to_leave_out(sums.sites):
             with suppress(_SiteLeftError):
-                outcome.as_new_site = sums.scores_as_new_sites(probe)
+                outcome.as_new_site = sums.scores_as_new_sites(probe, options)
         advance(sums.left)
         outcome.counted = [site.name for site in sums.sites]
         outcome.images_asked = sum(site.labelled for site in self.asked)
@@ -88,7 +84,7 @@ class RidgeStrategy(PhaseStrategy):
         outcome.warnings += _warnings(probe, outcome.images_counted, classes, self.name)
 
     def _has_sites_to_leave_out(self, sites: Sequence[Site]) -> bool:
-        """Sites that were dealt from one pool differ too little for it to say anything."""
+        """A fit without a site gives its sums away, and sites dealt from one pool hardly differ."""
         settings = self.federation.settings
         is_open = settings.runtime != "deploy" and not settings.privacy.secure_aggregation
         return is_open and len(sites) >= 3 and not self.federation.sites_are_dealt
@@ -104,6 +100,7 @@ class _SiteSums:
     advance: Callable[[float], None]
     sites: list[Site]
     left: float = 1.0
+    is_aside: bool = False  # A failure then ends only what these sums are for.
 
     def __call__(self, name: str, question: Question | None, shapes: Shapes) -> Sums:
         total = self._add_up(
@@ -112,25 +109,27 @@ class _SiteSums:
         share = min(self.left, 0.5 / SUMS_IN_A_FIT if question else 0.5)
         self.left -= share
         self.advance(share)
-        return _as_tensors(total)
+        return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
 
-    def scores_as_new_sites(self, probe: Probe) -> dict[str, float]:
+    def scores_as_new_sites(self, probe: Probe, options: Options) -> dict[str, float]:
         """Return each site's agreement, in percent, with a layer that never saw it."""
-        models = min(len(self.sites), _MOST_LEFT_OUT)
-        numbers = {site.name: place % models for place, site in enumerate(self.sites)}
-        add_up = partial(
-            self._add_up, options=lambda site: NewSiteOptions(model=numbers[site.name])
-        )
+        scores, models = dict[str, float](), min(len(self.sites), _MOST_REFITS)
+        for new in (self.sites[first::models] for first in range(models)):
+            others = replace(
+                self, sites=[site for site in self.sites if site not in new], left=0, is_aside=True
+            )
+            sent = {"layer": refit(others, options, probe)}
+            total = replace(others, sites=new)._add_up(
+                "as_new_site", sent, {"agreement": ()}, by_site=["agreement"]
+            )
+            scores |= {
+                name: round(100 * float(x["agreement"]), 2) for name, x in total.by_site.items()
+            }
+        return scores
 
-        def ask(_: str, question: Question | None, shapes: Shapes) -> Sums:
-            return _as_tensors(add_up("new_site_gradient", {"question": vars(question)}, shapes))
-
-        layers = fit_without_sites(ask, probe, models)
-        sent = {key: torch.stack([layer[key] for layer in layers]) for key in layers[0]}
-        total = add_up("new_site_score", {"layers": sent}, {"agreement": ()}, by_site=["agreement"])
-        return {name: round(100 * float(x["agreement"]), 2) for name, x in total.by_site.items()}
-
-    def _add_up(self, task: str, sent: Mapping[str, Sums], shapes: Shapes, **more: Any) -> Answers:
+    def _add_up(
+        self, task: str, sent: Mapping[str, Sums], shapes: Shapes, by_site: Sequence[str] = ()
+    ) -> Answers:
         strategy, step = self.strategy, self.strategy.rounds[0]
         query = Query(
             task,
@@ -145,9 +144,12 @@ class _SiteSums:
             },
             frozen=self.frozen,
             is_possible=_is_possible,
-            **more,
+            by_site=by_site,
         )
-        total = self.queries.add_up(query, self.sites, needed=strategy.sites_needed(step))
+        needed = 0 if self.is_aside else strategy.sites_needed(step)
+        total = self.queries.add_up(query, self.sites, needed=needed)
+        if total.failures and self.is_aside:
+            raise _SiteLeftError
         if total.failures:
             strategy.outcome.left_out |= total.failures
             self.sites = [site for site in self.sites if site.name not in total.failures]
@@ -155,10 +157,6 @@ class _SiteSums:
             if any(sent.values()):
                 raise _SiteLeftError
         return total
-
-
-def _as_tensors(total: Answers) -> Sums:
-    return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
 
 
 def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:

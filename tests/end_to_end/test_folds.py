@@ -127,7 +127,11 @@ def test_a_class_of_one_group_is_not_scored_and_not_flagged(run, tmp_path, capsy
 
     summary, folder = run("data=table", f"data.labels={table}", FROZEN, ONE_SITE)
 
-    assert summary["per_class"][0] == {"name": "bag", "images": 0, "recall": None, "interval": None}
+    assert summary["per_class"][0] == {
+        "name": "bag",
+        "images": 0,
+        **dict.fromkeys(("recall", "interval", "auroc")),
+    }
     assert "wrong labels: bag." in " ".join(summary["warnings"])
     assert {row["score"] for row in all_suspects(folder) if row["given_label"] == "bag"} == {
         "0.000000"

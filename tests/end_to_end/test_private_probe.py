@@ -41,7 +41,8 @@ def test_a_private_model_learns_and_says_what_its_run_protected(train, capsys):
     assert capsys.readouterr().out.count(f"Privacy  {words}") == 2  # The plan, and the end.
     with safe_open(folder / "model.safetensors", "pt") as file:
         assert json.loads(file.metadata()["privacy"]) == stated
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "3"
+        assert not any(key.startswith("calibration") for key in file.metadata())
     assert read_spec(folder).privacy.epsilon == 200
     model, test = fedltf.load_model(folder), read_sample().test
     truths = np.array(model.classes)[test.labels[:300]]

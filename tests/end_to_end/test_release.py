@@ -167,7 +167,7 @@ def test_secure_sums_give_the_same_calibration_and_leave_no_site_out(differing, 
     summary, folder = fedltf.run(*FROZEN, *on(data, "all", bool), secure, f"output_dir={tmp_path}")
 
     ours, clear = read_calibration(folder), read_calibration(differing.folder)
-    assert ours.axes.limit == clear.axes.limit
+    assert ours.axes.limits.tolist() == clear.axes.limits.tolist()
     assert ours.curves.auroc(0) == pytest.approx(clear.curves.auroc(0), abs=0.002)
     assert [site["as_new_site"] for site in summary["sites"]] == [None] * 3
 

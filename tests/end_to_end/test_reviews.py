@@ -214,7 +214,7 @@ def test_a_later_run_scores_on_the_spot_check_and_says_so(spot_checked, tmp_path
     assert (found["sites"], found["images"], found["noise_rate"]) == (["north"], 12, 0.25)
     assert found["accuracy"] == round(100 * right / 12, 2) < 100
     assert tuple(found["interval"]) == wilson_interval(right, 12)
-    sentence = f"spot check of 12 held-out images, the accuracy is {found['accuracy']:.2f}%"
+    sentence = f"spot check of 12 held-out images, the accuracy is {found['accuracy']:.0f}%"
     for text in (said, (folder / "report.html").read_text()):
         assert sentence in text
         assert "25% of their labels were wrong" in text

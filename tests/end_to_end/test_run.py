@@ -234,7 +234,8 @@ def test_one_step_of_each_phase_at_the_papers_settings(tmp_path):
     assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
     Image.new("L", (28, 28)).save(tmp_path / "black.png")
     labelled = command(BIN / "fedltf", "predict", ".", "black.png", cwd=tmp_path)
-    assert labelled.stdout.startswith("path,label,confidence\nblack.png,"), labelled.stderr
+    header = "path,label,confidence,unfamiliar,problem"
+    assert labelled.stdout.startswith(f"{header}\nblack.png,"), labelled.stderr
     assert result.summary["phases"][0]["bytes_up"] > 4 * 38_000_000  # ResNet-18 and both heads.
 
 

@@ -33,8 +33,9 @@ def fitted(*sites, labels=None, min_images=1):
     return fit_axes(ask, WIDTH, 2, unit_length=True)
 
 
-def lost(axes, features):
-    return float(axes.are_unfamiliar(features).double().mean())
+def lost(axes, features, taken_for=0):
+    predicted = torch.full((len(features),), taken_for)
+    return float(axes.are_unfamiliar(features, predicted).double().mean())
 
 
 @pytest.mark.parametrize("min_images", [1, 5])
@@ -60,6 +61,14 @@ def test_one_stray_image_in_a_small_class_does_not_turn_the_check_off():
     axes = fitted(features, labels=(torch.arange(1000) < 10).long())
 
     assert lost(axes, images(500, 2, kind=1)) == 1
+
+
+def test_a_class_of_a_few_images_keeps_its_labels():
+    features = torch.cat([images(3, 0, kind=2), images(997, 1)])
+
+    axes = fitted(features, labels=(torch.arange(1000) < 3).long())
+
+    assert lost(axes, images(500, 2, kind=2), taken_for=1) == 0
 
 
 @pytest.mark.parametrize(("count", "most_axes"), [(100, 1), (1000, 16)])

@@ -69,7 +69,7 @@ def test_every_task_belongs_to_some_phase_or_to_none():
     admitted = {task for kind in (None, *PHASE_KEYS) for task in tasks_of(kind)}
 
     # A fit that leaves a site out would give that site's sums away, so it is for simulations.
-    assert TASKS.keys() - admitted == {"new_site_gradient", "new_site_score"}
+    assert TASKS.keys() - admitted == {"as_new_site"}
 
 
 @pytest.mark.parametrize(

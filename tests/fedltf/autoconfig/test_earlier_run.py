@@ -96,7 +96,9 @@ def test_a_table_keeps_its_columns_and_its_images_and_may_gain_sites(images, tmp
         {**row, "site": "ab"[n % 2], "split": "" if n % 7 else "test"} for n, row in enumerate(rows)
     ]
     longer = write_table(tmp_path / "longer.csv", extended)
-    assert chosen_for(longer, run) == split_overrides([*job, f"data.labels={longer}"])
+    assert chosen_for(longer, run) == split_overrides(
+        [*job, f"data.labels={longer}", "data.holdout=0.2"]
+    )
 
 
 def test_a_table_beside_class_folders_stays_unused(images, run):

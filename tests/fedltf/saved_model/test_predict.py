@@ -114,7 +114,7 @@ def test_the_command_labels_files_and_folders_and_ignores_clutter(finished, tmp_
     predict(finished.folder, "=1+1.png", "shop", "--out", "new/labels.csv")
 
     rows = list(csv.DictReader(io.StringIO(printed.stdout)))
-    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert list(rows[0]) == ["path", "label", "confidence", "unfamiliar", "problem"]
     assert [row["path"] for row in rows] == ["./=1+1.png", *images[1:]]
     assert [row["label"] for row in rows] == fedltf.load_model(finished.folder).predict(images)
     assert (tmp_path / "new/labels.csv").read_text() == printed.stdout
@@ -146,7 +146,6 @@ def test_bad_models_and_images_exit_2_with_the_remedy(finished, tmp_path):
         ((tmp_path / "foreign.safetensors", good), "not written by FedLTF"),
         ((altered_model(finished, tmp_path / "new", format_version="99"), good), "Upgrade FedLTF"),
         ((altered_model(finished, tmp_path / "odd", classes=json.dumps(["a"])), good), "can build"),
-        ((finished.folder, tmp_path / "cut.png"), "cut.png cannot be read"),
         ((finished.folder, tmp_path / "absent.png"), "does not exist"),
         ((finished.folder, tmp_path / "empty"), "holds no"),
         ((finished.folder, good, "--out", good), "Name a .csv file"),
@@ -170,9 +169,14 @@ def test_each_class_gets_a_column_of_probabilities_whatever_its_name(
 
     header, *rows = csv.reader(io.StringIO(predict(model, *photographs, "--probabilities").stdout))
 
-    assert header == ["path", "label", "confidence", *(f"probability_{name}" for name in names)]
+    assert header[:-2] == [
+        "path",
+        "label",
+        "confidence",
+        *(f"probability_{name}" for name in names),
+    ]
     expected = fedltf.load_model(model).predict_proba(photographs)
-    assert np.array([row[3:] for row in rows], float) == pytest.approx(expected, abs=6e-5)
+    assert np.array([row[3:-2] for row in rows], float) == pytest.approx(expected, abs=6e-5)
 
 
 def test_a_label_is_blank_below_the_minimum_confidence_and_kept_at_it(finished, photographs):

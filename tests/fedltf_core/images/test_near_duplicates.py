@@ -96,13 +96,14 @@ def test_the_comparisons_grow_in_step_with_the_images_even_if_all_are_alike(monk
 
 
 def test_plain_images_that_look_the_same_are_kept_together_but_are_no_copies():
-    def stroke(slant, width):
+    def stroke(slant, shift, bend, width, length):
         rows, columns = np.mgrid[:28, :28] - 13.5
-        across = np.abs(columns - slant * rows) - width
-        return (255 * np.clip(1 - across, 0, 1) * (np.abs(rows) < 10)).astype(np.uint8)
+        across = np.abs(columns - slant * rows - 2 * shift - bend * rows**2 / 40) - 1.5 - width
+        inside = np.clip(1 - across, 0, 1) * np.clip(10 + 2 * length - np.abs(rows), 0, 1)
+        return (255 * inside).astype(np.uint8)
 
-    draws = np.random.default_rng(0).random((100, 2))
-    strokes = np.stack([stroke(1.6 * slant - 0.8, 1 + width) for slant, width in draws])[:, None]
+    draws = np.random.default_rng(0).random((600, 5)) - 0.5
+    strokes = np.stack([stroke(*each) for each in draws])[:, None]
 
     found = cluster_near_duplicates(strokes)
 

@@ -28,7 +28,7 @@ def root(tmp_path_factory):
     return root
 
 
-def test_a_simulation_scores_each_sites_own_fit_on_the_test_set(root, tmp_path):
+def test_joining_is_not_judged_on_test_images_of_no_site(root, tmp_path):
     data = (f"data.path={root / 'sites'}", f"data.test={root / 'test'}", "data.image_size=16")
     result = cli(
         "run", *JOB, *data, "report.draw=true", "report.tsne_images=0", f"output_dir={tmp_path}"
@@ -36,25 +36,26 @@ def test_a_simulation_scores_each_sites_own_fit_on_the_test_set(root, tmp_path):
     summary = fedltf.resume(tmp_path).summary
 
     north, south = summary["sites"]
-    assert south["alone"] == pytest.approx(200 / 3, abs=2)
-    assert north["alone"] > 90
-    assert north["federated"] == south["federated"] == summary["test_accuracy"] > 90
+    assert south["alone"] > 90  # On the test set it would miss every bag.
+    assert (north["compared_images"], south["compared_images"]) == (90, 60)
+    assert south["federated"] == south["holdout_agreement"]
+    assert summary["test_accuracy"] > 90
     low, high = summary["interval"]
     assert (low, high) == wilson_interval(round(summary["test_accuracy"] * 0.6), 60)
     assert f"the 95% interval is {low:.1f}% to {high:.1f}%" in result.stdout
     model = fedltf.load_model(tmp_path)
     for each in summary["per_class"]:
-        predicted = model.predict(sorted((root / "test" / each["name"]).iterdir()))
+        predicted = model.predict(root / "test" / each["name"], answer_all=True)
         assert (each["images"], each["recall"]) == (20, 5 * predicted.count(each["name"]))
     with opened_cleanly(tmp_path / "sites/south/report.html") as page:
-        assert f"{south['alone']:.1f}% alone" in page.inner_text("h1")
-        assert "Joining clearly helped" in page.inner_text("body")
+        assert f"{south['alone']:.0f}% alone" in page.inner_text("h1")
+        assert "could be chance" in page.inner_text("body")
         assert ODD in page.inner_text("body")
         assert "scan" not in page.content()
     with opened_cleanly(tmp_path / "report.html") as page:
         text = page.inner_text("body")
-        assert "clearly better than training alone at 1 of 2 sites" in text
-        assert f"expect {low:.1f}% to {high:.1f}%" in text
+        assert "each of those could be chance" in text
+        assert f"expect {low:.0f}% to {high:.0f}%" in text
         assert text.index("What to do next") < text.index("Accuracy against the share answered")
 
 
@@ -68,7 +69,7 @@ def test_without_a_test_set_both_scores_are_on_the_sites_held_out_labels(root, t
         assert site["federated"] == site["holdout_agreement"]
         page = (tmp_path / "sites" / site["name"] / "report.html").read_text()
         assert (
-            f"{site['federated']:.1f}% from the shared model, and {site['alone']:.1f}% alone"
+            f"{site['federated']:.0f}% from the shared model, and {site['alone']:.0f}% alone"
             in page
         )
         assert f"against {site['held_out']} of this site" in page
@@ -90,7 +91,7 @@ def test_the_score_without_leaked_images_stands_beside_the_other(root, tmp_path)
     assert (
         leaky["leaks"]["test_accuracy_without"] == clean["test_accuracy"] > leaky["test_accuracy"]
     )
-    assert f"Without them the accuracy is {clean['test_accuracy']:.2f}%" in result.stdout
+    assert f"Without them the accuracy is {clean['test_accuracy']:.0f}%" in result.stdout
 
 
 def test_any_method_warns_of_a_class_far_below_the_others(root, tmp_path):

@@ -34,7 +34,7 @@ def reported(tmp_path_factory):
 @pytest.mark.slow
 def test_the_report_opens_offline_on_a_phone_and_names_stay_text(reported):
     with opened_cleanly(reported.folder / "report.html") as page:
-        assert f"{reported.summary['test_accuracy']:.2f}%" in page.inner_text("h1")
+        assert f"{reported.summary['test_accuracy']:.0f}%" in page.inner_text("h1")
         cells = page.locator("td").all_inner_texts()
         in_figures = page.locator("svg text").all_text_contents()
         overflowing = page.evaluate(
@@ -75,7 +75,7 @@ def test_the_figures_rest_on_the_runs_own_numbers(reported):
 def test_the_command_in_the_report_repeats_the_run(reported, tmp_path):
     page = (reported.folder / "report.html").read_text()
     _, *arguments = shlex.split(
-        ElementTree.fromstring(page[page.index("<pre>") : page.index("</pre>") + 6]).text
+        ElementTree.fromstring(page[page.rindex("<pre>") : page.rindex("</pre>") + 6]).text
     )
 
     assert cli(*arguments, "report.draw=false", f"output_dir={tmp_path}").exit_code == 0
@@ -110,8 +110,8 @@ def test_without_a_test_set_the_report_speaks_of_agreement(tmp_path):
         "preset=smoke", "method=fedavg", *DRAWN, *data, f"output_dir={tmp_path / 'run'}"
     )
     page = (folder / "report.html").read_text()
-    assert "of the held-out labels" in page
-    assert "<th>Held out</th>" in page
+    assert "of labels that it has not seen" in page
+    assert "<th>Holdout agreement</th>" in page
     assert "accuracy" not in page.lower()
 
 
