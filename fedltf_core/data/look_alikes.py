@@ -5,9 +5,11 @@ thing from another of its class better than a trained backbone does. They also n
 the groups are known before the holdout is drawn, and are the same in every run.
 """
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,8 +19,11 @@ from torch.nn.functional import normalize
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
 from fedltf_core.data.holdout import units_of
+from fedltf_core.errors import DataError
+from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.hardware import Hardware
 from fedltf_core.models.wavelets import Wavelets
+from fedltf_core.storage.files import read_tensors, write_tensors
 
 # A few views of one thing are much nearer to each other than the further neighbours lead one to
 # expect. For a class of more images than this, those are of the class too, and it stays apart.
@@ -33,9 +38,10 @@ _LEAF_IMAGES, _TREES = 2048, 4
 Link = tuple[float, int, int]
 
 
-def mark_look_alikes(dataset: Dataset) -> Dataset:
+def mark_look_alikes(dataset: Dataset, cache_folder: Path) -> Dataset:
     """Fill in `train.look_alikes`. Each site's images are compared only with each other."""
     train = dataset.train
+    assert train.digests is not None
     units = torch.tensor(np.unique(units_of(train), return_inverse=True)[1], dtype=torch.long)
     sites, groups = np.zeros(len(train)) if train.sites is None else train.sites, units.clone()
     wavelets = nn.Sequential(Wavelets(*train.images.shape[1:3]), nn.AdaptiveAvgPool2d(_SIDE))
@@ -43,10 +49,17 @@ def mark_look_alikes(dataset: Dataset) -> Dataset:
     for number, site in enumerate(dict.fromkeys(sites.tolist())):
         # In the order of their hashes, so that the names of files and folders play no part.
         rows = np.flatnonzero(sites == site)
-        rows = rows if train.digests is None else rows[np.argsort(train.digests[rows])]
-        maps = cpu.outputs(wavelets, Selection(train.images, rows))
+        rows = rows[np.argsort(train.digests[rows])]
         classes = max(1, len(set(train.labels[rows].tolist()) - {NO_LABEL}))
-        found = with_look_alikes(maps.flatten(1), units[rows], classes)
+        # Training again after a review would spend a fifth of its time here.
+        inputs = train.digests[rows].tolist(), units[rows].tolist(), classes, dataset.preprocessing
+        key = hashlib.sha256(repr((code_fingerprint(), inputs)).encode()).hexdigest()[:32]
+        try:
+            found = read_tensors(file := cache_folder / "look-alikes" / key)[0]["groups"]
+        except DataError:
+            maps = cpu.outputs(wavelets, Selection(train.images, rows))
+            found = with_look_alikes(maps.flatten(1), units[rows], classes)
+            write_tensors(file, {"groups": found})
         groups[rows] = found + number * len(train)
     return replace(dataset, train=replace(train, look_alikes=groups.numpy()))
 

@@ -5,6 +5,7 @@ would give new sums over the same images, and their differences would give singl
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -20,8 +21,13 @@ def group_lots(groups: Tensor, names: Sequence[str]) -> Tensor:
     first: dict[int, str] = {}
     for group, name in zip(groups.tolist(), names, strict=True):
         first[group] = min(first.get(group, name), name)
-    lots = [derive_seed(0, "fold", first[group]) / 2**63 for group in range(len(first))]
+    lots = [_lot(first[group]) for group in range(len(first))]
     return torch.tensor(lots, dtype=torch.float64)
+
+
+@lru_cache(maxsize=2**17)  # A site needs them for every sum.
+def _lot(name: str) -> float:
+    return derive_seed(0, "fold", name) / 2**63
 
 
 def deal_folds(

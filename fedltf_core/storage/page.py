@@ -52,7 +52,7 @@ code { background: #f4f4f4; padding: 0 .2em; display: inline-block; max-width: 1
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 @media (min-width: 46rem) { .figures { grid-template-columns: 1fr 1fr } }
 @media (max-width: 30rem) {
-  table { font-size: .75rem } th, td { padding: .2rem .15rem } td.text { min-width: 4em }
+  table { font-size: .75rem } th, td { padding: .2rem .1rem } td.text { min-width: 4em }
 }
 @media print {
   body { font-size: 10pt; padding: 0 }

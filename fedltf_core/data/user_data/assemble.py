@@ -92,7 +92,7 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
         every = [cached[entry.file] for entry in (*train, *test)]
         images = cache.pixels([each.slot for each in every], preprocessing)
         dataset = mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
-    return mark_look_alikes(dataset) if settings.look_alikes and train else dataset
+    return mark_look_alikes(dataset, cache.root) if settings.look_alikes and train else dataset
 
 
 def _numbered(labels: Sequence[str], classes: ClassList) -> Labels:
