@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     """What the model makes of one image. With `is_alarm`, a threshold gave it its class."""
 
     number: int
-    probabilities: NDArray[np.float64]
+    probabilities: NDArray[np.float32]
     is_unfamiliar: bool
     is_alarm: bool
 
@@ -129,14 +129,15 @@ class Classifier:
         while batch := list(islice(images, inference_batch_size(self.image_size))):
             features = self._hardware.outputs(self._network.backbone, np.stack(batch))
             logits = self._network.head(features.to(self._hardware.device)).detach().cpu()
-            probs = logits.double().softmax(dim=1)
+            probs = logits.double().softmax(dim=1)  # A threshold may lie very near 1.
             # A class above its threshold wins, and one below it comes last.
             alarms = probs >= thresholds
             numbers = (probs + 2 * alarms - 2 * (probs < thresholds)).argmax(dim=1)
             strange = (
                 axes.are_unfamiliar(features, numbers).tolist() if axes else [False] * len(batch)
             )
-            yield from map(Answer, numbers.tolist(), probs.numpy(), strange, alarms.any(1).tolist())
+            shown = logits.softmax(dim=1).numpy()
+            yield from map(Answer, numbers.tolist(), shown, strange, alarms.any(1).tolist())
 
     def label(self, answer: Answer, *, answer_all: bool) -> str | None:
         """An alarm stands even for an unfamiliar image, since a rare defect may look so."""

@@ -27,7 +27,7 @@ _LEAK_QUALITIES = (50, 60, 75, 85, 95, None)  # None stands for PNG.
 
 
 def accuracy(images: ImageSet, folder: Path, *overrides: str) -> Figures:
-    """Score the model on the test images, and beside it what each site would have had alone."""
+    """Score the model on the test images, and by site against its labels, beside its own fit."""
     summary = _train(images, folder, *overrides, f"data.test={folder / 'test'}").summary
     recall = {each["name"]: each["recall"] for each in summary["per_class"]}
     figures = accuracy_figures(recall, images)
