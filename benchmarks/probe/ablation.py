@@ -104,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="as for benchmarks.probe")
     parser.add_argument("--out", type=Path, required=True, help="its folder of results")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 106))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 104))
     arguments = parser.parse_args()
     names = dict.fromkeys(name for _, cases in COLUMNS.values() for name in cases)
     cases = [(n, CASES[n](Draw(arguments.data, seed))) for n in names for seed in arguments.seeds]
