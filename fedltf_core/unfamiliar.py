@@ -15,8 +15,8 @@ from torch.nn.functional import normalize, one_hot
 
 from fedltf_core.metrics import run_means
 from fedltf_core.probe.folds import FOLDS
+from fedltf_core.probe.site import Sums
 
-Sums = dict[str, Tensor]
 # Takes the name of a task, what every site is sent, and the shapes of the sums.
 Ask = Callable[[str, Sums, Mapping[str, tuple[int, ...]]], Sums]
 

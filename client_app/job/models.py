@@ -32,6 +32,10 @@ class ReceivedModels:
         """Return the last layer that was sent, for that number of features."""
         return self.load(lambda: nn.Linear(features, len(self.spec.classes)), self.weights["head"])
 
+    def tensors(self, name: str) -> Tensors:
+        """Return the plain arrays that were sent under this name, on the CPU; none if none were."""
+        return {key: torch.tensor(x) for key, x in self.weights.get(name, {}).items()}
+
     def load(self, build: Callable[[], ModuleT], weights: Weights) -> ModuleT:
         """Build any module, and put the given weights into it."""
         module = self.empty(build)

@@ -1,14 +1,14 @@
 """Measure what the final model needs for its release: its curves, and what is familiar to it."""
 
 import torch
-from torch import Tensor
 
 from client_app.job import Job
-from client_app.tasks.scoring import reportable, scored_rows, unseen_logits
+from client_app.tasks.scoring import least_reported, reportable, scored_rows, unseen_logits
 from fedltf_core.chunks import FEW_CLASSES
+from fedltf_core.probe.site import Sums
 from fedltf_core.probe.suspects import score_labels
 from fedltf_core.thresholds import Curves
-from fedltf_core.unfamiliar import Sums, distance_counts, spread_sums
+from fedltf_core.unfamiliar import distance_counts, spread_sums
 from fedltf_core.wire.protocol import Report
 
 
@@ -21,10 +21,10 @@ def count_scores(job: Job) -> Report:
         job.folder.estimate(),
     )
     posterior = score_labels(estimate, job.data.probe_labels).posterior[rows] if estimate else None
-    tables = {"curves": Curves.of(logits, labels, posterior, _least(job)).counts}
+    tables = {"curves": Curves.of(logits, labels, posterior, least_reported(job)).counts}
     if classes <= FEW_CLASSES:
         cells = (labels * classes + logits.argmax(dim=1)).bincount(minlength=classes**2)
-        tables["confusion"] = (cells * (cells >= _least(job))).view(classes, -1).numpy()
+        tables["confusion"] = (cells * (cells >= least_reported(job))).view(classes, -1).numpy()
     return job.report({}, **tables)
 
 
@@ -34,7 +34,7 @@ def sum_spread(job: Job) -> Report:
     site = job.probe_site(job.frozen.features().cpu(), job.min_images)
     columns = (each[site.rows] for each in (site.features, site.folds, site.labels.groups))
     features, folds, groups = columns
-    return _report(job, spread_sums(features, folds, groups, _sent(job)))
+    return _report(job, spread_sums(features, folds, groups, job.models.tensors("axes")))
 
 
 @torch.no_grad()
@@ -43,17 +43,14 @@ def count_distances(job: Job) -> Report:
     rows = torch.cat([site.rows, job.data.held_out_rows()])
     features, folds, labels = (x[rows] for x in (site.features, site.folds, site.labels.leading))
     counts = distance_counts(
-        features, folds, labels, _sent(job), classes=site.classes, min_images=_least(job)
+        features,
+        folds,
+        labels,
+        job.models.tensors("axes"),
+        classes=site.classes,
+        min_images=least_reported(job),
     )
     return _report(job, counts)
-
-
-def _least(job: Job) -> int:
-    return job.min_images if job.node else 1
-
-
-def _sent(job: Job) -> dict[str, Tensor]:
-    return {key: torch.tensor(x) for key, x in job.models.weights["axes"].items()}
 
 
 def _report(job: Job, sums: Sums) -> Report:

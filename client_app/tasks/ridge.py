@@ -17,7 +17,7 @@ def answer_probe(job: Job) -> Report:
     site = job.probe_site(job.frozen.features(), job.min_images)
     site.estimate = job.folder.estimate()
     site.learn_noise, site.own_noise = settings.learn_noise, settings.weigh_sites
-    sent = {key: torch.tensor(x) for key, x in job.models.weights.get("question", {}).items()}
+    sent = job.models.tensors("question")
     sums = site.answer(name, Question(**sent) if sent else None)
     if name == "noise" and site.estimate:
         job.folder.keep_estimate(site.estimate)
@@ -27,9 +27,6 @@ def answer_probe(job: Job) -> Report:
 @torch.no_grad()
 def score_as_new_site(job: Job) -> Report:
     """Report the share of its labels that the layer which never saw this site agrees with."""
-    layer, labels = job.models.weights["layer"], job.data.labels
-    logits = job.frozen.features().cpu() @ torch.tensor(layer["weight"]).T + torch.tensor(
-        layer["bias"]
-    )
-    predicted = logits.argmax(dim=1)
+    layer, labels = job.models.tensors("layer"), job.data.labels
+    predicted = (job.frozen.features().cpu() @ layer["weight"].T + layer["bias"]).argmax(dim=1)
     return job.report({}, agreement=float((predicted == labels)[labels >= 0].double().mean()))

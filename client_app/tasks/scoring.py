@@ -45,7 +45,7 @@ def score_holdout(job: Job) -> Report:
         {},
         agreement=counts.counts,
         squares=np.asarray(counts.squares),
-        confidences=confidence_histogram(logits, labels, job.min_images if job.node else 1),
+        confidences=confidence_histogram(logits, labels, least_reported(job)),
         before_reviews=[int((before >= 0).sum()), int((predicted == before).sum())],
         **by_cell,
     )
@@ -144,6 +144,11 @@ def class_counts(
     weights = 1 / labels.bincount()[labels].double() if balanced else None
     classes = len(job.order.model.classes)
     return ClassCounts.from_predictions(predicted, labels, classes, groups, weights)
+
+
+def least_reported(job: Job) -> int:
+    """Return the fewest images that a count may rest on. Only a deployed site has a minimum."""
+    return job.min_images if job.node else 1
 
 
 def if_enough(job: Job, rows: Tensor) -> Tensor:

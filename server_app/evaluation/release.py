@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from fedltf_core.chunks import FEW_CLASSES
+from fedltf_core.probe.site import Sums
 from fedltf_core.storage.model_file import Calibration
 from fedltf_core.thresholds import BINS, Curves
-from fedltf_core.unfamiliar import Axes, Sums, fit_axes
+from fedltf_core.unfamiliar import Axes, fit_axes
 from server_app.evaluation.site_scores import SiteScores
 from server_app.records.diagnostics import Diagnostics
 from server_app.transport.query import Query
-
-_LARGEST_SUM = 1e18  # More could overflow float32.
+from server_app.transport.reply_checks import fit_float32
 
 
 def calibrate(scores: SiteScores) -> Calibration:
@@ -63,7 +63,7 @@ def _axes(scores: SiteScores) -> Axes | None:
             shapes,
             models={"axes": {key: x.contiguous().numpy() for key, x in sent.items()}},
             frozen=frozen,
-            is_possible=lambda _, said: all(np.abs(x).max() < _LARGEST_SUM for x in said.values()),
+            is_possible=lambda _, said: fit_float32(said),
         )
         total = scores.queries.add_up(query, scores.training_sites).statistics
         return {key: torch.from_numpy(np.asarray(x)) for key, x in total.items()}

@@ -21,12 +21,12 @@ from server_app.transport.exchange import FrozenInputs
 from server_app.transport.queries import Queries
 from server_app.transport.query import Answers, Query
 from server_app.transport.quorum import by_cause
+from server_app.transport.reply_checks import fit_float32
 from server_app.transport.site_registry import Site
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
 _MOST_REFITS = 5  # Of more sites, several are left out together.
-_LARGEST_SUM = 1e18
 _TINY_CLASS_BELOW = 5  # Images.
 
 
@@ -162,7 +162,7 @@ class _SiteSums:
 def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:
     """Refuse negative counts, and values that would overflow float32 on the way to the layer."""
     counts_hold = all(sums[name].min() >= 0 for name in ("labels", "cells") if name in sums)
-    return counts_hold and all(max(-x.min(), x.max()) < _LARGEST_SUM for x in sums.values())
+    return counts_hold and fit_float32(sums)
 
 
 def _warnings(probe: Probe, images: int, classes: tuple[str, ...], phase: str) -> list[str]:

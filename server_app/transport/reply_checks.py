@@ -9,12 +9,13 @@ from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedltf_core.wire.codecs import Bf16DeltaCodec
-from fedltf_core.wire.protocol import Report, read_report
+from fedltf_core.wire.protocol import Report, Statistics, read_report
 
 ValueT = TypeVar("ValueT")
 ArraySpec = tuple[tuple[int, ...], str]  # An array's shape and dtype.
 
 _NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
+_LARGEST_SUM = 1e18
 NOT_FINITE = 102  # Our own code for a reply that holds such values.
 
 
@@ -37,6 +38,11 @@ class Expected:
     models: Mapping[str, ArraySpec] = field(default_factory=dict)
     statistics: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     codecs: Mapping[str, Bf16DeltaCodec] = field(default_factory=dict)
+
+
+def fit_float32(statistics: Statistics) -> bool:
+    """Say whether sums are small enough not to overflow float32 on the way to a model."""
+    return all(max(-x.min(), x.max()) < _LARGEST_SUM for x in statistics.values())
 
 
 def error_text(reply: Message) -> str:
