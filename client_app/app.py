@@ -7,7 +7,7 @@ from flwr.clientapp import ClientApp
 
 from client_app.error_replies import error_for
 from client_app.gpu_faults import gpu_faults_explained
-from client_app.hello import hello, require_our_code
+from client_app.hello import consider, hello, require_our_code
 from client_app.job import Job
 from client_app.job.kept import SIMULATED_SITES
 from client_app.privacy_gate import private_report, require_still_private
@@ -29,6 +29,7 @@ from fedltf_core.wire.secure_sums import SiteSet, read_part
 
 app = ClientApp()
 app.query("hello")(hello)
+app.query("proposal")(consider)
 
 
 @app.query("ping")
@@ -51,7 +52,8 @@ def work(message: Message, context: Context) -> Message:
         if node:
             digests = protocol.read_frozen_digests(message.content)
             order = checked_order(order, digests.values(), run_folder.root)
-            admit_order(order, read_part(message.content, SiteSet), node, run_folder)
+            admit_order(order, read_part(message.content, SiteSet), node)
+            node.close_to_others()
         folder = run_folder
         reply = Message(_answer(order, models, message.content, node, folder), reply_to=message)
         if node:
@@ -101,8 +103,7 @@ def _answer(
     require_still_private(job)
     with gpu_faults_explained(job):
         if order.settings.privacy.secure_aggregation:
-            min_peers = node.policy.min_peers if node else None
-            return answer_with_secure_sums(job, content, _run_task, min_peers=min_peers)
+            return answer_with_secure_sums(job, content, _run_task)
         return protocol.report_content(_run_task(job))
 
 
@@ -111,7 +112,7 @@ def _run_task(job: Job) -> protocol.Report:
     SIMULATED_SITES.serve(order)
     if order.settings.is_private:
         return private_report(job)
-    if order.phase and job.min_images > 1 and len(job.train_set) < job.min_images:
+    if order.phase and job.min_images > 1 and job.has_too_few_images:
         raise SettingsError(f"it trains on no fewer than {job.min_images} images")
     # Dropout and the like draw from the global generator.
     purpose = "layers", order.site, order.phase, order.round

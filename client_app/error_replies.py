@@ -9,6 +9,7 @@ from flwr.app import Error
 
 from client_app.site.folder import SiteFolder
 from client_app.site.node import Node
+from fedltf_core.devices import is_cuda_fault
 from fedltf_core.errors import (
     AwaitingApprovalError,
     ChangedDataError,
@@ -36,6 +37,8 @@ def error_for(error: Exception, folder: SiteFolder | None, node: Node | None) ->
         with suppress(OSError):
             folder.log_error(traceback.format_exc())
     code = protocol.DATA_CHANGED if isinstance(error, ChangedDataError) else protocol.TASK_FAILED
+    if any(map(is_cuda_fault, (error, error.__cause__ or error))):
+        code = protocol.CUDA_FAILED
     return Error(code, describe_without_paths(error))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from client_app.job import Job
-from client_app.site.privacy_terms import reading_digest
+from client_app.site.secure_runs import reading_digest
 from client_app.tasks.close import close
 from client_app.tasks.prepare import write_counts
 from client_app.tasks.private_probe import EXACT_SUMS
@@ -19,6 +19,7 @@ from fedltf_core.errors import RefusedError, RunError
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.privacy.account import RunAccount, Terms
 from fedltf_core.privacy.bounded_sums import Sums
+from fedltf_core.settings.privacy_statement import Unit
 from fedltf_core.settings.private_run import private_run_conflict
 from fedltf_core.storage.files import atomic_write
 from fedltf_core.wire.protocol import Order, Report
@@ -32,14 +33,14 @@ def private_report(job: Job) -> Report:
     _refuse_what_is_not_covered(order)
     records = job.node.records if job.node else job.folder.root / "records"
     terms = Terms(privacy=order.settings.privacy, peers=job.peers, reading=reading_digest(order))
-    (account := RunAccount(records, order.run_id, terms)).open()
+    (account := RunAccount(records, order.run_id, terms, job.policy)).open()
     # A hash in the order would be a guess at the data, for the site to confirm.
     job.order = order.model_copy(update={"data_digest": None})
     _claim_folder(job)
 
-    def exact_sums() -> Sums:
+    def exact_sums() -> tuple[Sums, Unit]:
         with _errors_kept_here(job):
-            return EXACT_SUMS[order.task](job)
+            return EXACT_SUMS[order.task](job), "group" if job.data.named_groups else "image"
 
     if order.task in EXACT_SUMS:
         return Report(_IMAGES, statistics=account.release(order.task, exact_sums))

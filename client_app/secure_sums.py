@@ -8,8 +8,6 @@ from flwr.app import RecordDict
 from client_app.job import Job
 from fedltf_core.privacy.fixed_point import NotFiniteError
 from fedltf_core.privacy.peers import (
-    MIN_PEERS,
-    MIN_SIMULATED_PEERS,
     SecureSumError,
     hold_weighting,
     join_set,
@@ -28,20 +26,21 @@ RunTask = Callable[[Job], Report]
 TOLD_IN_THE_CLEAR = {"prepare": ("sizes", "min_images"), "alone": (), "close": ()}
 
 
-def answer_with_secure_sums(
-    job: Job, content: RecordDict, run_task: RunTask, *, min_peers: int | None = None
-) -> RecordDict:
-    """Answer an order whose `content` the job was made from. `min_peers` counts the site itself."""
+def answer_with_secure_sums(job: Job, content: RecordDict, run_task: RunTask) -> RecordDict:
+    """Answer an order whose `content` the job was made from."""
     order, root = job.order, job.folder.root
-    min_peers = max(min_peers or (MIN_PEERS if job.node else 0), MIN_SIMULATED_PEERS)
     records = job.node.records if job.node else root / "records"
     site = SumSite(order.site, order.run_id, records, root / "state" / ".secure-sums")
     if order.task == wire.KEYS_TASK:
-        public = site.signing_key.public
+        public, min_peers = (
+            site.signing_key.public,
+            job.policy.peers_needed(order.settings.partition.sites),
+        )
         keys = wire.Keys(signing_key=public, next_key=site.new_key(), min_peers=min_peers)
         return wire.with_parts({}, keys)
     if (named := wire.read_part(content, wire.SiteSet)) is None:
         raise SecureSumError("the order does not name the run's set of sites")
+    min_peers = job.policy.peers_needed(len(named.sites))
     join_set(records, order.run_id, order.site, named.sites, min_peers=min_peers)
     job.peers = len(named.sites)
     try:
@@ -74,11 +73,7 @@ def _upload(
     site.check_keys(sites, request.keys)
     layout, sent = request.layout, wire.flat_arrays(job.models.weights)
     subject = _subject(job, content, layout)  # Before the task, which may train them in place.
-    if (
-        job.order.phase
-        and not job.order.settings.is_private
-        and len(job.train_set) < job.min_images
-    ):
+    if job.order.phase and not job.order.settings.is_private and job.has_too_few_images:
         report, own = Report(len(job.train_set)), None
     else:
         report = run_task(job)

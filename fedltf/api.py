@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedltf.deploy.layout import PRODUCTION_PATIENCE, ServerFolder
+from fedltf.deploy.layout import ServerFolder
 from fedltf.display import Display
 from fedltf.processes import NO_TELEMETRY
 from fedltf.runtimes import run_config_of, run_in
 from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.events import Event, emit, listening
+from fedltf_core.settings.choices import FIRST_CHOICES, Given
 from fedltf_core.settings.gpu_memory import overrides_named_in
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
@@ -78,21 +79,26 @@ def train(
     return run(*chosen, quiet=quiet)
 
 
-def run_deployed(deployment: Path, overrides: Sequence[str], *, detach: bool = False) -> None:
+def run_deployed(
+    deployment: Path, overrides: Sequence[str], *, detach: bool = False, dry_run: bool = False
+) -> None:
     """Train on a deployment. With `detach`, return as soon as the run is submitted."""
-    server = ServerFolder.of(deployment)
-    if server.read().production and "federation.patience" not in split_overrides(overrides):
-        overrides = [*overrides, f"federation.patience={PRODUCTION_PATIENCE}"]
-    with _with_own_folder(overrides, server.path) as settings:
-        overrides = [*overrides, f"output_dir={settings.output_dir}"]
-        if not detach:
-            _finish(settings, overrides, quiet=False)
-            return
-        os.environ.update(NO_TELEMETRY)
-        from fedltf.runtimes.deploy import submit
+    os.environ.update(NO_TELEMETRY)
+    from fedltf.runtimes.deploy import show_plan, submit
 
-        with Display(quiet=False) as display, listening(display.show):
+    given = Given(split_overrides(overrides), Path.cwd(), ServerFolder.of(deployment).path)
+    # The server chooses the backbone, once it knows the sites. Any other lets the rest be checked.
+    chosen = {} if given.names_public_data else given.with_any_backbone(FIRST_CHOICES)
+    with _with_own_folder(given.joined(chosen), given.deployment) as settings:
+        overrides = [*overrides, f"output_dir={settings.output_dir}"]
+        if dry_run:
+            show_plan(settings, run_config_of(settings, overrides))
+        elif not detach:
+            _finish(settings, overrides, quiet=False)
+        else:
             submit(settings, run_config_of(settings, overrides))
+    if dry_run or not detach:
+        return
     where = shlex.quote(str(deployment))
     print(
         f"Submitted. The results will be in {settings.output_dir}\n"
@@ -119,12 +125,12 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
 def _saved_table(table: DataFrame) -> Path:
     """A run needs its table again, for a resume or a review, so it is kept in the cache."""
     from fedltf_core.data.public.locate import cache_folder
-    from fedltf_core.storage.files import write_text
+    from fedltf_core.storage.files import private_folder, write_text
 
     # Whole numbers stay whole beside a missing one, and a named index may hold the paths.
     text = table.convert_dtypes().to_csv(index=any(table.index.names))
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:24]
-    write_text(file := cache_folder() / "tables" / digest / "labels.csv", text)
+    write_text(file := private_folder(cache_folder() / "tables") / digest / "labels.csv", text)
     return file
 
 
@@ -172,7 +178,7 @@ def _reserve(folder: Path) -> list[Path] | None:
     """Make the folder, and return the folders made. None means that another run was first."""
     new_parent = [] if os.path.lexists(folder.parent) else [folder.parent]
     try:
-        folder.mkdir(parents=True)
+        folder.mkdir(mode=0o700, parents=True)
     except OSError:
         # If it cannot be made at all, the run itself says so.
         return None if os.path.lexists(folder) else []

@@ -12,17 +12,17 @@ from fedltf_core.errors import SettingsError
 _OUT_OF_MEMORY = re.compile(
     r"(MPS backend|CUDA error:) out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|^Invalid buffer size"
 )
+_CUDA_FAULT = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS_")
 
 
 def choose_device(setting: str) -> tuple[torch.device, str]:
     """Resolve the `device` setting. Also return why `auto` passed over a GPU, or else ""."""
     present = _present_devices()
     if setting == "auto":
-        kinds = [name for name in present if ":" not in name]
-        chosen = next(name for name in kinds if not _fault(name))
-        if chosen == kinds[0]:
+        chosen = next(name for name in present if name != "cuda:0" and not _fault(name))
+        if chosen == present[0]:
             return torch.device(chosen), ""
-        return torch.device(chosen), f"device=auto takes {chosen}, as {_fault(kinds[0])}"
+        return torch.device(chosen), f"device=auto takes {chosen}, as {_fault(present[0])}"
     if setting not in present:
         raise SettingsError(
             f"device={setting} is not there: PyTorch finds only {', '.join(present)}. "
@@ -31,6 +31,17 @@ def choose_device(setting: str) -> tuple[torch.device, str]:
     if fault := _fault(setting):
         raise SettingsError(f"device={fault}, or use device=cpu.")
     return torch.device(setting), ""
+
+
+def forget_device_faults() -> None:
+    """Call it as a run begins. Within a run, a device's test holds, so that its results repeat."""
+    _fault.cache_clear()
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Say whether the error may have left CUDA unusable for the rest of this process."""
+    is_cudas = isinstance(error, RuntimeError) and bool(_CUDA_FAULT.search(str(error)))
+    return is_cudas and not isinstance(error, torch.OutOfMemoryError)
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:

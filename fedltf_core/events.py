@@ -12,6 +12,7 @@ from fedltf_core.errors import DataError, FedLTFError, RunError, SettingsError
 
 _MARK = "fedltf-event "
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+DRY_RUN_ENDED = "Dry run: nothing was trained."
 
 
 @dataclass(frozen=True)

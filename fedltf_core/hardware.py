@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar, cast
 
 import psutil
 import torch
@@ -19,6 +19,7 @@ from fedltf_core.pixels import Pixels
 from fedltf_core.progress import report_progress
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+DeviceKind = tuple[Literal["cpu", "mps", "cuda"], bool]  # And whether it is faster in bf16.
 
 _PIXELS_PER_BATCH = 128 * 32 * 32
 
@@ -95,6 +96,10 @@ class Hardware:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         return cpu_name()
+
+    @property
+    def kind(self) -> DeviceKind:
+        return cast(DeviceKind, (self.device.type, self.bf16 and has_bf16(self.device)))
 
     def warn_of_fallback(self) -> None:
         """For a process that has no run's summary to warn in."""

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 
 from fedltf_core.errors import DataError
@@ -88,6 +89,25 @@ def merge_class_names(
         if set(counts) != {names[each]}
     ]
     return ClassList(tuple(names.values()), tuple(merges), key)
+
+
+def misspelt_class(name: str, classes: Iterable[str]) -> str | None:
+    """Return the class that a name is probably a slip for, as `elefant` is for `elephant`.
+
+    A number, a letter or a prefix tells real classes apart: grade 1, type b, abnormal.
+    """
+
+    def marks(text: str) -> list[str]:
+        return re.findall(r"\d+|(?<![a-z])[a-z](?![a-z])", text)
+
+    key = class_key(name)
+    keys = {
+        other: each
+        for each in classes
+        if marks(other := class_key(each)) == marks(key)
+        and not (other.endswith(key) or key.endswith(other))
+    }
+    return next((keys[each] for each in get_close_matches(key, keys, 1, 0.8)), None)
 
 
 def _usual_spelling(key: str, counts: Counter[str]) -> str:

@@ -50,6 +50,8 @@ class Curves:
             is_named = (labels == number).numpy()
             members = is_named * 1.0 if posterior is None else posterior[:, number].numpy()
             for rows in (np.flatnonzero(is_named), np.flatnonzero(~is_named)):
+                if len(rows) < min_images:
+                    continue
                 rows = rows[scores[rows].argsort(kind="stable")] if min_images > 1 else rows
                 bins = np.digitize(run_means(scores[rows], min_images), EDGES[1:-1])
                 counts[number] += [

@@ -12,6 +12,7 @@ from flwr.superlink.grid import HttpGrid
 from fedltf_core.errors import FedLTFError, SettingsError
 from fedltf_core.events import emit, failure_event, listening, print_encoded, print_plain
 from fedltf_core.fingerprint import code_fingerprint
+from fedltf_core.settings.choices import Given
 from fedltf_core.settings.resolve import (
     PATH_KEYS,
     resolve_settings,
@@ -20,6 +21,7 @@ from fedltf_core.settings.resolve import (
 )
 from fedltf_core.settings.schema import Settings
 from server_app.launch import Launch, run_method
+from server_app.planning.deployed import proposed_settings
 from server_app.records.run_folder import RunFolder
 
 # Messages under way at once. More would only queue, each with a copy of the model.
@@ -34,7 +36,7 @@ def main(grid: Grid, context: Context) -> None:
 
     `overrides` and `resume` are the public keys of the run config. `fedltf` adds `working-dir`,
     which relative paths start from, `events`, the form in which it wants progress, `window`, and
-    for a deployment its folder and the names of its `sites`.
+    for a deployment its folder, the names of its `sites` and `dry-run`.
     """
     config = context.run_config
     if config.get("events") == "direct":
@@ -56,19 +58,19 @@ def _launch(config: UserConfig, *, deployed: bool) -> Launch:
         overrides = shlex.split(text)
     except ValueError as error:
         raise SettingsError(f"The overrides {text!r} cannot be split: {error}.") from error
+    given = None
     if config.get("resume"):
         settings = _resumed(config, overrides, deployed=deployed)
     elif "working-dir" in config:
-        settings = resolve_settings(
-            overrides,
-            base_dir=Path(str(config["working-dir"])),
-            deployed=deployed,
-            deployment=Path(str(config["deployment"])) if deployed else None,
-        )
+        deployment = Path(str(config["deployment"])) if deployed else None
+        typed = Given(split_overrides(overrides), Path(str(config["working-dir"])), deployment)
+        given = typed if deployment and not typed.names_public_data else None
+        settings = proposed_settings(given) if given else typed.resolved({})
     else:
         settings = _settings_under_flwr_run(overrides, deployed=deployed)
     sites = tuple(json.loads(str(config.get("sites", "[]"))))
-    return Launch(settings, sites, float(config.get("window", math.inf if deployed else _WINDOW)))
+    window = float(config.get("window", math.inf if deployed else _WINDOW))
+    return Launch(settings, sites, window, given, dry_run=bool(config.get("dry-run")))
 
 
 def _resumed(config: UserConfig, overrides: list[str], *, deployed: bool) -> Settings:

@@ -1,14 +1,17 @@
 """Open a run at the sites: have them prepare their data, and fix who takes part."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedltf_core.errors import ChangedDataError, RunError
+from fedltf_core.errors import ChangedDataError, RunError, SettingsError
 from fedltf_core.names import format_names
+from fedltf_core.probe.folds import FOLDS, fewer_folds
 from fedltf_core.wire.options import PrepareOptions
-from fedltf_core.wire.protocol import DATA_CHANGED, Report, Shapes
+from fedltf_core.wire.protocol import DATA_CHANGED, MinimumMet, Report, Shapes, Statistics
 from server_app.planning.plan import Plan
 from server_app.planning.preflight import refuse_too_few_sites, uncounted_sites
 from server_app.planning.secure_sums import refuse_too_few_peers
@@ -66,6 +69,8 @@ def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> l
         )
         for site in summary.sites
     ]
+    if plan.settings.privacy.secure_aggregation:  # `add_up_counts` applies the minimum.
+        return sites
     refuse_too_few_sites(plan.settings, sites)
     if small := [site.name for site in sites if 0 < site.labelled < site.min_images]:
         recorder.warn(
@@ -76,29 +81,57 @@ def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> l
 
 
 def add_up_counts(plan: Plan, queries: Queries, recorder: RunRecorder) -> None:
-    """With secure sums, check the sites' terms, and get the totals of what `prepare` left out."""
+    """With secure sums, get the totals that `prepare` left out, and apply the minimum to them."""
     if not queries.sums:
         return
-    summary, sites = recorder.summary, queries.federation.sites
-    refuse_too_few_peers(plan.settings, sites, queries.sums.min_peers)
+    settings, summary, federation = plan.settings, recorder.summary, queries.federation
+    least = max(site.min_images for site in federation.sites)
+    federation.sites = [replace(site, min_images=1) for site in federation.sites]
+    refuse_too_few_peers(settings, federation.sites, queries.sums.min_peers)
     for site in summary.sites:
         site.reviewed = site.spot_checked = None
-    if plan.settings.is_private:  # Exact totals would break that promise.
+    if settings.is_private:  # Exact totals would break that promise.
         return
-    images = sum(site.images or 0 for site in summary.sites)
+    if (labelled := sum(site.labelled for site in federation.sites)) < least:
+        raise SettingsError(
+            f"The sites have {labelled} labelled images between them, and the minimum is {least}. "
+            "Add images, or lower federation.min_images or the sites' own min-images."
+        )
+    total = _counts_that_meet(least, sum(site.images or 0 for site in summary.sites), plan, queries)
+    reviews = total["reviews"].astype(int).tolist()
+    summary.reviewed, summary.spot_checked = reviews
+    if settings.runtime == "deploy" and 0 < reviews[1] < least:
+        summary.spot_checked = 0
+        recorder.warn(f"The spot checks are left out, as they have under {least} images in all.")
+    _note_look_alikes(total["look_alikes"], plan, recorder)
+    if settings.sites_bring_data:  # A simulation's report counts for itself.
+        counts = {"All sites": total["per_class"].astype(int).tolist()}
+        Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
+
+
+def _counts_that_meet(least: int, images: int, plan: Plan, queries: Queries) -> Statistics:
+    """Count the labels, and spread each over fewer folds until none has too few images in one."""
+    federation, classes = queries.federation, len(plan.model.classes)
+    more = {"cells": (FOLDS, classes), "held_out": (classes,), "checked_labels": ()}
     query = Query(
         "count_labels",
         "counting its labels",
         plan.settings.round_timeout,
-        _count_shapes(plan),
+        {**_count_shapes(plan), **more},
         is_possible=lambda _, said: all(0 <= x.min() <= x.max() <= images for x in said.values()),
     )
-    if total := queries.add_up(query, sites).statistics:
-        summary.reviewed, summary.spot_checked = total["reviews"].astype(int).tolist()
-        _note_look_alikes(total["look_alikes"], plan, recorder)
-        if plan.settings.sites_bring_data:  # A simulation's report counts for itself.
-            counts = {"All sites": total["per_class"].astype(int).tolist()}
-            Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
+    met = MinimumMet(label_folds=[FOLDS] * classes, held_out=[], spot_check=(False, False))
+    while True:
+        federation.minimum_met = met
+        total = queries.add_up(query, federation.sites).statistics
+        cells = torch.tensor(total["cells"]).long()
+        fewer = fewer_folds(torch.tensor(met.label_folds), cells, least).clamp_min(0).tolist()
+        if fewer == met.label_folds or not plan.settings.sums_features:
+            break
+        met = met.model_copy(update={"label_folds": fewer})
+    met.held_out = (total["held_out"] >= least).tolist()
+    met.spot_check = bool(total["reviews"][1] >= least), bool(total["checked_labels"] >= least)
+    return total
 
 
 def _count_shapes(plan: Plan) -> Shapes:

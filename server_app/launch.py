@@ -3,28 +3,35 @@
 import math
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from flwr.serverapp import Grid
+from flwr.superlink.grid import HttpGrid
 
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.devices import is_out_of_gpu_memory
+from fedltf_core.devices import forget_device_faults, is_out_of_gpu_memory
 from fedltf_core.errors import GpuMemoryError, RunError
-from fedltf_core.events import Event, emit
+from fedltf_core.events import DRY_RUN_ENDED, Event, emit
+from fedltf_core.names import format_names
+from fedltf_core.settings.choices import Given
 from fedltf_core.settings.gpu_memory import out_of_memory_text
+from fedltf_core.settings.plugins.code import check_code
 from fedltf_core.settings.privacy_statement import PrivacyStatement
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.feature_cache import FeatureCache
+from fedltf_core.wire.protocol import Consent
 from server_app.evaluation.evaluator import Evaluator
 from server_app.planning.changed_batches import checked_changes, record_changes
-from server_app.planning.deployed import deployed_plan
+from server_app.planning.deployed import chosen_settings, deployed_plan, open_backbones, with_sites
+from server_app.planning.epsilon import epsilon_warnings_without_counts
 from server_app.planning.plan import Plan
-from server_app.planning.plan_text import plan_text
+from server_app.planning.plan_text import plan_text, proposal_text
 from server_app.planning.preflight import check_machine, preflight
 from server_app.planning.resumed import resumed_plan
+from server_app.planning.secure_sums import refuse_too_few_peers
 from server_app.records.checkpoints import Checkpoint
 from server_app.records.narration import closing_text
 from server_app.records.recorder import RunRecorder
@@ -38,26 +45,48 @@ from server_app.transport.deployed_sites import DeployedSiteRegistry
 from server_app.transport.exchange import Exchange
 from server_app.transport.site_registry import (
     SimulatedSiteRegistry,
+    Site,
     SiteRegistry,
 )
+
+_DRY_RUN_WAITS_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`sites` names the deployed sites to wait for, and `window` caps the messages under way."""
+    """A run that is to begin, or to go on.
+
+    Attributes:
+        sites: The deployed sites to wait for.
+        window: The most messages under way at once.
+        given: The user's overrides, if the sites' sizes are to decide the rest.
+        dry_run: Show the plan of a deployed run, and train nothing.
+    """
 
     settings: Settings
     sites: tuple[str, ...] = ()
     window: float = math.inf
+    given: Given | None = None
+    dry_run: bool = False
 
 
 def run_method(grid: Grid, launch: Launch) -> None:
     """Run to the end. However it ends, summary.json says how."""
     settings = launch.settings
     remote = settings.federation if settings.runtime == "deploy" else None
-    exchange = Exchange(grid, None, window=launch.window, remote=remote)
+    exchange = Exchange(
+        grid,
+        None,
+        window=launch.window,
+        remote=remote,
+        packs=isinstance(grid, HttpGrid) and bool(settings.deployment),
+    )
+    forget_device_faults()
     try:
-        (_resume if settings.resumed else _start)(launch, exchange, time.monotonic())
+        if launch.dry_run:
+            emit(Event("note", f"{_dry_run(launch, exchange)}\n{DRY_RUN_ENDED}"))
+        else:
+            (_resume if settings.resumed else _start)(launch, exchange, time.monotonic())
     except OSError as error:
         raise RunError(
             f"The run could not read or write ({error}). Check the space and the permissions "
@@ -69,6 +98,7 @@ def run_method(grid: Grid, launch: Launch) -> None:
 
 def _start(launch: Launch, exchange: Exchange, started: float) -> None:
     check_machine(launch.settings)  # Before any wait for deployed sites.
+    check_code(launch.settings)
     plan, registry = _plan(launch, exchange, None)
     folder = RunFolder(plan.settings.output_dir)
     with folder.claimed(plan.settings):
@@ -102,20 +132,63 @@ def _plan(
     registry = DeployedSiteRegistry(exchange, settings)
     if checkpoint:
         plan = resumed_plan(settings, checkpoint)
-        registry.gather([site.name for site in checkpoint.record.sites], count=0, survey=False)
+        registry.gather([site.name for site in checkpoint.record.sites], count=0)
         return plan, registry
-    counted = "partition.sites" in settings.named or not settings.sites_bring_data
-    hellos = registry.gather(
-        settings.partition.names or launch.sites,
-        count=settings.partition.sites if counted else settings.federation.min_sites or 2,
-        survey=settings.sites_bring_data and not settings.is_private,
-    )
-    plan = deployed_plan(settings, hellos)
-    if absent := sorted(set(launch.sites) - hellos.keys()):
+    consents = _consents(launch, registry)
+    plan = _deployed_plan(launch, consents)
+    if absent := sorted(set(launch.sites) - consents.keys()):
         plan.warnings.append(
             f"{', '.join(absent)} did not join, and will have no part in this run."
         )
     return plan, registry
+
+
+def _consents(launch: Launch, registry: DeployedSiteRegistry) -> dict[str, Consent]:
+    """Wait for the sites, and then for their yes. A dry run does neither."""
+    settings = launch.settings
+    counted = "partition.sites" in settings.named or not settings.sites_bring_data
+    hellos = registry.gather(
+        settings.partition.names or launch.sites,
+        count=settings.partition.sites if counted else settings.federation.min_sites or 2,
+        at_most=_DRY_RUN_WAITS_SECONDS * launch.dry_run,
+    )
+    names = launch.sites if launch.dry_run else hellos
+    refuse_too_few_peers(settings, [Site(name, trainable=1, labelled=1) for name in names])
+    for warning in epsilon_warnings_without_counts(settings, len(names)):
+        emit(Event("warning", warning))
+    if not hellos:
+        return {}
+    backbones = open_backbones(launch.given, settings)
+    proposed = with_sites(settings, hellos)
+    return registry.propose(proposed, hellos, backbones, may_ask=not launch.dry_run)
+
+
+def _deployed_plan(launch: Launch, consents: Mapping[str, Consent]) -> Plan:
+    settings = launch.settings
+    if launch.given:
+        settings = chosen_settings(launch.given, settings, consents)
+        chosen = [
+            each
+            for each in settings.overrides or ()
+            if each.partition("=")[0] not in launch.given.overrides
+        ]
+        emit(Event("note", f"Chosen for these sites: {shlex.join(chosen)}\n"))
+    return deployed_plan(settings, consents)
+
+
+def _dry_run(launch: Launch, exchange: Exchange) -> str:
+    settings = launch.settings
+    check_machine(settings)
+    check_code(settings)
+    consents = _consents(launch, DeployedSiteRegistry(exchange, settings))
+    if silent := sorted(set(launch.sites) - consents.keys()):
+        return (
+            f"{proposal_text(settings, open_backbones(launch.given, settings))}\n"
+            f"The rest depends on the images of {format_names(silent, 20)}. A site tells nothing "
+            "of those unless it is online, and has said yes to such a run.\n"
+        )
+    plan = _deployed_plan(launch, consents)
+    return plan_text(plan) + "".join(f"Warning: {each}\n" for each in plan.warnings)
 
 
 def _new_summary(plan: Plan) -> Summary:

@@ -63,6 +63,7 @@ class Runner:
         self._federation = Federation(
             plan.settings, plan.model, network, sites, registry, run_id, plan.partition != AS_GIVEN
         )
+        self._federation.minimum_met = checkpoint.record.minimum_met if checkpoint else None
         self._sums = None
         if plan.settings.privacy.secure_aggregation:
             self._sums = SecureSums(self._federation, exchange, self._position.signing_keys)
@@ -212,6 +213,7 @@ class Runner:
             sites=federation.sites,
             summary=self._summary,
             position=self._position,
+            minimum_met=federation.minimum_met,
         )
         self._recorder.folder.checkpoints.save(
             Checkpoint(record, {**arrays, "network": pack(federation.network)})

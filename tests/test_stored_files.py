@@ -9,18 +9,19 @@ import torch
 from safetensors.torch import load_file
 
 import fedltf
-from client_app.site.approvals import Approvals, Question
+from client_app.site.approvals import Approvals
 from client_app.site.folder import SiteFolder
-from client_app.site.privacy_terms import latest_peers
-from fedltf.deploy.layout import ServerFolder, SiteFile, read_toml
+from client_app.site.secure_runs import latest_peers
+from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.server_status import server_status
+from fedltf.deploy.toml_files import SiteFile, read_toml
 from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.data.public.sample import read_sample
-from fedltf_core.errors import AwaitingApprovalError
 from fedltf_core.names import without_files
 from fedltf_core.privacy import peers
-from fedltf_core.privacy.account import RunAccount, Terms, spent_epsilon
+from fedltf_core.privacy.account import RunAccount, Terms, spent_epsilon, spent_unit
 from fedltf_core.settings.schema import PrivacySettings
+from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.migrations import migrated_warning
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import match_reviews, read_reviews
@@ -65,22 +66,49 @@ def test_a_stopped_fedltf_plus_run_goes_on_with_what_its_sites_kept(tmp_path, na
     assert all(site["estimated_noise_range"] for site in summary["sites"])
 
 
-def test_a_version_1_deployment_keeps_its_addresses_and_settings():
-    server = ServerFolder.of(V1 / "deployment").read()
-    site = read_toml(V1 / "deployment/sites/north/site.toml", SiteFile)
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+def test_a_deployment_gets_the_safe_values_and_an_earlier_one_says_so_once(
+    tmp_path, capsys, version
+):
+    folder = shutil.copytree(V1.parent / version / "deployment", tmp_path / "deployment")
 
-    assert (server.address, server.control_port) == ("fl.example.org:9443", 9093)
-    assert (site.server, site.site) == ("fl.example.org:9443", "north")
-    assert (site.data_path, site.labels, site.work_dir, site.min_images) == ("", "", "work", 1)
+    for _ in range(2):
+        server = ServerFolder.of(folder).read()
+        site = read_toml(folder / "sites/north/site.toml", SiteFile)
+
+        assert (server.address, server.control_port) == ("fl.example.org:9443", 9093)
+        assert (site.server, site.site) == ("fl.example.org:9443", "north")
+        assert (site.data_path, site.labels, site.work_dir, site.min_images) == ("", "", "work", 5)
+        policy = site.policy
+        assert (policy.secure_aggregation, policy.approve, server.trial) == (
+            True,
+            "on-change",
+            False,
+        )
+    earlier = 2 * (version != "v3")
+    assert capsys.readouterr().err.count("from an earlier FedLTF") == earlier
+    assert len(list(folder.rglob("*.before-upgrade"))) == earlier
 
 
-def test_a_deployment_keeps_its_policy_and_one_of_version_1_has_none():
-    old, new = (V1.parent / version / "deployment" for version in ("v1", "v2"))
-    before, now = (read_toml(f / "sites/north/site.toml", SiteFile) for f in (old, new))
+@pytest.mark.parametrize(
+    ("lines", "peers_of_two"),
+    [
+        ("secure-aggregation = false\nmin-peers = 3", 2),
+        ("secure-aggregation = true\nmin-peers = 3", 3),
+    ],
+)
+def test_an_earlier_site_keeps_what_its_operator_chose(tmp_path, lines, peers_of_two):
+    text = (V1.parent / "v2/deployment/sites/north/site.toml").read_text()
+    text = text.replace('"always"', '"ask"').replace("min-images = 5", "min-images = 1")
+    text = text.replace("# data.columns", "data.columns").replace("path = ''", r"path = 'a\b'")
+    (file := tmp_path / "site.toml").write_text(f"{text}max-epsilon = 4\n{lines}\n")
 
-    assert [ServerFolder.of(folder).read().production for folder in (old, new)] == [False, True]
-    assert (before.policy.code, before.policy.approve) == ("coordinator", "always")
-    assert (now.policy.code, now.policy.methods, now.min_images) == ("installed", (), 5)
+    site, again = read_toml(file, SiteFile), read_toml(file, SiteFile)
+
+    assert site == again
+    assert (site.min_images, site.data_path, site.data.columns.group) == (1, r"a\b", "patient_id")
+    assert (site.policy.approve, site.policy.max_epsilon) == ("ask", 4)
+    assert site.policy.peers_needed(2) == peers_of_two
 
 
 def test_a_stopped_run_on_data_with_copies_keeps_the_holdout_that_it_began_with(tmp_path):
@@ -132,6 +160,7 @@ def test_a_version_1_privacy_account_keeps_its_charge_and_its_release(tmp_path):
 
     assert again["votes"].tolist() == [[94.625, -6.125], [-7.625, 96.5625]]
     assert spent_epsilon(records, 1e-5) == pytest.approx(0.19504, abs=1e-5)
+    assert spent_unit(records) == "image"
 
 
 def test_version_1_records_of_secure_sums_keep_the_key_the_peers_and_a_runs_terms(tmp_path):
@@ -140,21 +169,34 @@ def test_version_1_records_of_secure_sums_keep_the_key_the_peers_and_a_runs_term
     own = bytes.fromhex("3b6a27bcceb6a42d62a3a8d02a6f0d73653215771de243a63ac048a18b59da29")
     sites = {"north": own, "south": b"s" * 32, "west": b"w" * 32}
 
-    assert list(peers.unaccepted_peers(records, sites)) == ["west"]
+    assert peers.accepted_peers(records) == {"south": peers.fingerprints(sites)["south"]}
+    assert peers.own_fingerprint(records) == peers.fingerprints(sites)["north"]
     with pytest.raises(peers.SecureSumError, match="differs in east"):
         peers.join_set(records, "first-run", "north", sites | {"east": b"e" * 32}, min_peers=3)
     with pytest.raises(peers.SecureSumError, match="other weights"):
         peers.hold_weighting(records, "first-run", "supervised", 71)
 
 
-def test_version_1_records_keep_a_sites_approval_and_its_latest_peers(tmp_path):
-    records = shutil.copytree(V1 / "records", tmp_path / "records")
-    approvals, question = Approvals(records / "approvals"), Question(terms="0" * 64, text="")
+def test_version_1_records_keep_a_sites_approval_and_its_latest_peers():
+    (request,) = Approvals(V1 / "records").granted().values()
 
-    approvals.require(question, "first-run")
-    with pytest.raises(AwaitingApprovalError):
-        approvals.require(question, "second-run")
-    assert latest_peers(records) == {"south": "1111-2222"}
+    assert (request.text, request.run, request.terms) == (
+        "Method   fedavg on lenet5",
+        "first-run",
+        None,
+    )
+    assert latest_peers(V1 / "records") == {"south": "1111-2222"}
+
+
+def test_version_2_records_keep_the_terms_of_a_yes_the_images_and_the_unit_of_epsilon():
+    records = V1.parent / "v2/records"
+    first, _ = Approvals(records).granted().values()
+
+    assert (first.terms.classes, first.settled.classes) == ([], ["bag", "boot", "trouser"])
+    assert first.allows(first.settled)
+    assert (spent_epsilon(records, 1e-5), spent_unit(records)) == (2, "group")
+    (file,) = records.glob("images/*")
+    assert read_tensors(file)[0]["images"].shape == (24, 4)
 
 
 def test_a_submitted_run_that_was_cut_off_is_still_known(tmp_path):

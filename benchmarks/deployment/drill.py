@@ -11,14 +11,14 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.deployment.network import Deployment, Running, machines
+from benchmarks.deployment.network import Deployment, Running, machines, sample_sites
 from benchmarks.measure import machine, same_model, verdict
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.submitted import SubmittedRun
 
 ROUNDS = 7
 JOB = (
-    *("method=fedltf_plus", "model=pretrained", "model.name=timm/resnet18.a1_in1k"),
+    "model.name=timm/resnet18.a1_in1k",
     *("model.input_size=64", f"finetune.rounds={ROUNDS}", "finetune.local_epochs=1"),
     *("finetune.blocks=null", "finetune.batch_size=64"),
 )
@@ -92,14 +92,16 @@ def main() -> int:
     out, job = arguments.out.resolve(), (*JOB, *arguments.override)
     print(machine(), flush=True)
     with machines(4) as hosts:
-        deployment = Deployment(out, hosts, sizes=(150, 120, 90))
+        deployment = Deployment(out, hosts, sample_sites(out / "images", (150, 120, 90)))
         started = deployment.start_all()
         deployment.train("run", *job, "--detach").process.wait()
         (submitted,) = SubmittedRun.all_of(ServerFolder.of(deployment.folder))
-        killed = disturb(deployment, started, watch := Watch(submitted))
+        watch = Watch(submitted)
+        deployment.approve(lambda: bool(submitted.record.get("outcome")))
+        killed = disturb(deployment, started, watch)
         while not submitted.record.get("outcome"):
             time.sleep(1)
-        simulated = deployment.simulate("simulated", *job)
+        simulated = deployment.simulate("simulated", like="run")
     summary = json.loads((out / "run" / "summary.json").read_bytes())
     pairs = zip(watch.times, watch.times[1:], strict=False)
     silence = max(late - early for early, late in pairs if not early <= killed <= late)

@@ -1,9 +1,8 @@
-"""Production sites import nothing from a bundle, and run only approved methods. Needs root."""
+"""Sites import nothing from a bundle, and run only approved methods. Needs root."""
 
 import argparse
 import hashlib
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -45,7 +44,7 @@ def main() -> int:
     mine, results = ("preset=smoke", "method=mine", f"config_dir={out / 'conf'}"), {}
 
     def attempt(deployment: Deployment, name: str, *job: str) -> tuple[int, str, set[str]]:
-        running = deployment.train(name, *job)
+        running = deployment.approved(name, "model=small_cnn", *job)
         code, said = running.process.wait(), running.log.read_text()
         marked = {file.name for file in markers.iterdir()}
         print(f"{name}: exit {code}, markers {sorted(marked)}\n{said[-900:]}", flush=True)
@@ -55,7 +54,7 @@ def main() -> int:
 
     with machines(4) as hosts:
         deployment = Deployment(out, hosts)
-        started = deployment.start_all()
+        deployment.start_all()
         deployment.release = out / "altered"
         code, said, marked = attempt(deployment, "altered-bundle", "preset=smoke")
         results["an altered bundle runs at the server and at no site"] = (
@@ -68,12 +67,7 @@ def main() -> int:
         results["an unapproved method runs at no site"] = code != 0 and not marked & set(SITES)
         results["the run gives the digest to approve"] = digest in said
 
-        for name in SITES:
-            started[name].process.send_signal(signal.SIGTERM)
-            started[name].process.wait()
-            policy = deployment.folder / "sites" / name / "site.toml"
-            policy.write_text(policy.read_text().replace("code = []", f'code = ["{digest}"]'))
-            deployment.start_site(name)
+        deployment.edit_policies("code = []", f'code = ["{digest}"]')
         code, _, marked = attempt(deployment, "approved", *mine)
         results["once approved, it runs at every site"] = code == 0 and marked >= set(SITES)
     return verdict(results)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from client_app.site.approvals import Approvals
 from fedltf.processes import NO_TELEMETRY, program
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.fingerprint import CODE_ROOT
+from fedltf_core.settings.policy import USUAL_MIN_IMAGES
+from server_app.records.run_folder import RunFolder
 
 SITES = ("north", "south", "west")
 
@@ -119,11 +122,21 @@ def machines(count: int) -> Iterator[list[Machine]]:
                 ip("netns", "delete", machine.namespace)
 
 
+def sample_sites(folder: Path, sizes: Sequence[int] = (30, 30, 30)) -> Path:
+    """Write that many of the bundled pictures for each site, and return the folder."""
+    sample, owners = read_sample().train, np.repeat(SITES, sizes)
+    for number, picture in enumerate(sample.images[np.arange(len(owners))]):
+        own = folder / owners[number] / str(sample.labels[number])
+        own.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture[0]).save(own / f"{number}.png")
+    return folder
+
+
 class Deployment:
-    """A server on the first machine, and a site with some pictures on each of the others.
+    """A server on the first machine, and a site on each of the others.
 
     Args:
-        sizes: The number of pictures at each site.
+        images: Has a folder for each site. Without it, each gets a few of the bundled pictures.
         release: The checkout whose FedLTF is used, if not this one. It can be changed later.
     """
 
@@ -131,26 +144,15 @@ class Deployment:
         self,
         out: Path,
         hosts: Sequence[Machine],
-        *,
-        sizes: Sequence[int] = (30, 30, 30),
-        production: bool = True,
+        images: Path | None = None,
         release: Path | None = None,
     ) -> None:
-        self.out, self.folder, self.images = out, out / "deployment", out / "images"
-        self.server, self.sites = hosts[0], dict(zip(SITES, hosts[1:], strict=True))
+        out.mkdir(parents=True, exist_ok=True)
+        self.out, self.folder = out, out / "deployment"
+        self.images = images or sample_sites(out / "images")
+        self.server, self.sites = hosts[0], dict(zip(SITES, hosts[1:], strict=False))
         self.release, self._starts = release, 0
-        sample, owners = read_sample().train, np.repeat(SITES, sizes)
-        for number, picture in enumerate(sample.images[np.arange(len(owners))]):
-            folder = self.images / owners[number] / str(sample.labels[number])
-            folder.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(picture[0]).save(folder / f"{number}.png")
-        options = (
-            "--server",
-            self.server.address,
-            *["--production"] * production,
-            "--site",
-            *SITES,
-        )
+        options = ("--production", "--server", self.server.address, "--site", *self.sites)
         self.fedltf("init", "deploy", "init", self.folder, *options).process.wait()
 
     def fedltf(self, name: str, *arguments: str | Path) -> Running:
@@ -161,18 +163,48 @@ class Deployment:
         folder = f"output_dir={self.out / name}"
         return self.fedltf(name, "deploy", "run", self.folder, folder, *overrides)
 
-    def simulate(self, name: str, *overrides: str) -> Path:
-        """Run a simulation on the same images and threads, and return its folder."""
-        data = ("data=sites", f"data.path={self.images}", f"output_dir={self.out / name}")
-        running = self.fedltf(name, "run", *data, *overrides)
+    def approved(self, name: str, *overrides: str) -> Running:
+        """Start a run as `train` does, and have the sites say yes if they ask."""
+        running = self.train(name, *overrides)
+        self.approve(
+            lambda: running.process.poll() is not None or "Runs on" in running.log.read_text()
+        )
+        return running
+
+    def edit_policies(self, old: str, new: str) -> None:
+        for file in self.folder.glob("sites/*/site.toml"):
+            file.write_text(file.read_text().replace(old, new))
+
+    def approve(self, has_ended: Callable[[], bool]) -> float:
+        """Say yes at each site as its operator would. Return the seconds that the run waited."""
+        began, unasked = None, set(self.sites)
+        while unasked and not has_ended():
+            for name in sorted(unasked):
+                folder = self.folder / "sites" / name
+                if Approvals(folder / "records").waiting():
+                    began = began or time.monotonic()
+                    answer = ("sh", "-c", 'echo y | fedltf deploy approve "$0"', folder)
+                    self._start(self.sites[name], f"{name}-approves", *answer).process.wait()
+                    unasked.remove(name)
+            time.sleep(0.05)
+        return time.monotonic() - began if began else 0.0
+
+    def simulate(self, name: str, like: str) -> Path:
+        """Simulate the run of that name on the same images and threads, and return the folder."""
+        settings = RunFolder(self.out / like).read_settings()
+        same = [x for x in settings.overrides or () if not x.startswith("federation.")]
+        same += [f"federation.min_images={USUAL_MIN_IMAGES}"]
+        same += [f"privacy.secure_aggregation={settings.privacy.secure_aggregation}"]
+        data = (f"data.path={self.images}", f"output_dir={self.out / name}")
+        running = self.fedltf(name, "run", *same, *data)
         if running.process.wait():
             raise SystemExit(f"The simulation failed; see {running.log}.")
         return self.out / name
 
     def start_all(self) -> dict[str, Running]:
         """Start every machine, and wait until the sites have joined."""
-        started = {"server": self.start_server(), **{name: self.start_site(name) for name in SITES}}
-        for name in SITES:
+        started = {"server": self.start_server(), **{n: self.start_site(n) for n in self.sites}}
+        for name in self.sites:
             started[name].wait_for("SuperNode ID")
         return started
 

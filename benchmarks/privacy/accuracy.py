@@ -23,7 +23,7 @@ PROBE = (
 )
 SECURE = "privacy.secure_aggregation=true"
 VARIANTS = {
-    "none": (),
+    "none": (SECURE,),
     "3": ("privacy.epsilon=3", SECURE),
     "1": ("privacy.epsilon=1", SECURE),
     "3-without-secure-sums": ("privacy.epsilon=3",),
@@ -47,6 +47,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--draws", type=int, default=3, help="of the noise, for each setting")
     parser.add_argument("--sizes", type=int, nargs="+", default=[ALL_IMAGES, 5000, 1000])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS)[1:])
+    parser.add_argument("--override", action="append", default=[], help="for every run")
     arguments = parser.parse_args()
     labels = arguments.labels / "cifar10n-worst.csv.gz"
     data = ["data=table", f"data.path={arguments.images}", f"data.labels={labels}"]
@@ -55,14 +57,15 @@ def main() -> int:
     rows, targets = [], {}
     for size in arguments.sizes:
         scores: dict[str, list[float]] = {}
-        for name, privacy in VARIANTS.items():
-            draws = range(arguments.draws if privacy else 1)
+        for name in ("none", *arguments.variants):
+            privacy, is_private = VARIANTS[name], name != "none"
+            draws = range(arguments.draws if is_private else 1)
             folders = [arguments.out / f"{size}-epsilon-{name}-{draw}" for draw in draws]
-            overrides = (*data, *PROBE, f"data.train_images={size}", *privacy)
+            overrides = (*data, *PROBE, f"data.train_images={size}", *privacy, *arguments.override)
             runs = [timed_run(folder, *overrides) for folder in folders]
             scores[name] = each = [run.summary["test_accuracy"] for run in runs]
             lost = scores["none"][0] - fmean(each)
-            spread = f"{min(each):.1f} to {max(each):.1f}" if privacy else ""
+            spread = f"{min(each):.1f} to {max(each):.1f}" if is_private else ""
             precision = f"{suspect_precision(folders[0], labels):.1f}"
             rows.append([f"{size:,}", name, f"{fmean(each):.1f}", spread, f"{lost:.1f}", precision])
             if size == ALL_IMAGES and (most := MOST_POINTS_LOST.get(name)):

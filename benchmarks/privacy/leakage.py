@@ -5,7 +5,6 @@ coordinator has those images, as many others, and the public backbone. It attack
 """
 
 import argparse
-import math
 import os
 import shutil
 import sys
@@ -22,6 +21,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.measure import machine, verdict
 from benchmarks.privacy import attacks
+from benchmarks.privacy.gradients import Evidence, Secrets, watching_the_sites
 from benchmarks.privacy.recording import Exchanged, Seen, first_round, recorded_run
 from benchmarks.user_data.image_sets import CLASSES, Cifar, ImageSet
 from fedltf_core.data.public.locate import cache_folder
@@ -147,17 +147,20 @@ def in_the_clear(seen: Seen, pool: Pool) -> dict[str, bool]:
     }
 
 
-def with_secure_sums(seen: Seen, pool: Pool) -> dict[str, bool]:
-    accuracy, aucs = _site_guesses(seen, pool)
-    _attack("the total", seen.total, pool, pool.is_member)
-    # Three standard errors of an AUC by chance, for the smallest site against the others.
-    members, few = sum(SITES.values()), min(SITES.values())
-    chance = 3 * math.sqrt((members + 1) / (12 * few * (members - few)))
-    return {
-        "with secure sums, the site is told no better than by the sites' sizes": (
-            accuracy <= max(SITES.values()) / members and max(abs(x - 0.5) for x in aucs) <= chance
+def from_gradients(messages: Sequence[Exchanged], secrets: Sequence[Secrets]) -> float:
+    """Print how well the sites are told. Return the most that a tenth gains on their sizes."""
+    gains = []
+    for with_folds, which in ((False, "the full model's"), (True, "the folds' too")):
+        evidence = Evidence.of(messages, secrets, with_folds=with_folds)
+        by_size = float(evidence.sites.bincount().max()) / len(evidence.sites)
+        tenth, whole = evidence.accuracy(10), evidence.accuracy(1)
+        print(
+            f"  from {which} gradients, the site of {tenth:.1%} with a tenth of the images, and of "
+            f"{whole:.1%} with all; by the sites' sizes, of {by_size:.1%}",
+            flush=True,
         )
-    }
+        gains.append(tenth - by_size)
+    return max(gains)
 
 
 def private_auc(messages: Sequence[Exchanged], pool: Pool) -> float:
@@ -192,12 +195,15 @@ def _exact_sums(
         torch.tensor(labels[rows]),
         seen.order.options,
     )
+    alone = torch.arange(len(rows))
     if seen.order.task == CENTRE:
-        return bounded_sums.centre_sums(images)
+        return bounded_sums.centre_sums(images, alone)
     if isinstance(options, ProbeOptions):
-        return bounded_sums.ridge_sums(images, given, torch.tensor(options.centre), len(CLASSES))
+        return bounded_sums.ridge_sums(
+            images, given, alone, torch.tensor(options.centre), len(CLASSES)
+        )
     weight, bias = torch.tensor(seen.models["head"]["float32"]).tensor_split([-len(CLASSES)])
-    return bounded_sums.vote_sums(images, given, weight.view(len(CLASSES), -1), bias)
+    return bounded_sums.vote_sums(images, given, alone, weight.view(len(CLASSES), -1), bias)
 
 
 def _attack(what: str, sums: Statistics, pool: Pool, held: NDArray[np.bool_]) -> tuple[float, int]:
@@ -218,7 +224,7 @@ def _attack(what: str, sums: Statistics, pool: Pool, held: NDArray[np.bool_]) ->
     return single, int(fitted[held].sum())
 
 
-def _site_guesses(seen: Seen, pool: Pool) -> tuple[float, list[float]]:
+def _site_guesses(seen: Seen, pool: Pool) -> None:
     """Knowing which images the sites have between them, say where each is."""
     features, sites = pool.features[pool.is_member], pool.sites[pool.is_member]
     scores = {name: attacks.by_least_squares(x, features) for name, x in seen.by_site.items()}
@@ -230,7 +236,6 @@ def _site_guesses(seen: Seen, pool: Pool) -> tuple[float, list[float]]:
         f"{max(SITES.values()) / len(sites):.1%} from their sizes; AUC by site "
         + ", ".join(f"{auc:.3f}" for auc in aucs)
     )
-    return accuracy, aucs
 
 
 def main() -> int:
@@ -257,12 +262,23 @@ def main() -> int:
     print("In the clear", flush=True)
     clear, pool = probe_sums(recorded("clear")), pool_of(out / "runs" / "clear")
     targets |= in_the_clear(clear, pool)
-    print("With secure sums", flush=True)
-    targets |= with_secure_sums(probe_sums(recorded("secure", SECURE)), pool)
+    for name, more in (
+        ("by default", ()),
+        ("with weigh_sites=false", ("probe.weigh_sites=false",)),
+    ):
+        print(f"With secure sums, {name}", flush=True)
+        with watching_the_sites() as secrets:
+            messages = recorded(f"secure-{len(more)}", SECURE, *more)
+        _attack("the total", (seen := probe_sums(messages)).total, pool, pool.is_member)
+        _site_guesses(seen, pool)
+        gain = from_gradients(messages, list(secrets.values()))
+        targets[
+            f"{name}, a tenth of the images tells their sites within 5 points of their sizes"
+        ] = gain <= 0.05
     print("At epsilon 1, by a coordinator that knows every other image and all the labels")
-    for name, more in (("with", (SECURE,)), ("without", ())):
+    for name, secure in (("with", (SECURE,)), ("without", ())):
         aucs = [
-            private_auc(recorded(f"private-{name}-{draw}", "privacy.epsilon=1", *more), pool)
+            private_auc(recorded(f"private-{name}-{draw}", "privacy.epsilon=1", *secure), pool)
             for draw in range(arguments.draws)
         ]
         each = ", ".join(f"{auc:.3f}" for auc in aucs)

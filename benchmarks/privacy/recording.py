@@ -1,6 +1,6 @@
 """A coordinator that follows the protocol and keeps every message, and what it can decode."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,10 +58,19 @@ def recorded_run(folder: Path, *overrides: str) -> list[Exchanged]:
     return grid.messages
 
 
+def rounds_of(messages: Sequence[Exchanged], task: str) -> Iterator[Seen]:
+    """Decode each round of a task, from the messages alone."""
+    sites = len({each.order.site for each in messages})
+    starts = [number for number, each in enumerate(messages) if each.order.task == task]
+    return (_decoded(messages, start, sites) for start in starts[::sites])
+
+
 def first_round(messages: Sequence[Exchanged], task: str) -> Seen:
-    """Decode the first round of a task, from the messages alone."""
-    start = next(number for number, each in enumerate(messages) if each.order.task == task)
-    first, sites = messages[start], len({each.order.site for each in messages})
+    return next(rounds_of(messages, task))
+
+
+def _decoded(messages: Sequence[Exchanged], start: int, sites: int) -> Seen:
+    first = messages[start]
     replies = {each.order.site: each.reply for each in messages[start : start + sites]}
     if (request := wire.read_part(first.sent, wire.UploadRequest)) is None:
         by_site = {site: read_report(reply).statistics for site, reply in replies.items()}

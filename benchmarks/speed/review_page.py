@@ -20,8 +20,7 @@ from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.measure import machine, verdict
-from fedltf.deploy.layout import ServerFile
-from fedltf.deploy.templates import site_toml
+from fedltf.deploy.toml_files import SiteFile
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.data.user_data.cache import FileInfo, ImageCache
 from fedltf_core.images.preprocessing import Preprocessing
@@ -77,8 +76,7 @@ def write_site(folder: Path) -> None:
         groups=np.arange(IMAGES),
     ).save(run := folder / "work/runs/made-up")
     (run / "suspects.csv").touch()
-    server = ServerFile(host="localhost", port=9443, control_port=9093)
-    (folder / "site.toml").write_text(site_toml("north", server))
+    (folder / "site.toml").write_text(SiteFile(server="localhost:1", site="north").text())
     rows = range(0, IMAGES, 4)
     write_reviews(
         folder / REVIEWS_FILE,

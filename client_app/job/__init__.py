@@ -15,14 +15,14 @@ from client_app.job.state import SiteState
 from client_app.job.training_set import TrainingSet
 from client_app.site.data import SiteData, feature_cache, site_data
 from client_app.site.folder import SiteFolder
-from client_app.site.node import Node
-from client_app.site.policy import min_images
+from client_app.site.node import Node, min_images
 from fedltf_core.hardware import choose_hardware
-from fedltf_core.probe.folds import deal_folds, group_lots
+from fedltf_core.probe.folds import FOLDS, deal_folds, group_lots
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.seeds import derive_seed
 from fedltf_core.settings.phases import Phase, PhaseSettings
 from fedltf_core.settings.phases.augmentation import AugmentedSettings
+from fedltf_core.settings.policy import NO_POLICY
 from fedltf_core.training.augmentation import augmentation_draws
 from fedltf_core.training.inputs import Draw, Inputs, Rows
 from fedltf_core.training.learner import Learner
@@ -46,6 +46,7 @@ class Job:
         models: The weights that came with the order.
         state: What the site keeps between rounds.
         min_images: The fewest images that a statistic may rest on.
+        minimum_met: Where the sites have that many between them, if only their total is read.
         notes: What the server should warn of. They must name no file.
         peers: The number of sites in the run's set, once it is checked; None without secure sums.
     """
@@ -64,7 +65,9 @@ class Job:
         self.notes: list[str] = []
         self.models = ReceivedModels(order.model, weights, self.hardware)
         self.state = SiteState(order, folder, self.notes)
-        self.min_images = min_images(order, node)
+        self.policy = node.policy if node else NO_POLICY
+        self.min_images = min_images(order.settings, node)
+        self.minimum_met = order.minimum_met if order.settings.privacy.secure_aggregation else None
         self.peers: int | None = None
         self._frozen_digests = frozen_digests
         self._kept = KeptBuffers() if node else SIMULATED_SITES
@@ -88,14 +91,26 @@ class Job:
             self._frozen_digests, self.models, self.folder, self.data, cache, private
         )
 
-    def probe_site(self, features: Tensor, min_images: int = 1) -> ProbeSite:
+    @property
+    def has_too_few_images(self) -> bool:
+        """Whether the site must send nothing that it has trained."""
+        return len(self.train_set) < (1 if self.minimum_met else self.min_images)
+
+    def probe_site(self, features: Tensor, *, is_sent: bool = False) -> ProbeSite:
         """Return the site as the probe sees it. A fit whose sums stay here needs no minimum."""
         data, labels = self.data, self.data.probe_labels
         lots, classes = group_lots(labels.groups, data.unit_names), len(self.order.model.classes)
+        least, met = (self.min_images, self.minimum_met) if is_sent else (1, None)
+        label_folds = torch.tensor(met.label_folds).clamp_max(FOLDS) if met else None
         folds = deal_folds(
-            labels, lots, trained=data.trainable, min_images=min_images, shared=data.spanning
+            labels,
+            lots,
+            trained=data.trainable,
+            min_images=least,
+            label_folds=label_folds,
+            shared=data.spanning,
         )
-        return ProbeSite(features, labels, folds, data.trainable, classes, min_images)
+        return ProbeSite(features, labels, folds, data.trainable, classes, least, label_folds)
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         """Return the settings of the order's phase, which must be of this kind."""

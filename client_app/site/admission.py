@@ -1,22 +1,19 @@
 """Hold a run, and each of its orders, to a deployed site's own policy."""
 
-import hashlib
-import json
-from contextlib import suppress
 from functools import cache
 
-from client_app.site.approvals import Approvals, Question
-from client_app.site.disclosure import describe, tasks_of
-from client_app.site.folder import SiteFolder
+from client_app.site.disclosure import tasks_of
 from client_app.site.method_files import approved_file
 from client_app.site.node import Node
 from client_app.site.order_checks import require_plain_names, require_whole_batches
-from client_app.site.privacy_terms import require_known_peers, require_protection
-from fedltf_core.errors import AwaitingApprovalError, RefusedError
-from fedltf_core.privacy.peers import join_set
+from client_app.site.questions import require_yes_to_order
+from client_app.site.secure_runs import enter_secure_run
+from fedltf_core.errors import RefusedError
+from fedltf_core.privacy.account import require_budget
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.compose import compose
 from fedltf_core.settings.phases import PluginSettings
+from fedltf_core.settings.policy import ALLOW_CLEAR_SUMS
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import Order
 from fedltf_core.wire.secure_sums import KEYS_TASK, SiteSet
@@ -24,15 +21,25 @@ from fedltf_core.wire.secure_sums import KEYS_TASK, SiteSet
 
 def admit_run(settings: Settings, node: Node, run_id: str = "") -> None:
     """Raise RefusedError unless the site allows the run's method, code and privacy."""
-    require_protection(settings, node, run_id)
-    if allowed := node.policy.methods:
-        _require_allowed_method(settings, allowed)
-    if node.policy.code == "installed":
+    policy, privacy = node.policy, settings.privacy
+    if policy.secure_aggregation and not privacy.secure_aggregation:
+        raise RefusedError(
+            "it takes part only in secure sums. Start a run with privacy.secure_aggregation=true, "
+            f"or ask the site to {ALLOW_CLEAR_SUMS}"
+        )
+    if policy.max_epsilon and not settings.is_private:
+        raise RefusedError("it takes part only with differential privacy. Set privacy.epsilon")
+    # A hello does not say which run has spent a part already.
+    if settings.is_private and (run_id or not settings.resumed):
+        require_budget(node.records, run_id, privacy, policy)
+    if policy.methods:
+        _require_allowed_method(settings, policy.methods)
+    if node.installed:
         for phase in settings.phases_of(PluginSettings).values():
             approved_file(phase, node)
 
 
-def admit_order(order: Order, peers: SiteSet | None, node: Node, folder: SiteFolder) -> None:
+def admit_order(order: Order, peers: SiteSet | None, node: Node) -> None:
     """Raise RefusedError or AwaitingApprovalError unless the site may carry the order out.
 
     `peers` is the set of sites that came with it, in a run with secure sums.
@@ -50,44 +57,14 @@ def admit_order(order: Order, peers: SiteSet | None, node: Node, folder: SiteFol
     if phase and not phase.rounds and is_own:
         raise RefusedError(f"the phase {order.phase} has no rounds in this run")
     require_whole_batches(order, node.min_images)
-    if order.task == KEYS_TASK:  # It reads no data, and lets the peers be shown with the run.
-        return
-    try:
-        require_approval(settings, node, order.run_id, uses_up=bool(phase))
-    except AwaitingApprovalError:
-        with suppress(AwaitingApprovalError):  # So that both questions are asked at once.
-            _admit_peers(order, peers, node, folder)
-        raise
-    _admit_peers(order, peers, node, folder)
-
-
-def _admit_peers(order: Order, peers: SiteSet | None, node: Node, folder: SiteFolder) -> None:
-    if peers and order.settings.privacy.secure_aggregation:
+    if settings.privacy.secure_aggregation:
+        if order.task == KEYS_TASK:  # It reads no data, and comes before the set of sites.
+            return
+        if peers is None:
+            raise RefusedError("the order does not name the run's set of sites")
         require_plain_names(peers.sites)
-        join_set(
-            node.records, order.run_id, order.site, peers.sites, min_peers=node.policy.min_peers
-        )
-        require_known_peers(order, peers.sites, node, folder)
-
-
-def require_approval(
-    settings: Settings, node: Node, run: str = "", *, uses_up: bool = False
-) -> None:
-    """Under `approve = "ask"`, raise until the operator has said yes to these very settings."""
-    if node.policy.approve == "ask":
-        text = describe(settings, max(node.min_images, settings.federation.min_images))
-        privacy = settings.privacy if settings.is_private else None
-        question = Question(terms=_terms(settings, text), text=text, privacy=privacy)
-        Approvals(node.records / "approvals").require(question, run, uses_up=uses_up)
-
-
-def _terms(settings: Settings, text: str) -> str:
-    """Hash what was shown, and the phases but for what the plan settles after the hello."""
-    phases = [phase.model_dump(mode="json") for phase in settings.phases.values()]
-    fixed = [{key: x for key, x in phase.items() if key != "batch_size"} for phase in phases]
-    return hashlib.sha256(
-        json.dumps([text, fixed, settings.privacy.model_dump()]).encode()
-    ).hexdigest()
+        enter_secure_run(order, peers.sites, node)
+    require_yes_to_order(order, node)
 
 
 def _require_allowed_method(settings: Settings, allowed: tuple[str, ...]) -> None:

@@ -1,103 +1,168 @@
 """The runs that a site's operator has been asked about, and the answers. One file for each."""
 
+import hashlib
+import json
+import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn, Self
 
-from pydantic import AwareDatetime, Field
+from pydantic import BaseModel
 
 from fedltf_core.errors import AwaitingApprovalError, RefusedError
-from fedltf_core.settings.schema import PrivacySettings
-from fedltf_core.storage.files import JsonFile, write_json
+from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.files import write_json
+from fedltf_core.storage.migrations import migrated_approval
 
+_VERSION = 2
 _STILL_ASKED_SECONDS = 120  # A server that waits asks again every few seconds.
 _MOST_WAITING = 20
+_WAITS = "it waits for its operator's `fedltf deploy approve`"
 
 
-class Question(JsonFile):
-    """What the operator is asked.
+class Terms(BaseModel):
+    """What a yes holds for. The operator is told the names of the fields that have changed.
 
     Attributes:
-        terms: The digest of all that `text` rests on. An answer holds for nothing else.
-        peers: The fingerprints that a yes accepts, by site.
-        privacy: The run's, if a yes lets it spend from the site's budget.
+        peers: The sites, each with its fingerprint if the run has secure sums.
+        backbone: One, or those among which the sites' sizes will decide.
+        classes: Empty until the sites have agreed on them.
+        holdout: Its share, and the seed that draws it.
     """
 
-    terms: str
-    text: str
-    peers: dict[str, str] = Field(default_factory=dict)
-    privacy: PrivacySettings | None = None
+    peers: dict[str, str]
+    method: str
+    backbone: list[str]
+    classes: list[str]
+    holdout: tuple[float, int] | None
+    protection: str
+    data: str
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        peers: Mapping[str, str],
+        least: int,
+        *,
+        backbones: Sequence[str] = (),
+        classes: Sequence[str] | None = None,
+    ) -> Self:
+        """`least` is the minimum of images that applies."""
+        # The plan may yet lower a batch size, to suit the sites' memory.
+        phases = [
+            phase.model_dump(mode="json", exclude={"batch_size"}) if phase.rounds else phase.type
+            for phase in settings.phases.values()
+        ]
+        data = settings.data
+        return cls(
+            peers=dict(peers),
+            method=digest_of([settings.method, settings.ssl.type, phases]),
+            backbone=list(backbones or [settings.model.name or settings.model.type]),
+            classes=list(classes or data.classes or ()),
+            holdout=(data.holdout, settings.seed) if data.holdout else None,
+            protection=digest_of([settings.privacy.model_dump(), least]),
+            data=digest_of([data.type, settings.noise.model_dump()]),
+        )
+
+    def differences(self, settled: Self) -> list[str]:
+        """Name the terms of a run that go beyond these, as they stood before its plan was made."""
+        within = {
+            # Without secure sums, the run may go on without a site.
+            "peers": not any(self.peers.values()) and settled.peers.items() <= self.peers.items(),
+            "backbone": set(settled.backbone) <= set(self.backbone),
+            "classes": not self.classes,
+            "holdout": settled.holdout is None,  # The server's test set has taken its place.
+        }
+        return [
+            name for name, own in self if own != getattr(settled, name) and not within.get(name)
+        ]
 
 
-class Request(Question):
+class Request(BaseModel):
     """A question, and what has become of it.
 
     Attributes:
-        run: The run that has taken the answer. Empty until then, since a hello names no run.
-        asked: When the server last asked.
+        terms: None for a question of an earlier release, whose answer serves no run.
+        subject: A hash of what the question says of the site's own images.
+        settled: The terms of the run that the yes let begin. It holds for no others from then on.
+        run: The run that has used the yes up.
     """
 
+    text: str
+    terms: Terms | None
+    subject: str = ""
+    settled: Terms | None = None
     run: str = ""
     answer: Literal["waiting", "yes", "no"] = "waiting"
-    asked: AwareDatetime
 
-    def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
-
-    @property
-    def is_current(self) -> bool:
-        return (datetime.now(UTC) - self.asked).total_seconds() < _STILL_ASKED_SECONDS
+    def allows(self, terms: Terms) -> bool:
+        if self.settled or not self.terms:
+            return self.settled == terms
+        return not self.terms.differences(terms)
 
 
-@dataclass(frozen=True)
 class Approvals:
-    """A yes serves one run, with its resumes. A no serves the run that is asking."""
+    """`records` is the site's folder of lasting records."""
 
-    folder: Path
+    def __init__(self, records: Path) -> None:
+        self._folder = records / "approvals"
 
-    def require(self, question: Question, run: str = "", *, uses_up: bool = True) -> None:
-        """Return if the operator has said yes. Otherwise note the question, and raise.
+    def all(self) -> dict[Path, Request]:
+        """Return them, oldest first."""
+        requests = {}
+        for file in sorted(self._folder.glob("*.json")):
+            with suppress(FileNotFoundError, ValueError):  # A damaged yes is asked for again.
+                requests[file] = Request(**migrated_approval(json.loads(file.read_bytes())))
+        return requests
 
-        With `uses_up`, the yes is this run's from now on. A run gets a new name if it is cut off
-        before its first round, so it should not use the yes up until then.
-        """
-        known = [(file, each) for file, each in self._all().items() if each.terms == question.terms]
-        ours = [pair for wanted in (run, "") for pair in known if pair[1].run == wanted]
-        now = datetime.now(UTC)
-        file, request = (
-            ours[0] if ours else (self._new_file(), Request(**dict(question), asked=now))
-        )
-        if request.answer == "no":
-            file.unlink()
-            raise RefusedError("its operator declined this run")
-        if request.answer == "waiting":
-            if ours:
-                file.touch()  # Not rewritten, which could undo an answer given this instant.
-            else:
-                request.write(file)
-            raise AwaitingApprovalError("it waits for its operator's `fedltf deploy approve`")
-        if uses_up and request.run != run:
-            request.model_copy(update={"run": run}).write(file)
+    def granted(self) -> dict[Path, Request]:
+        return {file: each for file, each in self.all().items() if each.answer == "yes"}
 
     def waiting(self) -> dict[Path, Request]:
         """Return the questions that a server still waits on."""
-        return {f: r for f, r in self._all().items() if r.answer == "waiting" and r.is_current}
+        waiting, since = {}, time.time() - _STILL_ASKED_SECONDS
+        for file, request in self.all().items():
+            with suppress(FileNotFoundError):
+                if request.answer == "waiting" and file.stat().st_mtime > since:
+                    waiting[file] = request
+        return waiting
 
-    def answer(self, file: Path, request: Request, *, yes: bool) -> None:
-        request.model_copy(update={"answer": "yes" if yes else "no"}).write(file)
-
-    def _all(self) -> dict[Path, Request]:
-        requests = {}
-        for file in sorted(self.folder.glob("*.json")):
-            if request := Request.read(file):
-                asked = datetime.fromtimestamp(file.stat().st_mtime, UTC)
-                requests[file] = request.model_copy(update={"asked": asked})
-        return requests
-
-    def _new_file(self) -> Path:
-        open_files = [file for file, each in self._all().items() if each.answer == "waiting"]
-        for file in open_files[:-_MOST_WAITING]:  # So that a server cannot fill the disk.
+    def ask(self, request: Request) -> NoReturn:
+        unanswered = [file for file, each in self.all().items() if each.answer == "waiting"]
+        for file in unanswered[:-_MOST_WAITING]:  # So that a server cannot fill the disk.
             file.unlink()
-        return self.folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}.json"
+        name = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:6]}.json"
+        self.write(self._folder / name, request)
+        raise AwaitingApprovalError(_WAITS)
+
+    def require_no_open_question(self, terms: Terms) -> None:
+        """Raise if a run with these terms waits for its answer, or has just had a no."""
+        for file, request in self.all().items():
+            if request.terms == terms and request.answer == "no":
+                file.unlink()
+                raise RefusedError("its operator declined this run")
+            if request.terms == terms and request.answer == "waiting":
+                file.touch()  # Not rewritten, which could undo an answer given this instant.
+                raise AwaitingApprovalError(_WAITS)
+
+    def answer(self, file: Path, *, yes: bool) -> bool:
+        """Return False if the run has ended meanwhile."""
+        if request := self.all().get(file):
+            self.write(file, request.model_copy(update={"answer": "yes" if yes else "no"}))
+        return bool(request)
+
+    def withdraw(self) -> None:
+        """Drop the open questions. A run that still waits puts its own again."""
+        for file in self.all().keys() - self.granted().keys():
+            file.unlink(missing_ok=True)
+
+    def write(self, file: Path, request: Request) -> None:
+        write_json(file, {"format_version": _VERSION, **request.model_dump(mode="json")})
+
+
+def digest_of(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]

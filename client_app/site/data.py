@@ -14,6 +14,7 @@ from torch import Tensor
 
 from client_app.site.folder import SiteFolder, Tensors
 from client_app.site.node import Node
+from client_app.site.questions import Image, require_yes_to_images
 from client_app.site.sources import share_of
 from fedltf_core.data.checks import problems_csv
 from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
@@ -71,6 +72,13 @@ class Manifest(JsonFile):
         hashed = self.model_dump(include=fields, exclude_defaults=True)
         content = json.dumps([run_id, hashed])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    def images(self, classes: Sequence[str]) -> Iterator[Image]:
+        reviewed = {each.row for each in self.reviewed}
+        for row, (digest, label) in enumerate(zip(self.digests, self.labels, strict=True)):
+            name, votes = classes[label] * (label >= 0), self.votes[row] if self.votes else ""
+            group, is_trained_on = (self.units or self.digests)[row], row < self.labelled
+            yield Image(digest, group, f"{name} {row in reviewed} {votes}", is_trained_on)
 
     def by_path(self) -> dict[str, str]:
         """Describe each image by its label and hash, so that changes can be named."""
@@ -159,6 +167,8 @@ def write_manifest(
         before = Manifest.read(folder.manifest)
         changes = changes_between(before.by_path(), manifest.by_path()) if before else ""
         raise ChangedDataError(f"The data has changed since the run began. {changes}")
+    if node and order.settings.sites_bring_data and not order.settings.is_private:
+        require_yes_to_images(manifest.images(order.model.classes), order, node)
     if reviews:
         write_reviews(folder.applied_reviews, reviews)
     if findings.problems:

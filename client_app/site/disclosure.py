@@ -1,9 +1,18 @@
 """What each kind of phase may ask of a site, and what a run would make the site send."""
 
+import textwrap
 from typing import NamedTuple
 
+from client_app.site.approvals import Terms
+from client_app.site.node import Node, min_images
+from client_app.site.sources import OwnImages, own_images
+from fedltf_core.names import class_key, format_names
+from fedltf_core.privacy.account import epsilon_if_completed, spent_epsilon
+from fedltf_core.privacy.peers import keys_code
 from fedltf_core.privacy.releases import RELEASES
-from fedltf_core.settings.schema import Settings
+from fedltf_core.privacy.signal import USUAL_FEATURES, noise_warnings
+from fedltf_core.settings.privacy_statement import PROMISES
+from fedltf_core.settings.schema import PrivacySettings, Settings
 from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
 
 # Those outside any phase.
@@ -13,6 +22,17 @@ QUERIES = (
     *("count_labels", KEYS_TASK, UNMASK_TASK),  # Of secure sums.
 )
 _NETWORK = "the network's weights, and the mean loss"
+# The figures in these two are from docs/benchmarks.md.
+_WHICH_SITE = (
+    "A coordinator who holds a tenth of the images can hardly tell at which site each is. One who "
+    "holds them all can. In our benchmark, where a guess by the sites' sizes placed 62%, it placed "
+    "AAA%, and BBB% with probe.weigh_sites=false."
+)
+_NOISE = (
+    "privacy.epsilon=3 would put a proven limit on all of that. In our benchmark it cost CCC "
+    "points of accuracy with 1,000 images in all, and DDD with 5,000."
+)
+_WIDTH, _MARGIN, _MOST_NAMES = 100, 9, 200
 
 
 class Disclosure(NamedTuple):
@@ -54,42 +74,114 @@ def tasks_of(phase_type: str | None) -> tuple[str, ...]:
     return (phase_type, *_BY_PHASE.get(phase_type, Disclosure()).tasks)
 
 
-def describe(settings: Settings, least: int) -> str:
-    """Say what a run is and what it would send, for the person who approves it."""
-    data = "this site's images" if settings.sites_bring_data else f"public {settings.data.type}"
+def describe(settings: Settings, terms: Terms, node: Node, why: str) -> str:
+    """Say what a run is, what it would send and what that reveals, for whoever approves it."""
+    own = own_images(node, settings) if settings.sites_bring_data else None
+    first, *others = terms.backbone
+    instead = f" Or on {' or '.join(others)}, if the sites have many images." * bool(others)
+    rows = [
+        ("Why", why),
+        ("Method", f"{settings.method} on {first}.{instead}"),
+        ("Data", _data(settings, terms, own)),
+        ("Sites", format_names(sorted(terms.peers), _MOST_NAMES)),
+    ]
+    if settings.privacy.secure_aggregation:
+        compare = "Read it out to the other sites on a call. If any has another code, say no."
+        rows += [("Code", keys_code(terms.peers)), ("", compare)]
+    least = min_images(settings, node)
+    lists = {"Sends": _sent(settings, least), "Reveals": _revealed(settings, terms, own, least)}
+    for name, lines in lists.items():
+        rows += [("" if n else name, f"- {line}") for n, line in enumerate(lines)]
+    rows.append(("Noise", _noise(settings, terms, own, node)))
     return "\n".join(
-        [
-            f"Method   {settings.method} on {settings.model.name or settings.model.type}",
-            f"Data     {data}",
-            f"Privacy  {_protection(settings)}",
-            "It would send:",
-            *(f"  - {line}" for line in _sent(settings, least)),
-            "No image, file name or value for a single image is sent.",
-        ]
+        textwrap.fill(
+            text,
+            _WIDTH,
+            initial_indent=name.ljust(_MARGIN),
+            subsequent_indent=" " * (_MARGIN + 2 * text.startswith("- ")),
+            break_on_hyphens=False,
+        )
+        for name, text in rows
     )
 
 
-def _protection(settings: Settings) -> str:
-    privacy, parts = settings.privacy, []
-    if privacy.secure_aggregation:
-        parts.append("secure sums, so the coordinator reads only the total over the sites")
-        if privacy.epsilon is None:
-            parts.append(
-                "that total can still show someone who has an image whether it took part, and "
-                "someone who has nearly all the images at which site. Only privacy.epsilon "
-                "hides that"
-            )
-    if privacy.epsilon is not None:
-        parts.append(f"noise for epsilon {privacy.epsilon:g} at delta {privacy.delta:g}")
-    return "; ".join(parts) or (
-        "none: what is sent can show whether an image is here, and what its label is"
-    )
+def _data(settings: Settings, terms: Terms, own: OwnImages | None) -> str:
+    if own is None:
+        return f"A share of the public data set {settings.data.type}, and none of this site's."
+    text = f"This site's {own.images:,} images"
+    text += f", of which {settings.data.holdout:.0%} are held out." if terms.holdout else "."
+    if not terms.classes:
+        names = format_names(sorted(own.labels), _MOST_NAMES)
+        return f"{text} The classes are its own, and any that other sites add: {names}."
+    text += f" The classes are {format_names(terms.classes, _MOST_NAMES)}."
+    keys = set(map(class_key, terms.classes))
+    if others := sorted(name for name in own.labels if class_key(name) not in keys):
+        text += f" The run has no class for this site's {format_names(others, _MOST_NAMES)}."
+    return text
+
+
+def _revealed(settings: Settings, terms: Terms, own: OwnImages | None, least: int) -> list[str]:
+    privacy, lines = settings.privacy, []
+    if settings.is_private:
+        limit = f"No more than epsilon {privacy.epsilon:g} at delta {privacy.delta:g} allows."
+        return [f"{limit} {PROMISES[own.unit if own else 'image']}"]
+    if not privacy.secure_aggregation:
+        lines.append(
+            "The coordinator reads this site's own part. That can show whether an image is here, "
+            "and what its label is."
+        )
+    else:
+        lines.append(
+            "With secure sums the coordinator reads only the total over the sites. That can still "
+            "show someone who holds an image whether it took part, and what its label is."
+        )
+        lines += [_WHICH_SITE] * settings.sums_features
+        lines.append(
+            "If the other sites also run without this one, the two totals differ by this site's "
+            "part. A class that only this site has is its own part of the total, too."
+        )
+    if len(terms.peers) == 2:
+        lines.append("There are only two sites, so each can work out the other's part.")
+    rare = sorted((name, n) for name, n in own.labels.items() if n < least) if own else []
+    if rare and privacy.secure_aggregation:
+        lines.append(
+            f"This site has fewer than its minimum of {least} images of "
+            f"{format_names([f'{name} ({n})' for name, n in rare], _MOST_NAMES)}. They go into the "
+            "total if the sites have enough between them. A peer who has the rest of such a class "
+            "can take its own part away, and expose them."
+        )
+    if least == 1:
+        lines.append("With min-images = 1, a count or a sum can rest on one image, and expose it.")
+    return lines
+
+
+def _noise(settings: Settings, terms: Terms, own: OwnImages | None, node: Node) -> str:
+    """Say what the noise would cost, or spend. It judges by this site's images alone."""
+    privacy, policy, sites = settings.privacy, node.policy, len(terms.peers)
+    if settings.is_private:
+        before = spent_epsilon(node.records, policy.delta)
+        after = epsilon_if_completed(node.records, "", privacy, policy.delta)
+        text = (
+            f"This site's total epsilon would rise from {before:.4g} to {after:.4g}, at delta "
+            f"{policy.delta:g}."
+            + (f" Its limit is {most:g}." if (most := policy.max_epsilon) else "")
+        )
+    else:
+        text = f"There is none. {_NOISE}"
+        privacy = PrivacySettings(secure_aggregation=privacy.secure_aggregation, epsilon=3)
+    if own and own.labels:
+        classes = len(terms.classes or own.labels)
+        size = {"classes": classes, "sites": sites, "features": USUAL_FEATURES}
+        for warning in noise_warnings(privacy, count=sites * own.units, unit=own.unit, **size):
+            text += f" If each site is as large as this one, {warning}"
+    return text
 
 
 def _sent(settings: Settings, least: int) -> list[str]:
     if settings.is_private:
         return [
             "three sets of sums of the images' features, labels and votes, each with noise",
+            "whether its images have groups",
             "no other figure about the images, though the time that it takes hints at their number",
         ]
     secure = settings.privacy.secure_aggregation
@@ -104,7 +196,9 @@ def _sent(settings: Settings, least: int) -> list[str]:
         rounds.insert(0, f"at the start{masked}: the network's BatchNorm statistics")
     return [
         "at the start: the number of images, their usual size and depth, and the classes' names",
-        f"at the start{masked}: the count of each class that has {least} or more images",
+        "at the start, masked: the count of each class, in all and in each fold"
+        if secure
+        else f"at the start: the count of each class that has {least} or more images",
         *[f"at the start{masked}: how many images look alike"] * settings.data.look_alikes,
         *rounds,
         f"after a phase{masked}: how many labels of each class the model agrees with",
@@ -112,4 +206,5 @@ def _sent(settings: Settings, least: int) -> list[str]:
         *[f"at the end{masked}: four sums that say how the features are spread"]
         * settings.sums_features,
         *([] if secure else ["at the end: the estimated share of wrong labels"]),
+        "never an image or a file's name",
     ]

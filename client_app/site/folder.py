@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedltf_core.errors import DataError
 from fedltf_core.probe.site import Estimate
-from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.storage.files import append_to_log, read_tensors, write_tensors
 from fedltf_core.storage.migrations import migrated_estimate
 from fedltf_core.wire.weights import Weights, digest
 
@@ -81,9 +81,7 @@ class SiteFolder:
         write_tensors(self._estimate, vars(estimate), {"format_version": str(_ESTIMATE_VERSION)})
 
     def log_error(self, text: str) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        with (self.root / "errors.log").open("a", encoding="utf-8", errors="replace") as log:
-            log.write(text + "\n")
+        append_to_log(self.root / "errors.log", text)
 
     def forget_images(self) -> None:
         """Drop the list of images, and all that was computed in its order."""

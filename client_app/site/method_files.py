@@ -39,6 +39,6 @@ def approved_file(phase: PluginSettings, node: Node) -> tuple[Path, bytes]:
         raise RefusedError(f"{phase.code:.60}.py is not in the run's bundle, or is over 1 MB")
     raise RefusedError(
         f"it has not approved the code in {phase.code:.60}.py. The site can read the copy in the "
-        f"folder `methods` of its work-dir, add {unapproved} to `approved-code` in its site.toml, "
-        "and restart"
+        f"folder `methods` of its work-dir, and add {unapproved} to `approved-code` in its "
+        "site.toml"
     )

@@ -10,15 +10,20 @@ from pydantic import ValidationError
 from client_app.site.folder import SiteFolder, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.policy import Policy
-from fedltf_core.settings.schema import READER_VERSION, DataSettings, TableSettings
+from fedltf_core.settings.policy import NO_POLICY, Policy
+from fedltf_core.settings.schema import READER_VERSION, DataSettings, Settings, TableSettings
 from fedltf_core.settings.tree import Tree, assign
+from fedltf_core.storage.files import private_folder
 from fedltf_core.wire.protocol import Order
 
 
 @dataclass(frozen=True)
 class Node:
-    """A deployed site, as its SuperNode's node config describes it."""
+    """A deployed site, as its SuperNode's node config describes it.
+
+    Attributes:
+        installed: It runs its own FedLTF and has a policy, unlike a node of a user's own SuperLink.
+    """
 
     name: str
     work_dir: Path
@@ -29,7 +34,8 @@ class Node:
     table: TableSettings = field(default_factory=TableSettings)
     reviews: Path | None = None
     folder: Path | None = None
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy = NO_POLICY
+    installed: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self | None:
@@ -51,7 +57,8 @@ class Node:
             _table_settings(config),
             path("reviews"),
             path("site-dir"),
-            _policy(str(config.get("policy", "{}"))),
+            _policy(str(config["policy"])) if "policy" in config else NO_POLICY,
+            "policy" in config,
         )
 
     @property
@@ -70,6 +77,11 @@ class Node:
     @property
     def cache(self) -> ImageCache:
         return ImageCache(self.cache_folder)
+
+    def close_to_others(self) -> None:
+        """Make the folders that hold pixels, file names and keys, for the site's account alone."""
+        for folder in (self.work_dir, self.work_dir / "runs", self.cache_folder, self.records):
+            private_folder(folder)
 
     def data_settings(self, agreed: DataSettings | None = None) -> DataSettings:
         """Describe this site's images, in the form that the server fixed if it has."""
@@ -132,6 +144,11 @@ def _min_images(value: object) -> int:
     return count
 
 
+def min_images(settings: Settings, node: Node | None) -> int:
+    """Return the fewest images that a statistic may rest on. A run cannot lower a site's own."""
+    return max(settings.federation.min_images, node.min_images if node else 1)
+
+
 def folder_for(order: Order, node: Node | None) -> SiteFolder:
     """Return the site's folder for the order's run: in its work-dir, or in the run folder."""
     if node:
@@ -144,4 +161,4 @@ def folder_for(order: Order, node: Node | None) -> SiteFolder:
         raise SettingsError(
             "the run folder is not on this machine; put output_dir on a shared disk"
         )
-    return SiteFolder(order.settings.output_dir / "sites" / folder_name(order.site))
+    return SiteFolder(private_folder(order.settings.output_dir / "sites") / folder_name(order.site))

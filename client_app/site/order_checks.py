@@ -48,6 +48,7 @@ def checked_settings(settings: Settings, run_folder: Path) -> Settings:
         "a phase whose name is not a word",
     )
     require_plain_names([settings.method, settings.model.type, settings.model.name or ""])
+    require_plain_names(settings.partition.names or ())
     try:
         refuse_huge_counts(settings)
     except FedLTFError as error:

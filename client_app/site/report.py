@@ -24,6 +24,7 @@ from fedltf_core.storage.page import (
 from fedltf_core.storage.suspects import Suspect, thumbnail
 from fedltf_core.wire.options import Comparison
 
+LEFT_OUT_FILE = "not-trained-on.csv"
 _MOST_CONFUSIONS, _MOST_MISTAKES, _EXAMPLES = 10, 5, 8
 
 
@@ -62,6 +63,7 @@ def write_site_report(
     on_test_set: bool,
     own_share: float,
     mistakes: Sequence[Mistake],
+    left_out: int,
     has_run_report: bool,
 ) -> None:
     """Write the page. It shows a few images, and stays at the site.
@@ -73,9 +75,13 @@ def write_site_report(
         spot_check: The same against the answers of its spot check.
         comparison: On the test set if `on_test_set`, and otherwise on those held-out labels.
         own_share: How much the site's own layer makes up of the model that it has chosen.
+        left_out: How many images LEFT_OUT_FILE names.
     """
     heading, gain = _gain(site, comparison, held_out, on_test_set=on_test_set)
     links = [("The labels that look wrong", "suspects.html")]
+    links += [(f"The images that were not trained on ({left_out:,})", LEFT_OUT_FILE)] * bool(
+        left_out
+    )
     links += [("The whole run's report", f"../../{REPORT_FILE}")] * has_run_report
     sections = [
         gain,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flwr.app import Array, Message
 
-from fedltf_core.storage.files import FORMAT_VERSION
+from fedltf_core.storage.files import FORMAT_VERSION, append_to_log
 from fedltf_core.wire.protocol import AWAITING_APPROVAL, REFUSED
 
 SENT_LOG = "sent.jsonl"
@@ -37,9 +37,7 @@ def log_sent(folder: Path, reply: Message, **about: object) -> None:
             for group, record in reply.content.array_records.items()
             for name, array in record.items()
         }
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / SENT_LOG).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(line) + "\n")
+    append_to_log(folder / SENT_LOG, json.dumps(line))
 
 
 def _is_small(array: Array) -> bool:

@@ -1,10 +1,11 @@
 """Find a site's images: its share of a data set that all can read, or its own folder."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from client_app.site.node import Node
+from client_app.site.node import Node, min_images
 from fedltf_core.data.checks import too_many_unreadable
 from fedltf_core.data.dataset import Dataset, Findings, Split, texts
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
@@ -13,22 +14,36 @@ from fedltf_core.data.reviewed import ReviewedImages
 from fedltf_core.data.shares import Share, split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.assemble import read_user_data
+from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.preprocessing import median_white_level
-from fedltf_core.data.user_data.survey import survey_data
+from fedltf_core.data.user_data.survey import Survey, survey_data
 from fedltf_core.errors import DataError
+from fedltf_core.names import format_names, merge_class_names, misspelt_class
+from fedltf_core.settings.privacy_statement import Unit
 from fedltf_core.settings.schema import DataSettings, Settings
-from fedltf_core.storage.reviews import Review
+from fedltf_core.storage.reviews import Review, match_reviews, read_reviews
 from fedltf_core.wire.protocol import DataSurvey, Order
+
+
+class OwnImages(NamedTuple):
+    """What a site's operator is told of its data. `units` counts the labelled groups or images."""
+
+    images: int
+    labels: dict[str, int]
+    units: int
+    unit: Unit
 
 
 def survey_of(node: Node, run: Settings | None = None) -> DataSurvey:
     """Give the server what settles the classes and preprocessing, or without a `run`, all."""
-    survey = survey_data(node.data_settings(), node.cache, site=node.name)
+    survey = _survey(node, run)
     _require_usable(Findings(survey.tried, tuple(survey.problems)), len(survey.train))
     counts = Counter(entry.label for entry in survey.train if entry.label)
-    least = max(node.min_images, run.federation.min_images) if run else 1
+    least = min_images(run, node) if run else 1
     labels, several = {n: c if c >= least else 0 for n, c in counts.items()}, survey.several_labels
     if run and run.privacy.secure_aggregation:
+        if run.data.classes:
+            _require_named_classes(counts, node.data_settings(run.data))
         # A class that only one site names is that site's own part of every total.
         labels = dict.fromkeys(run.data.classes or labels, 0)
         several = [] if run.data.classes else several
@@ -41,6 +56,41 @@ def survey_of(node: Node, run: Settings | None = None) -> DataSurvey:
             [survey.inspected[entry.file].stats for entry in survey.train]
         ),
     )
+
+
+def own_images(node: Node, run: Settings) -> OwnImages:
+    """Count the site's images as its reviews leave them."""
+    survey = _survey(node, run)
+    entries = dict(enumerate(survey.train))
+    if node.reviews and node.reviews.is_file():
+        paths = [entry.path for entry in survey.train]
+        digests = [survey.inspected[entry.file].digest for entry in survey.train]
+        for row, review in match_reviews(read_reviews(node.reviews), paths, digests).by_row.items():
+            entries[row] = replace(entries[row], label=review.label)
+    labelled = [entry for entry in entries.values() if entry.label]
+    counts = Counter(entry.label for entry in labelled)
+    classes, labels = merge_class_names(counts), Counter[str]()
+    for spelling, count in counts.items():
+        labels[classes.names[classes.numbers()[classes.key(spelling)]]] += count
+    units = len({entry.group or entry.file for entry in labelled})
+    has_groups = any(entry.group for entry in survey.train)
+    return OwnImages(len(entries), labels, units, "group" if has_groups else "image")
+
+
+def _survey(node: Node, run: Settings | None) -> Survey:
+    return survey_data(node.data_settings(run.data if run else None), node.cache, site=node.name)
+
+
+def _require_named_classes(labels: Collection[str], settings: DataSettings) -> None:
+    """The site's own names stay here, so it says only which of the run's classes may be meant."""
+    rules, classes = LabelRules(settings), settings.classes or ()
+    if odd := sorted(name for name in labels if not rules.is_named_class(name)):
+        lacking = [name for name in classes if rules.key(name) not in map(rules.key, labels)]
+        likely = sorted({x for name in odd if (x := misspelt_class(name, classes))}) or lacking
+        meant = f", perhaps meant for {format_names(likely)}" * bool(likely)
+        error = DataError(f"data.classes lacks this site's {format_names(odd)}{meant}. Rename it.")
+        error.without_names = f"it has a class that data.classes lacks{meant}"
+        raise error
 
 
 def share_of(

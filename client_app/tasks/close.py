@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from client_app.job import Job
-from client_app.site.report import mistakes_of, write_site_report
+from client_app.site.report import LEFT_OUT_FILE, mistakes_of, write_site_report
 from client_app.tasks.scoring import class_counts, is_unseen, own_fit, scored_rows, unseen_logits
 from fedltf_core.errors import DataError
 from fedltf_core.models import build_uninitialised
@@ -19,7 +19,7 @@ from fedltf_core.probe.alone import (
     scoring_features,
 )
 from fedltf_core.probe.suspects import LabelScores, score_labels
-from fedltf_core.storage.files import read_tensors
+from fedltf_core.storage.files import read_tensors, write_text
 from fedltf_core.storage.model_file import (
     MODEL_FILE,
     SITE_LAYER_FILE,
@@ -28,6 +28,7 @@ from fedltf_core.storage.model_file import (
     save_site_layer,
 )
 from fedltf_core.storage.predictions import Predictions
+from fedltf_core.storage.spreadsheet import as_path, csv_text
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 from fedltf_core.thresholds import Curves
 from fedltf_core.wire.options import CloseOptions, Comparison
@@ -91,6 +92,27 @@ def _choose_layer(job: Job, scores: LabelScores, logits: Tensor, calibration: Ca
     return share
 
 
+def _list_left_out(job: Job) -> int:
+    """Name the images that the model has not learnt from, each with the cause. Return how many."""
+    data, settings = job.data, job.order.settings
+    causes = dict.fromkeys(range(data.trainable, len(data)), "held out for scoring")
+    learnt = torch.arange(data.labelled)
+    if settings.ends_with_folds:
+        learnt = job.probe_site(torch.empty(len(data), 0), is_sent=True).rows
+    elif data.labelled < job.min_images and not (job.minimum_met or settings.is_private):
+        learnt = learnt[:0]
+    where = "over all the sites" if job.minimum_met else "at this site"
+    too_few = f"fewer than {job.min_images} images {where} could be added up with it"
+    causes |= dict.fromkeys(set(range(data.labelled)) - set(learnt.tolist()), too_few)
+    if settings.backbone_is_frozen:
+        unlabelled = set(range(data.labelled, data.trainable)) - set(learnt.tolist())
+        causes |= dict.fromkeys(unlabelled, "it has no label")
+    rows = sorted([as_path(data.paths[row]), cause] for row, cause in causes.items())
+    if rows:
+        write_text(job.folder.root / LEFT_OUT_FILE, csv_text(["path", "cause"], rows))
+    return len(rows)
+
+
 def _write_predictions(job: Job, scores: LabelScores, logits: Tensor) -> None:
     data, settings = job.data, job.order.settings
     top = logits.nan_to_num().topk(2, dim=1)
@@ -144,6 +166,7 @@ def _write_report(
         on_test_set=tested is not None,
         own_share=own,
         mistakes=mistakes_of(job.data.pixels, rows, job.data.labels[rows], shared[rows]),
+        left_out=_list_left_out(job) if job.node else 0,
         has_run_report=not job.node and job.order.settings.report.draw,
     )
 

@@ -8,16 +8,29 @@ from fedltf_core.wire.protocol import Report
 
 
 def count_labels(job: Job) -> Report:
-    """Count each class, the reviews and their spot checks, and the look-alikes and their groups."""
+    """Count each class, the reviews and their spot checks, and the look-alikes and their groups.
+
+    A secure total also gets the counts that show where the sites meet the minimum between them.
+    """
     data, classes = job.data, len(job.order.model.classes)
-    reviewed = data.reviewed.mask.nonzero()[:, 0], data.spot_check_rows()
-    reviews = [len(if_enough(job, rows)) for rows in reviewed]
-    if len(reviewed[1]) > reviews[1]:
-        job.notes.append(f"its spot check is left out, as it has under {job.min_images} images")
-    counts = data.labels[data.labels >= 0].bincount(minlength=classes).tolist()
-    if job.node and any(0 < count < job.min_images for count in counts):
-        counts = [count if count >= job.min_images else 0 for count in counts]
-        job.notes.append(f"its counts leave out the classes with under {job.min_images} images")
     alike = if_enough(job, torch.tensor(data.look_alikes, dtype=torch.long))
     look_alikes = [len(alike), len(data.probe_labels.groups[alike].unique())]
+    reviewed, checked = data.reviewed.mask.nonzero()[:, 0], data.spot_check_rows()
+    counts = data.labels[data.labels >= 0].bincount(minlength=classes)
+    if job.minimum_met:
+        return job.report(
+            {},
+            per_class=counts,
+            reviews=[len(reviewed), len(checked)],
+            look_alikes=look_alikes,
+            cells=job.probe_site(torch.empty(len(data), 0), is_sent=True).cells(),
+            held_out=data.labels[data.held_out_rows()].bincount(minlength=classes),
+            checked_labels=(data.reviewed.labels_before[checked] >= 0).sum(),
+        )
+    reviews = [len(if_enough(job, rows)) for rows in (reviewed, checked)]
+    if len(checked) > reviews[1]:
+        job.notes.append(f"its spot check is left out, as it has under {job.min_images} images")
+    if job.node and ((counts > 0) & (counts < job.min_images)).any():
+        counts *= counts >= job.min_images
+        job.notes.append(f"its counts leave out the classes with under {job.min_images} images")
     return job.report({}, per_class=counts, reviews=reviews, look_alikes=look_alikes)

@@ -52,7 +52,7 @@ class Site:
 def run_plugin(job: Job) -> Report:
     """Call the user's `train`, check what it returns, and keep `site.memory`."""
     settings, site = job.phase(PluginSettings), Site(job)
-    if job.node and job.node.policy.code == "installed":
+    if job.node and job.node.installed:
         code = run_source(settings, *approved_file(settings, job.node))
     else:
         code = load_code(settings, job.order.settings.config_dir)

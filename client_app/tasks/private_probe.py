@@ -1,6 +1,6 @@
 """The exact sums of the private probe. Only the gate calls these, and it adds the noise.
 
-An order gives a centre or a last layer, and no weights: every labelled image counts once.
+An order gives a centre or a last layer, and no weights: every group counts once.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from fedltf_core.wire.options import ProbeOptions
 
 
 def centre_sums(job: Job) -> Sums:
-    return bounded_sums.centre_sums(_labelled(job)[0])
+    features, _, groups = _labelled(job)
+    return bounded_sums.centre_sums(features, groups)
 
 
 def ridge_sums(job: Job) -> Sums:
@@ -27,20 +28,24 @@ def ridge_sums(job: Job) -> Sums:
 
 @torch.no_grad()
 def vote_sums(job: Job) -> Sums:
-    features, labels = _labelled(job)
+    features, labels, groups = _labelled(job)
     head = job.models.head(features.shape[1]).cpu()
-    return bounded_sums.vote_sums(features, labels, head.weight, head.bias)
+    return bounded_sums.vote_sums(features, labels, groups, head.weight, head.bias)
 
 
-def _labelled(job: Job) -> tuple[Tensor, Tensor]:
-    """Return the training set's features, shape (images, features), and its labels."""
+def _labelled(job: Job) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the training set's features, shape (images, features), its labels and its groups.
+
+    Only named groups count. Whether two images look alike can depend on the other files.
+    """
     data = job.data
     if len(data):
         features = job.frozen.features().cpu()
     else:  # A blank image gives the width, so that a site without images answers as any other.
         blank = np.zeros((1, *job.order.model.preprocessing.shape), np.uint8)
         features = job.hardware.outputs(job.frozen.encoder(), blank)
-    return features[: data.labelled], data.labels[: data.labelled]
+    rows = slice(data.labelled)
+    return features[rows], data.labels[rows], data.probe_labels.named_groups[rows]
 
 
 EXACT_SUMS: dict[str, Callable[[Job], Sums]] = {

@@ -3,7 +3,7 @@
 import torch
 
 from client_app.job import Job
-from client_app.tasks.scoring import least_reported, reportable, scored_rows, unseen_logits
+from client_app.tasks.scoring import least_reported, reported_rows, unseen_logits
 from fedltf_core.chunks import FEW_CLASSES
 from fedltf_core.probe.site import Sums
 from fedltf_core.probe.suspects import score_labels
@@ -14,7 +14,7 @@ from fedltf_core.wire.protocol import Report
 
 def count_scores(job: Job) -> Report:
     """Report each class's curve and, for few classes, the images by label and by prediction."""
-    rows, classes = reportable(job, scored_rows(job)), len(job.order.model.classes)
+    rows, classes = reported_rows(job), len(job.order.model.classes)
     logits, labels, estimate = (
         unseen_logits(job, rows),
         job.data.labels[rows],
@@ -24,14 +24,15 @@ def count_scores(job: Job) -> Report:
     tables = {"curves": Curves.of(logits, labels, posterior, least_reported(job)).counts}
     if classes <= FEW_CLASSES:
         cells = (labels * classes + logits.argmax(dim=1)).bincount(minlength=classes**2)
-        tables["confusion"] = (cells * (cells >= least_reported(job))).view(classes, -1).numpy()
+        least = 1 if job.minimum_met else least_reported(job)  # A row of the total has enough.
+        tables["confusion"] = (cells * (cells >= least)).view(classes, -1).numpy()
     return job.report({}, **tables)
 
 
 @torch.no_grad()
 def sum_spread(job: Job) -> Report:
     """Take the images that the probe took, so that the difference gives none away."""
-    site = job.probe_site(job.frozen.features().cpu(), job.min_images)
+    site = job.probe_site(job.frozen.features().cpu(), is_sent=True)
     columns = (each[site.rows] for each in (site.features, site.folds, site.labels.groups))
     features, folds, groups = columns
     return _report(job, spread_sums(features, folds, groups, job.models.tensors("axes")))
@@ -39,7 +40,7 @@ def sum_spread(job: Job) -> Report:
 
 @torch.no_grad()
 def count_distances(job: Job) -> Report:
-    site = job.probe_site(job.frozen.features().cpu(), job.min_images)
+    site = job.probe_site(job.frozen.features().cpu(), is_sent=True)
     rows = torch.cat([site.rows, job.data.held_out_rows()])
     features, folds, labels = (x[rows] for x in (site.features, site.folds, site.labels.leading))
     counts = distance_counts(

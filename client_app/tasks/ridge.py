@@ -14,7 +14,7 @@ QUESTIONS = ("moments", "gradient", "calibration", "noise")
 def answer_probe(job: Job) -> Report:
     """Report the sums that the task names. The site's estimate stays in its folder."""
     name, settings = job.order.task.removeprefix("ridge_"), job.phase(RidgeSettings)
-    site = job.probe_site(job.frozen.features(), job.min_images)
+    site = job.probe_site(job.frozen.features(), is_sent=True)
     site.estimate = job.folder.estimate()
     site.learn_noise, site.own_noise = settings.learn_noise, settings.weigh_sites
     sent = job.models.tensors("question")

@@ -25,9 +25,8 @@ def score_holdout(job: Job) -> Report:
 
     That is by class and by confidence, and in all for the labels as they were before any review.
     """
-    scored, data = scored_rows(job), job.data
-    rows = reportable(job, scored)
-    if len(rows) < len(scored):
+    rows, data = reported_rows(job), job.data
+    if len(rows) < len(scored_rows(job)):
         job.notes.append(
             f"its held-out score leaves out the classes with under {job.min_images} held-out "
             "images; raise data.holdout, add images, or name a data.test"
@@ -38,7 +37,7 @@ def score_holdout(job: Job) -> Report:
         before = labels
     counts, by_cell = class_counts(job, predicted, rows), {}
     if job.options(HoldoutOptions).by_cell:
-        kept = in_large_cell(labels, FEWEST_IN_CELL)
+        kept = in_large_cell(labels, max(FEWEST_IN_CELL, least_reported(job)))
         cells = class_counts(job, predicted[kept], rows[kept], balanced=True)
         by_cell = {"cell_agreement": cells.counts, "cell_squares": np.asarray(cells.squares)}
     return job.report(
@@ -54,8 +53,12 @@ def score_holdout(job: Job) -> Report:
 def score_spot_check(job: Job) -> Report:
     """Report how many answers of the spot check the shared model, and the data's labels, match."""
     answers, before = job.data.labels, job.data.reviewed.labels_before
-    rows = if_enough(job, job.data.spot_check_rows())
-    labelled = if_enough(job, rows[before[rows] >= 0])
+    rows = job.data.spot_check_rows()
+    enough = job.minimum_met.spot_check if job.minimum_met else (False, False)
+    rows, labelled = (
+        each if in_all else if_enough(job, each)
+        for each, in_all in zip((rows, rows[before[rows] >= 0]), enough, strict=True)
+    )
     return job.report(
         {},
         model=[len(rows), int((unseen_logits(job, rows).argmax(dim=1) == answers[rows]).sum())],
@@ -67,7 +70,7 @@ def score_training_sample(job: Job) -> Report:
     """Report how the shared model agrees with the labels of a sample of its training images."""
     options, labelled = job.options(AgreementOptions), job.data.labelled
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
-    rows = reportable(job, order[: math.ceil(options.share * labelled)].sort().values)
+    rows = _of_large_classes(job, order[: math.ceil(options.share * labelled)].sort().values)
     logits = _logits(job, rows, job.folder.estimate() if options.out_of_fold else None)
     return job.report({}, agreement=class_counts(job, logits.argmax(dim=1), rows).counts)
 
@@ -82,7 +85,7 @@ def train_alone(job: Job) -> Report:
     if send_layer and job.node:
         raise PermissionError("a deployed site does not send the probe that it fitted alone")
     layer, predicted = keep_fit_alone(job)
-    rows = reportable(job, scored_rows(job))
+    rows = reported_rows(job)
     counts = class_counts(job, predicted[rows], rows)
     sent = {name: values.numpy() for name, values in layer.items() if send_layer}
     correct = counts.counts[2].sum()
@@ -172,6 +175,16 @@ def _logits(job: Job, rows: Tensor, estimate: Estimate | None) -> Tensor:
     return logits.cpu()
 
 
-def reportable(job: Job, rows: Tensor) -> Tensor:
+def reported_rows(job: Job) -> Tensor:
+    """Return the scored rows of the classes that have enough, here or in a secure total."""
+    rows = scored_rows(job)
+    if not (job.node and job.minimum_met):
+        return _of_large_classes(job, rows)
+    if _fold_estimate(job):  # A class is scored only if it fills two folds.
+        return rows
+    return rows[torch.tensor(job.minimum_met.held_out)[job.data.labels[rows]]]
+
+
+def _of_large_classes(job: Job, rows: Tensor) -> Tensor:
     """Keep a deployed site's minimum. A simulation's sites would often have nothing to score."""
     return rows[in_large_cell(job.data.labels[rows], job.min_images)] if job.node else rows

@@ -12,7 +12,7 @@ from fedltf_core.data.reviewed import APPLIED_REVIEWS, read_named_reviews
 from fedltf_core.errors import readable_paths
 from fedltf_core.events import Event, emit
 from fedltf_core.names import format_names
-from fedltf_core.storage.files import write_text
+from fedltf_core.storage.files import private_folder, write_text
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, read_reviews, write_reviews
 from fedltf_core.storage.spreadsheet import as_path
 
@@ -83,7 +83,7 @@ def _positions_beyond(known: Sequence[Review], reviews: Sequence[Review]) -> Ite
 def _in_the_cache(reviews: Sequence[Review], sources: Sequence[Path]) -> Path:
     """The earlier run's folder is left as it is, and the new run keeps a copy of its own."""
     folder = cache_folder() / "reviews"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_folder(folder)
     record = json.dumps([str(source) for source in sources])
     file = folder / f"{hashlib.sha256(ascii([record, reviews]).encode()).hexdigest()[:24]}.csv"
     write_text(file.with_suffix(_SOURCES_SUFFIX), record)

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedltf.autoconfig.backbone import BACKBONES, size_overrides
 from fedltf.autoconfig.earlier_reviews import reviews_file
 from fedltf.autoconfig.layout import data_overrides
-from fedltf.autoconfig.overrides import joined, names, output_dir_override, resolved, surveyed
+from fedltf.autoconfig.overrides import output_dir_override, surveyed
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.data.user_data.survey import Survey
 from fedltf_core.errors import DataError, IdleOverrideError, SettingsError, readable_paths
+from fedltf_core.settings.choices import Given, names
 from fedltf_core.settings.resolve import split_overrides
 from fedltf_core.settings.schema import DataSettings, Settings
 from fedltf_core.storage.model_file import MODEL_FILE, read_spec
 from fedltf_core.storage.reviews import REVIEWS_FILE
+from server_app.planning.backbone import BACKBONES, size_overrides
 from server_app.records.run_folder import RunFolder
 
 _SOURCE_KEYS = ("data", "data.path", "data.labels")
@@ -33,19 +34,19 @@ def repeat_overrides(path: Path, run: Path, overrides: Sequence[str]) -> list[st
     taken |= _source(path, earlier.data, taken, given)
     taken |= output_dir_override(path, given, given.get("method", earlier.method))
     taken = _without_idle(taken, given)
-    settings = resolved(taken, given)
+    settings = Given(given, Path.cwd()).resolved(taken)
     survey = surveyed(settings)
 
     if len(settings.classifier_phases) > 1 >= len(earlier.classifier_phases):
         taken.setdefault("keep_better_phase", "true")
     if not (names(given, *_SIZE_KEYS) or settings.model.source):
         taken |= _size(run, earlier, settings, survey)
-    taken = _without_unused_by(survey, taken, resolved(taken, given))
+    taken = _without_unused_by(survey, taken, Given(given, Path.cwd()).resolved(taken))
     if given.get("data.reviews") != "null" and (
         reviews := reviews_file(run, earlier.data.reviews, settings.data.reviews)
     ):
         given["data.reviews"] = str(reviews)
-    return joined(taken, given)
+    return Given(given, Path.cwd()).joined(taken)
 
 
 @readable_paths()
@@ -108,7 +109,7 @@ def _without_idle(taken: Mapping[str, str], given: Mapping[str, str]) -> dict[st
     kept = dict(taken)
     while True:
         try:
-            resolved(kept, given)
+            Given(given, Path.cwd()).resolved(kept)
         except IdleOverrideError as error:
             if error.key in given or error.key not in kept:
                 raise
@@ -132,7 +133,7 @@ def _without_unused_by(
 def _size(run: Path, earlier: Settings, settings: Settings, survey: Survey) -> dict[str, str]:
     """Keep a size that followed from the images, though new images would give another."""
     if (settings.model.type, settings.model.name) != (earlier.model.type, earlier.model.name):
-        return size_overrides(settings.model.name or "", settings, survey)
+        return size_overrides(settings.model.name or "", settings, survey.stats().longer_side)
     if not (run / MODEL_FILE).is_file():
         return {}
     spec = read_spec(run)

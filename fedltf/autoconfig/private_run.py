@@ -13,10 +13,6 @@ from fedltf_core.settings.schema import Settings
 _FROM_THE_IMAGES = ("model.name", "model.input_size")
 
 
-def is_private(given: Mapping[str, str]) -> bool:
-    return given.get("privacy.epsilon", "null") != "null"
-
-
 def without_epsilon(given: Mapping[str, str]) -> dict[str, str]:
     """Return the overrides of the same run without differential privacy."""
     return {k: text for k, text in given.items() if k not in ("privacy.epsilon", "privacy.delta")}

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
@@ -11,12 +12,14 @@ from pathlib import Path
 
 import httpx
 
+from fedltf.deploy import flower_programs
 from fedltf.deploy.certificates import days_left
 from fedltf.deploy.layout import ServerFolder
+from fedltf.deploy.setup import require_local_trial
 from fedltf.deploy.state_files import read_state, write_state
 from fedltf.deploy.submitted import SubmittedRun
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
-from fedltf.deploy.templates import nginx_conf, patience_warning
+from fedltf.deploy.templates import keep_this_start, nginx_conf
 from fedltf.flower_cli import FlowerCli
 from fedltf.processes import is_listening, program, start, stop_processes_of, wait_until_listening
 from fedltf_core.errors import RunError, SettingsError
@@ -30,6 +33,7 @@ def serve(folder: Path) -> None:
     """Run the SuperLink and nginx until interrupted, and start both again if either stops."""
     server = ServerFolder.of(folder)
     settings = server.read()
+    require_local_trial(settings)
     if not shutil.which(program("nginx")):
         raise SettingsError("nginx is not installed. On Debian or Ubuntu: apt install nginx-light")
     if (days := days_left(server.path / "server.crt")) < 0:
@@ -37,6 +41,7 @@ def serve(folder: Path) -> None:
     if days < _RENEW_WITHIN_DAYS:
         say(f"The server's certificate expires in {days} days. Run `fedltf deploy renew`.")
     with sole_supervisor(server.path) as (environment, empty):
+        keep_this_start("server", server.path)
         os.environ["no_proxy"] = environment["no_proxy"]  # For our own calls on loopback.
         if is_listening(settings.control_port):
             raise SettingsError(
@@ -44,8 +49,6 @@ def serve(folder: Path) -> None:
                 f"Change control_port in {server.path / 'server.toml'}."
             )
         (server.path / "nginx.conf").write_text(nginx_conf(settings), encoding="utf-8")
-        if not settings.production:
-            say(f"Warning: {patience_warning(server.path / 'server.toml')}")
         while True:
             _serve_until_a_crash(server, environment, empty)
             stop_processes_of(server.flwr_home)
@@ -56,13 +59,15 @@ def _serve_until_a_crash(server: ServerFolder, environment: dict[str, str], empt
     settings, path = server.read(), server.path
     # Without a database: rounds are faster, and all that must last is in run folders and keys/.
     superlink_command = [
-        *("flower-superlink", "--host=127.0.0.1", f"--port={settings.control_port}"),
+        *(sys.executable, "-m", flower_programs.__name__, "superlink"),
+        *("--host=127.0.0.1", f"--port={settings.control_port}"),
         *(f"--ssl-ca-certfile={server.authority}", f"--ssl-certfile={path / 'server.crt'}"),
         *(f"--ssl-keyfile={path / 'server.key'}", "--enable-supernode-auth"),
         "--disable-runtime-dependency-installation",
     ]
     for stale in (server.start_file, path / "run" / "nginx.pid"):
         stale.unlink(missing_ok=True)
+    shutil.rmtree(server.flwr_home / "apps", ignore_errors=True)  # Those of runs that were cut off.
     with ExitStack() as stack:
         stack.callback(stop_gently, superlink := start(superlink_command, environment, empty))
         if not wait_until_listening(settings.control_port, superlink):

@@ -5,11 +5,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedltf.deploy.layout import ServerFolder
+from fedltf.deploy.layout import ServerFolder, SiteFolder
 from fedltf.deploy.state_files import STATE_FORMAT, read_state
 from fedltf.deploy.submitted import SubmittedRun
 from fedltf.deploy.supervising import is_supervised
 from fedltf_core.events import format_duration
+from fedltf_core.names import format_names
 from server_app.records.run_status import read_summary
 
 
@@ -33,7 +34,19 @@ def server_status(folder: Path) -> dict[str, Any]:
             for name in server.keys()  # noqa: SIM118
         ],
         "runs": [_run_status(run) for run in going or runs[-1:]],
+        "warnings": _key_warnings(server),
     }
+
+
+def _key_warnings(server: ServerFolder) -> list[str]:
+    left = [name for name in server.keys() if SiteFolder(server.site_folder(name)).key.exists()]  # noqa: SIM118
+    if not left or server.read().trial:
+        return []
+    return [
+        f"The private keys of {format_names(left)} still lie on this machine, and whoever has one "
+        f"can pose as that site. Once a site has its folder, delete the copy in "
+        f"{server.site_folder('')}."
+    ]
 
 
 def _run_status(run: SubmittedRun) -> dict[str, Any]:
@@ -65,7 +78,8 @@ def server_text(status: dict[str, Any]) -> str:
         if run["status"] != "completed":
             lines += [f"         {run['step']}, {run['done']:.0%} of the run"] * bool(run["step"])
             lines += [f"         {run['latest']}"] * bool(run["latest"])
-    return "\n".join(lines + ["Run      none yet"] * (not status["runs"]))
+    lines += ["Run      none yet"] * (not status["runs"])
+    return "\n".join([*lines, *(f"Warning: {each}" for each in status["warnings"])])
 
 
 def as_time(timestamp: float | None) -> str | None:

@@ -1,6 +1,5 @@
 """`fedltf deploy init`, `add` and `renew`."""
 
-import getpass
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
@@ -8,19 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedltf.deploy import certificates, templates
-from fedltf.deploy.layout import ServerFile, ServerFolder, require_site_name, split_address
+from fedltf.deploy.layout import ServerFolder, require_site_name, split_address
+from fedltf.deploy.toml_files import ServerFile, SiteFile
 from fedltf.processes import program
 from fedltf_core.errors import SettingsError
 from fedltf_core.names import clean_name, name_key
-
-_NOT_FOR_PRODUCTION = (
-    "Warning: Without --production, the sites run any code that the coordinator sends, and a "
-    "fault stops a run. Each start.sh shows the lines that change this."
-)
+from fedltf_core.settings.policy import Policy
 
 
 def init_deployment(
-    folder: Path, address: str, sites: Sequence[str], control_port: int, *, production: bool = False
+    folder: Path, address: str, sites: Sequence[str], control_port: int, *, trial: bool = False
 ) -> str:
     """Write the server's folder and one for each site, and return the steps to take next."""
     host, port = split_address(address)
@@ -30,8 +26,9 @@ def init_deployment(
         )
     folder, settings = (
         folder.expanduser().resolve(),
-        ServerFile(host=host, port=port, control_port=control_port, production=production),
+        ServerFile(host=host, port=port, control_port=control_port, trial=trial),
     )
+    require_local_trial(settings)
     server = ServerFolder(folder / "server")
     if server.path.exists():
         raise SettingsError(
@@ -44,19 +41,31 @@ def init_deployment(
         (server.path / "keys").mkdir()
         certificates.make_authority(server.path)
         certificates.make_server_certificate(server.path, host)
-        _write(server.path / "server.toml", templates.server_toml(settings))
+        _write(server.path / "server.toml", settings.text())
         _write(server.path / "nginx.conf", templates.nginx_conf(settings))
-        _write_starters(server.path, "server", "FedLTF server", server.path, getpass.getuser())
-        site_lines = [_write_site(server, name, key) for name, key in new.items()]
+        _write_starters(server.path, "server")
+        site_lines = _write_sites(server, new)
     return "\n".join(
         [
             f"1. Here, open port {port} and start {server.path / 'start.sh'}",
-            "2. Send each site its folder, privately. There, run: ./start.sh /path/to/images",
+            "2. Move each site's folder to it, privately. There, run: ./start.sh /path/to/images",
             *site_lines,
             f"3. Here, train: fedltf deploy run {shlex.quote(str(folder))}",
-            *(() if production else [_NOT_FOR_PRODUCTION]),
+            *(
+                ()
+                if trial
+                else ["4. At each site, read what the run would send: fedltf deploy approve FOLDER"]
+            ),
         ]
     )
+
+
+def require_local_trial(settings: ServerFile) -> None:
+    if settings.trial and not settings.is_local:
+        raise SettingsError(
+            f"A trial's sites say yes by themselves, so its server cannot be {settings.host}. Use "
+            "127.0.0.1, or make a deployment without --trial."
+        )
 
 
 def add_sites(folder: Path, sites: Sequence[str]) -> str:
@@ -64,9 +73,9 @@ def add_sites(folder: Path, sites: Sequence[str]) -> str:
     server = ServerFolder.of(folder)
     new = _new_sites(sites, server)
     with _writing(folder):
-        site_lines = [_write_site(server, name, key) for name, key in new.items()]
+        site_lines = _write_sites(server, new)
     return "\n".join(
-        ["Send each site its folder, privately. It takes part from the next run.", *site_lines]
+        ["Move each site's folder to it, privately. It takes part from the next run.", *site_lines]
     )
 
 
@@ -91,7 +100,7 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     for site in sites:
         name, equals, file = site.partition("=")
         require_site_name(name := clean_name(name))
-        if name_key(name) not in names and (left := _site_folder(server, name)).exists():
+        if name_key(name) not in names and (left := server.site_folder(name)).exists():
             raise SettingsError(f"{left} is left from an earlier site. Move it away first.")
         if name_key(name) in names:
             raise SettingsError(f"There is already a site {name}. Give each a name of its own.")
@@ -105,33 +114,27 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     return new
 
 
-def _site_folder(server: ServerFolder, name: str) -> Path:
-    return server.path.parent / "sites" / name
+def _write_sites(server: ServerFolder, keys: dict[str, bytes | None]) -> list[str]:
+    """Write each site's folder, with a new private key unless it brought a public one."""
+    settings, lines = server.read(), []
+    peers = Policy().peers_needed(len(server.keys()) + len(keys))
+    policy = {"min-peers": peers, **({"approve": "always"} if settings.trial else {})}
+    for name, public_key in keys.items():
+        (folder := server.site_folder(name)).mkdir(mode=0o700, parents=True)
+        shutil.copy(server.authority, folder)
+        site = SiteFile.model_validate({"server": settings.address, "site": name, "policy": policy})
+        _write(folder / "site.toml", site.text())
+        _write_starters(folder, "site")
+        public = public_key or certificates.make_node_key(folder / "node.key")
+        _write(server.path / "keys" / f"{name}.pub", public.decode() + "\n")
+        lines.append(f"     {folder}" + " (the site adds its own node.key)" * bool(public_key))
+    return lines
 
 
-def _write_site(server: ServerFolder, name: str, public_key: bytes | None) -> str:
-    """Write a site's folder, with a new private key unless it brought a public one."""
-    folder = _site_folder(server, name)
-    folder.mkdir(mode=0o700, parents=True)
-    shutil.copy(server.authority, folder)
-    _write(folder / "site.toml", templates.site_toml(name, server.read()))
-    _write_starters(folder, "site", f"FedLTF site {name}", Path("/opt/fedltf", name), "fedltf")
-    public = public_key or certificates.make_node_key(folder / "node.key")
-    _write(server.path / "keys" / f"{name}.pub", public.decode() + "\n")
-    return f"     {folder}" + (" (the site adds its own node.key)" if public_key else "")
-
-
-def _write_starters(
-    folder: Path, role: str, description: str, installed_at: Path, user: str
-) -> None:
-    fedltf = program("fedltf")
-    _write(folder / "start.sh", templates.start_script(role, fedltf))
+def _write_starters(folder: Path, role: str) -> None:
+    _write(folder / "start.sh", templates.start_script(role, program("fedltf")))
     (folder / "start.sh").chmod(0o755)
-    there = fedltf if role == "server" else "/opt/fedltf/.venv/bin/fedltf"
-    _write(
-        folder / f"fedltf-{role}.service",
-        templates.systemd_unit(description, installed_at, there, user),
-    )
+    templates.write_service(role, folder)
 
 
 def _write(file: Path, text: str) -> None:

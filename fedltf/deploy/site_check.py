@@ -22,8 +22,11 @@ from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.errors import FedLTFError, SettingsError
 from fedltf_core.events import printable
 from fedltf_core.fingerprint import code_fingerprint
+from fedltf_core.names import format_names
+from fedltf_core.storage.files import private_folder
 from fedltf_core.wire.flower_internals import is_key_registered
 
+_MOST_CLASSES_LISTED = 200
 _ROOM_FOR_MODELS = 1e9  # Bytes.
 
 
@@ -63,7 +66,7 @@ def _server_findings(site: SiteFolder) -> Iterator[Finding]:
         "clock", not fault, f"{fault or f'{answer.seconds_ahead:+.0f} s from the server'}."
     )
     yield Finding("key", None) if fault else _key(site, settings.server)
-    yield _version(answer, installed=settings.policy.code == "installed")
+    yield _version(answer)
 
 
 def _unreached(site: SiteFolder, server: str, error: Exception) -> Iterator[Finding]:
@@ -109,9 +112,7 @@ def _key(site: SiteFolder, server: str) -> Finding:
     return Finding("key", known, "The server knows it." if known else unknown)
 
 
-def _version(answer: Contact, *, installed: bool) -> Finding:
-    if not installed:
-        return Finding("version", True, "This site runs the code that the coordinator sends.")
+def _version(answer: Contact) -> Finding:
     ours = f"FedLTF {__version__} ({code_fingerprint()})"
     if answer.release and answer.release[1] == code_fingerprint():
         return Finding("version", True, f"{ours}, as on the server.")
@@ -133,14 +134,17 @@ def _local_findings(
         if not (node.data_path or node.labels):
             raise SettingsError("No images are named. Set data-path in site.toml, or give it here.")
         survey = survey_of(node)
-        if (labelled := sum(survey.labels.values())) < node.min_images:
+        least = 1 if node.policy.secure_aggregation else node.min_images
+        if (labelled := sum(survey.labels.values())) < least:
             raise SettingsError(
-                f"Only {labelled} images have a label, and min-images is {node.min_images}. Check "
+                f"Only {labelled} images have a label, and a run needs {least}. Check "
                 "that data-path names the folder just above the class folders."
             )
         shape = choose_preprocessing(node.data_settings(), survey.traits).shape
         decoded = survey.images * math.prod(shape)
-        yield Finding("data", True, f"{survey.images:,} images, {len(survey.labels):,} classes.")
+        classes = [f"{name} ({count:,})" for name, count in sorted(survey.labels.items())]
+        listed = f"{len(classes):,} classes: {format_names(classes, _MOST_CLASSES_LISTED)}"
+        yield Finding("data", True, f"{survey.images:,} images, {listed}.")
     except (FedLTFError, OSError) as error:
         yield Finding("data", False, str(error))
     yield _disk(node_without_data(site), decoded)
@@ -149,8 +153,7 @@ def _local_findings(
 def _disk(node: Node, decoded_bytes: int) -> Finding:
     try:
         for folder in (node.work_dir, node.records):
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            tempfile.TemporaryFile(dir=private_folder(folder)).close()
     except OSError as error:
         remedy = "Give it to the user who runs the site."
         return Finding("disk", False, f"{folder} cannot be written ({error.strerror}). {remedy}")

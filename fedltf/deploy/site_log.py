@@ -1,6 +1,7 @@
 """Pass on the log of a site's processes, and read from it how the connection stands."""
 
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -9,6 +10,9 @@ from pathlib import Path
 from fedltf.deploy.state_files import write_state
 
 LOST_REPLY = "Failed to push task output"  # Flower's words, which our worker uses too.
+AFTER_CUDA_ERROR = 3  # The worker's exit status.
+# Flower's eight lines for each message, which sent.jsonl records better.
+_ROUTINE = re.compile(r"INFO\S* ?\S*: +($|\[RUN |Receiv(ing:|ed succ)|Sending:|Sent succ)")
 # Lines after which the SuperNode has to start again, and what each means.
 _FATAL_LINES = {
     "Failed to activate SuperNode": "The server refused this key. That is usual for a minute "
@@ -41,7 +45,7 @@ class SiteLog:
 
     def _read(self, pipe: int) -> None:
         with open(pipe, encoding="utf-8", errors="replace") as lines:
-            for line in lines:
+            for line in (each for each in lines if not _ROUTINE.search(each)):
                 with suppress(OSError):  # The terminal has been closed.
                     print(line, end="", flush=True)
                 self.fatal.extend(why for text, why in _FATAL_LINES.items() if text in line)

@@ -7,16 +7,18 @@ from typing import Any
 
 from client_app.site.approvals import Approvals
 from client_app.site.node import Node
-from client_app.site.privacy_terms import latest_peers
+from client_app.site.secure_runs import latest_peers
 from client_app.site.sent_log import SENT_LOG
 from fedltf.deploy.layout import SiteFolder
 from fedltf.deploy.node_config import node_without_data
 from fedltf.deploy.server_status import ago, as_time
 from fedltf.deploy.state_files import STATE_FORMAT, read_state
 from fedltf.deploy.supervising import is_supervised
-from fedltf_core.privacy.account import spent_by_run, spent_epsilon
-from fedltf_core.privacy.peers import accepted_peers, own_fingerprint
+from fedltf_core.privacy.account import spent_by_run, spent_epsilon, spent_unit
+from fedltf_core.privacy.peers import accepted_peers, keys_code, own_fingerprint
 from fedltf_core.privacy.signing import has_signing_key
+from fedltf_core.settings.policy import USUAL_PEERS
+from fedltf_core.settings.privacy_statement import PROMISES
 
 _LATEST_SHOWN = 5
 
@@ -38,9 +40,13 @@ def site_status(folder: Path) -> dict[str, Any]:
             "reason": connection.get("reason") or None,
             "since": as_time(connection.get("since")),
         },
-        "policy": {**node.policy.model_dump(mode="json"), "min-images": node.min_images},
+        "policy": {
+            **node.policy.model_dump(mode="json"),
+            "min-peers": node.policy.peers_needed(len(latest_peers(node.records)) or USUAL_PEERS),
+            "min-images": node.min_images,
+        },
         "job": job | {"time": as_time(job["time"])} if job else None,
-        "awaiting_approval": len(Approvals(node.records / "approvals").waiting()),
+        "awaiting_approval": len(Approvals(node.records).waiting()),
         "sent": _sent(node.work_dir / SENT_LOG),
         "privacy": _privacy(node),
     }
@@ -49,9 +55,10 @@ def site_status(folder: Path) -> dict[str, Any]:
 def _privacy(node: Node) -> dict[str, Any]:
     """No key is made here, since the folder may still be on the coordinator's machine."""
     records, delta, accepted = node.records, node.policy.delta, accepted_peers(node.records)
-    peers = accepted | latest_peers(records)
+    peers = accepted | (latest := latest_peers(records))
     return {
         "fingerprint": own_fingerprint(records) if has_signing_key(records) else None,
+        "code": keys_code(latest) if latest else None,
         "peers": [
             {"name": name, "fingerprint": each, "accepted": accepted.get(name) == each}
             for name, each in sorted(peers.items())
@@ -59,14 +66,16 @@ def _privacy(node: Node) -> dict[str, Any]:
         ],
         "epsilon_spent": spent_epsilon(records, delta),
         "delta": delta,
+        "unit": spent_unit(records),
         "runs": [
-            {"run": each.run_id, "epsilon": each.epsilon} for each in spent_by_run(records, delta)
+            {"run": each.run_id, "epsilon": each.epsilon, "unit": each.unit}
+            for each in spent_by_run(records, delta)
         ],
     }
 
 
 def _sent(log: Path) -> list[dict[str, Any]]:
-    """Sum the log up by run. A refusal before a run has a name is an entry of its own."""
+    """Sum the current log up by run. A refusal before a run has a name is an entry of its own."""
     runs: dict[object, dict[str, Any]] = {}
     with suppress(FileNotFoundError), log.open(encoding="utf-8") as lines:
         for number, text in enumerate(lines):
@@ -92,7 +101,7 @@ def site_text(status: dict[str, Any]) -> str:
         f"Site     {status['name']}",
         f"Server   {status['server']}: {state}"
         + f". {connection['reason']}" * bool(connection["reason"]),
-        f"Policy   {policy['code']} code, {', '.join(policy['methods']) or 'any method'}, "
+        f"Policy   {', '.join(policy['methods']) or 'any method'}, "
         f"min-images {policy['min-images']}, approve {policy['approve']}",
     ]
     lines += _privacy_lines(status["privacy"], policy)
@@ -119,6 +128,9 @@ def site_text(status: dict[str, Any]) -> str:
 
 def _privacy_lines(privacy: dict[str, Any], policy: dict[str, Any]) -> list[str]:
     lines = [f"Key      {privacy['fingerprint'] or 'made when the site first starts'}"]
+    lines += [f"Code     {privacy['code']}, for the sites of the latest run"] * bool(
+        privacy["code"]
+    )
     for peer in privacy["peers"]:
         state = "accepted" if peer["accepted"] else "never confirmed"
         lines.append(f"Peer     {peer['fingerprint']}  {peer['name']}, {state}")
@@ -127,4 +139,5 @@ def _privacy_lines(privacy: dict[str, Any], policy: dict[str, Any]) -> list[str]
     if (most := policy["max-epsilon"]) or privacy["runs"]:
         spent = f"epsilon {privacy['epsilon_spent']:.4g}" + (f" of {most:g}" if most else "")
         lines.append(f"Spent    {spent}, at delta {privacy['delta']:g}, by the runs with noise")
+        lines.append(f"         {PROMISES[privacy['unit']]}")
     return lines

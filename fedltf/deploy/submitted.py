@@ -4,6 +4,7 @@ That process belongs to no terminal. It holds the folder's lock, and writes the 
 """
 
 import fcntl
+import shutil
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ from typing import Any, Self
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.state_files import read_state, write_state
 from fedltf_core.events import Event, decode_event
+
+_KEPT_LOGS = 100
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,9 @@ class SubmittedRun:
 
     @classmethod
     def create(cls, server: ServerFolder) -> Self:
-        """Make the folder. It is no run until it has a record."""
+        """Make the folder, and drop the oldest that have ended. It is no run without a record."""
+        for old in [run for run in cls.all_of(server) if run.record.get("outcome")][:-_KEPT_LOGS]:
+            shutil.rmtree(old.path, ignore_errors=True)
         name = f"{datetime.now():%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}"
         (path := server.path / "submitted" / name).mkdir(parents=True)
         return cls(path)

@@ -18,6 +18,7 @@ def sole_supervisor(folder: Path) -> Iterator[tuple[dict[str, str], Path]]:
     lock = FileLock(folder / "run" / "lock")
     try:
         empty.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)  # Mail and zip files lose the mode.
         lock.acquire(timeout=0.5)  # `deploy status` may be merely looking.
     except Timeout:
         raise SettingsError(
@@ -29,8 +30,7 @@ def sole_supervisor(folder: Path) -> Iterator[tuple[dict[str, str], Path]]:
         ) from error
     try:
         stop_processes_of(home)
-        # Flower looks for new work once a second, which every message would wait for.
-        yield {**flower_environment(home), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}, empty
+        yield flower_environment(home), empty
     finally:
         stop_processes_of(home)
         lock.release()

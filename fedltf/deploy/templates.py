@@ -1,93 +1,20 @@
-"""The text of the files that a deployment is given."""
+"""The files that start a deployment's programs."""
 
+import getpass
+import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-import tomli_w
-
-from fedltf.deploy.layout import DEPLOYMENT_FORMAT, PRODUCTION_MIN_IMAGES, ServerFile
+from fedltf.deploy.toml_files import ServerFile
+from fedltf.processes import program
 from fedltf_core import __version__
+from fedltf_core.errors import SettingsError
 from fedltf_core.fingerprint import code_fingerprint
 
 RELEASE_ROUTE = "/fedltf/release"
-_PRODUCTION = """\
-# Runs wait a day for missing sites and outlast a restart, and new sites get a [policy].
-production = true
-"""
-_POLICY = """
-# Restart the site after a change. The keys above must stay above this table.
-[policy]
-# "installed" runs only the FedLTF on this machine. "coordinator" runs whatever a run brings.
-code = "installed"
-# The SHA-256 digests of the users' method files that may run here.
-approved-code = []
-# The methods that this site takes part in. Empty allows all.
-methods = []
-# With "ask", each run waits for `fedltf deploy approve` on this folder.
-approve = "always"
-# With true, a run without secure sums is refused, and a new peer waits for your approval.
-secure-aggregation = false
-# The fewest sites in a secure sum, this one included.
-min-peers = 3
-# The most that all runs together may spend. It refuses a run without privacy.epsilon.
-# max-epsilon = 10.0
-# delta = 1e-5
-"""
-
-
-def policy_warning(site_file: Path) -> str:
-    return (
-        "This site runs any code that the coordinator sends, and that code could ignore the "
-        f"site's settings. To stop that, set min-images = {PRODUCTION_MIN_IMAGES} in {site_file}, "
-        'and end the file with these lines:\n[policy]\ncode = "installed"'
-    )
-
-
-def patience_warning(server_file: Path) -> str:
-    return (
-        "A lost message, a missing site or a restart of the server stops a run on this "
-        f"deployment. To have runs outlast those, add this line to {server_file}:\n"
-        "production = true"
-    )
-
-
-def _version(server: ServerFile) -> int:
-    return DEPLOYMENT_FORMAT if server.production else 1
-
-
-def server_toml(server: ServerFile) -> str:
-    return f"""\
-format_version = {_version(server)}
-# Where the sites reach this machine. Open this port, and no other.
-{_toml(host=server.host, port=server.port)}
-# On loopback only. Whoever reaches it can run code on the server and at every site.
-control_port = {server.control_port}
-{_PRODUCTION if server.production else ""}"""
-
-
-def site_toml(name: str, server: ServerFile) -> str:
-    return f"""\
-format_version = {_version(server)}
-{_toml(server=server.address, site=name)}
-
-# Relative paths start from this file's folder.
-# Your images, as <class>/<image>. They are only read.
-data-path = ''
-# A table of the images and their labels, if the folders are not the classes.
-labels = ''
-# Its own names for its columns, where they have to be said:
-# data.columns.label = 'diagnosis'
-# data.columns.group = 'patient_id'
-# Gets the decoded images, and each run's model and suspect labels.
-work-dir = 'work'
-# Send no statistic that rests on fewer images, whatever a run asks for.
-min-images = {PRODUCTION_MIN_IMAGES if server.production else 1}
-{_POLICY if server.production else ""}"""
-
-
-def _toml(**values: str | int) -> str:
-    """Return lines to go between a template's comments, which tomli-w cannot write."""
-    return tomli_w.dumps(values).rstrip("\n")
+_IS_SERVICE = "FEDLTF_SERVICE"
+_PASSED_ON = ("HTTPS_PROXY", "NO_PROXY", "https_proxy", "no_proxy", "HF_HOME", "FEDLTF_CACHE")
 
 
 def nginx_conf(server: ServerFile) -> str:
@@ -146,27 +73,51 @@ exec "$FEDLTF" deploy {role} "$(dirname -- "$0")" "$@"
 """
 
 
-def systemd_unit(description: str, folder: Path, fedltf: str, user: str) -> str:
-    def quoted(text: str) -> str:
-        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+def write_service(role: str, folder: Path, paths: Sequence[Path] = ()) -> None:
+    """Write the systemd unit that starts the folder with these `paths`, as this account does."""
 
-    return f"""\
-# Check the user and the two paths, copy this to /etc/systemd/system, and enable it.
-[Unit]
-Description={description}
+    def quoted(text: object) -> str:
+        escaped = str(text).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+        return '"' + escaped.replace("\n", "\\n") + '"'
+
+    user, command = getpass.getuser(), (folder / "start.sh", *paths)
+    as_root = "# It must not run as root. Make the user fedltf, and give it this folder.\n"
+    unit = f"""\
+# Each start by hand writes this anew, with that start's user, folder and data path, and puts its
+# HTTPS_PROXY and NO_PROXY into service.env. Then copy this to /etc/systemd/system, and enable it.
+{as_root if user == "root" else ""}[Unit]
+Description=FedLTF {role}
 After=network-online.target
 Wants=network-online.target
+RequiresMountsFor={" ".join(map(quoted, (folder, *paths)))}
 
 [Service]
-User={user}
-Environment={quoted(f"FEDLTF={fedltf}")}
-ExecStart={quoted(str(folder / "start.sh"))}
+User={"fedltf" if user == "root" else user}
+Environment={quoted(f"FEDLTF={program('fedltf')}")} {_IS_SERVICE}=1
+EnvironmentFile=-{str(folder / "service.env").replace("%", "%%")}
+ExecStart={" ".join(map(quoted, command)).replace("$", "$$")}
 Restart=always
 RestartSec=10
+# A fault in the settings needs a person.
+RestartPreventExitStatus={SettingsError.exit_code}
 SuccessExitStatus=130
 KillMode=mixed
 NoNewPrivileges=true
+UMask=0077
 
 [Install]
 WantedBy=multi-user.target
 """
+    (folder / f"fedltf-{role}.service").write_text(unit, encoding="utf-8")
+
+
+def keep_this_start(role: str, folder: Path, paths: Sequence[Path] = ()) -> None:
+    """Have the folder's systemd unit repeat this start, unless that unit has made it."""
+    if _IS_SERVICE not in os.environ:
+        write_service(role, folder, paths)
+        # Not in the unit, which all can read: a proxy's address may have a password.
+        lines = (
+            f"{key}={shlex.quote(os.environ[key])}\n" for key in _PASSED_ON if key in os.environ
+        )
+        (file := folder / "service.env").touch(0o600)
+        file.write_text("".join(lines), encoding="utf-8")

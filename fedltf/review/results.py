@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedltf.deploy.layout import SiteFile, latest_site_run, read_toml
+from fedltf.deploy.layout import SiteFolder, latest_site_run
 from fedltf.review.earlier_release import rebuild_predictions
 from fedltf.review.suspects_table import SUSPECTS_FILE, read_votes
 from fedltf_core.data.public.locate import cache_folder
@@ -94,8 +94,7 @@ def _of_run(folder: Path, sites: list[Path]) -> Results:
 
 
 def _of_site(folder: Path, run: Path) -> Results:
-    site = read_toml(folder / _SITE_FILE, SiteFile)
-    work = folder / Path(site.work_dir or "work").expanduser()
+    site, work = SiteFolder(folder).read(), SiteFolder(folder).work_dir
     if not (run / PREDICTIONS_FILE).is_file():
         raise DataError(
             f"{run} is from an earlier FedLTF, which kept too little for the page. Ask the "

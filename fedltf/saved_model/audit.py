@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from fedltf_core.probe.folds import deal_folds, group_lots
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.probe.suspects import score_labels
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.files import PRIVATE
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 
@@ -43,7 +45,12 @@ def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
             raise DataError("The data has no training image to audit. Check its splits.")
         suspects = _suspects(dataset, settings, network, spec)
     shown = write_suspects(
-        out, suspects, dataset.train.images, owner=out.stem, reviewable=False, write=write_out
+        out,
+        suspects,
+        dataset.train.images,
+        owner=out.stem,
+        reviewable=False,
+        write=partial(write_out, mode=PRIVATE),
     )
     flagged = sum(each.flagged for each in suspects)
     said = f"{flagged:,} of {len(suspects):,} images are flagged in {out}"

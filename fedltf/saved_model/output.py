@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedltf_core.errors import DataError
 from fedltf_core.images.formats import SUPPORTED_SUFFIXES
-from fedltf_core.storage.files import atomic_write
+from fedltf_core.storage.files import AS_USUAL, atomic_write
 
 
 def refuse_image_or_model(out: Path, suffix: str, option: str = "--out") -> None:
@@ -13,13 +13,13 @@ def refuse_image_or_model(out: Path, suffix: str, option: str = "--out") -> None
         raise DataError(f"{option} {out} names an image or a model. Name a {suffix} file.")
 
 
-def write_out(out: Path, content: str | bytes, option: str = "--out") -> None:
+def write_out(out: Path, content: str | bytes, option: str = "--out", mode: int = AS_USUAL) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
         if out.exists() and not out.is_file():  # A pipe or a device must not be renamed over.
             out.write_bytes(data)
         else:
-            with atomic_write(out.resolve()) as temporary:
+            with atomic_write(out.resolve(), mode) as temporary:
                 temporary.write_bytes(data)
     except OSError as error:
         raise DataError(

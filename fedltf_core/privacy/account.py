@@ -22,9 +22,12 @@ from fedltf_core.errors import RefusedError
 from fedltf_core.privacy.bounded_sums import Sums
 from fedltf_core.privacy.gaussian import cost_for, epsilon_at, with_noise
 from fedltf_core.privacy.releases import release_costs, site_sigmas
+from fedltf_core.settings.policy import NO_POLICY, Policy
+from fedltf_core.settings.privacy_statement import PROMISES, Unit
 from fedltf_core.settings.schema import PrivacySettings
-from fedltf_core.storage.files import FORMAT_VERSION, read_tensors, write_json, write_tensors
+from fedltf_core.storage.files import read_tensors, write_json, write_tensors
 
+_VERSION = 2  # Version 1 named no unit, and its releases were for an image.
 _DIGITS = 9  # Of an ε, so that a whole run's is the very number that it asked for.
 
 
@@ -52,6 +55,7 @@ class Terms(_Record):
 class _Release(_Record):
     cost: Annotated[float, Field(gt=0)]
     sha256: str
+    unit: Unit = "image"
 
 
 class _Run(_Record):
@@ -62,6 +66,10 @@ class _Run(_Record):
     @property
     def cost(self) -> float:
         return sum(each.cost for each in self.releases.values())
+
+    @property
+    def unit(self) -> Unit:
+        return "group" if {each.unit for each in self.releases.values()} == {"group"} else "image"
 
 
 class _Runs(_Record):
@@ -75,6 +83,7 @@ class RunSpending:
     run_id: str
     began: str
     epsilon: float
+    unit: Unit
 
 
 def spent_epsilon(records: Path, delta: float) -> float:
@@ -85,7 +94,12 @@ def spent_epsilon(records: Path, delta: float) -> float:
 def spent_by_run(records: Path, delta: float) -> list[RunSpending]:
     """List the private runs that have reached the site, oldest first."""
     runs = _read(records).items()
-    return [RunSpending(name, run.began, _epsilon(run.cost, delta)) for name, run in runs]
+    return [RunSpending(name, run.began, _epsilon(run.cost, delta), run.unit) for name, run in runs]
+
+
+def spent_unit(records: Path) -> Unit:
+    """Return what the whole account is a promise for. One for a group holds for an image too."""
+    return _weakest_unit(_read(records))
 
 
 def epsilon_if_completed(
@@ -98,6 +112,17 @@ def epsilon_if_completed(
     return _epsilon(sum(costs.values()), delta)
 
 
+def require_budget(records: Path, run_id: str, privacy: PrivacySettings, policy: Policy) -> None:
+    """Raise AccountError if the whole run would take the site past its `max-epsilon`."""
+    most, delta = policy.max_epsilon, policy.delta
+    if most and (total := epsilon_if_completed(records, run_id, privacy, delta)) > most:
+        raise AccountError(
+            f"it would have spent epsilon {total:.4g} at delta {delta:g} in all, past its "
+            f"max-epsilon of {most:g}; it has spent {spent_epsilon(records, delta):.4g}. Lower "
+            "privacy.epsilon, or ask the site to raise its limit"
+        )
+
+
 @dataclass(frozen=True)
 class RunAccount:
     """One run's part of the account. Every method refuses terms other than its first."""
@@ -105,20 +130,21 @@ class RunAccount:
     records: Path
     run_id: str
     terms: Terms
+    policy: Policy = NO_POLICY
 
     def open(self) -> None:
         """Enter the run with its terms, or check those of one that has begun."""
         with self._entry():
             return
 
-    def release(self, task: str, exact_sums: Callable[[], Sums]) -> Sums:
+    def release(self, task: str, exact_sums: Callable[[], tuple[Sums, Unit]]) -> Sums:
         """Return a release with its noise. `exact_sums` is called only the first time."""
         with self._entry() as run:
             made = run.releases.get(task)
         if made is None:
             exact = exact_sums()  # It can take long, so the lock is not held.
             with self._entry() as run:
-                made = run.releases[task] = run.releases.get(task) or self._draw(task, exact)
+                made = run.releases[task] = run.releases.get(task) or self._draw(task, *exact)
         file = self._file(task)
         if not file.is_file() or _sha256(file) != made.sha256:
             raise AccountError(
@@ -127,14 +153,16 @@ class RunAccount:
             )
         return {name: values.numpy().copy() for name, values in read_tensors(file)[0].items()}
 
-    def _draw(self, task: str, exact: Sums) -> _Release:
+    def _draw(self, task: str, exact: Sums, unit: Unit) -> _Release:
         """A file that a crash leaves without its cost was never sent, and may be drawn anew."""
         privacy, file = self.terms.privacy, self._file(task)
+        require_budget(self.records, self.run_id, privacy, self.policy)  # Now under the lock.
         sigmas = site_sigmas(task, privacy, self.terms.peers)
         noisy = {name: with_noise(exact[name], sigma) for name, sigma in sigmas.items()}
         write_tensors(file, {name: torch.from_numpy(values) for name, values in noisy.items()})
         _flush_names(file.parent)
-        return _Release(cost=sum(release_costs(task, privacy).values()), sha256=_sha256(file))
+        cost = sum(release_costs(task, privacy).values())
+        return _Release(cost=cost, sha256=_sha256(file), unit=unit)
 
     def _file(self, task: str) -> Path:
         run = hashlib.sha256(self.run_id.encode(errors="backslashreplace")).hexdigest()[:24]
@@ -157,7 +185,11 @@ class RunAccount:
                 )
             yield run
             if account.model_dump() != before:
-                write_json(file, account.model_dump())
+                stated = {
+                    "format_version": _VERSION,
+                    "promise": PROMISES[_weakest_unit(account.runs)],
+                }
+                write_json(file, stated | account.model_dump())
                 for folder in (file.parent, self.records, self.records.parent):
                     _flush_names(folder)
 
@@ -175,14 +207,18 @@ def _read(records: Path) -> dict[str, _Run]:
             if not any(file.parent.glob("*.safetensors")):
                 return {}
             raise
-        if content.pop("format_version") > FORMAT_VERSION:
+        if content.pop("format_version") > _VERSION:
             raise AccountError("its privacy account is from a later FedLTF. Upgrade FedLTF")
-        return _Runs.model_validate(content).runs
+        return _Runs(runs=content["runs"]).runs
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise AccountError(
             "its privacy account, account.json among its records, is lost or damaged, so what it "
             "has spent is unknown. Restore that file from a backup"
         ) from error
+
+
+def _weakest_unit(runs: dict[str, _Run]) -> Unit:
+    return "group" if {run.unit for run in runs.values() if run.releases} == {"group"} else "image"
 
 
 def _epsilon(cost: float, delta: float) -> float:

@@ -1,10 +1,12 @@
 """The private probe's statistics, before their noise.
 
-Each image adds a term of length at most 1 to each, whatever the arguments hold: a term that is not
-finite is left out. `features` has shape (images, features), and `labels` has shape (images,).
+Each group adds a term of length at most 1 to each, which is the mean of its images' terms. That
+holds whatever the arguments are: a term that is not finite is left out. `features` has shape
+(images, features). `labels` and `groups`, which numbers each image's group, have shape (images,).
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -33,22 +35,24 @@ def shapes(task: str, features: int, classes: int) -> dict[str, tuple[int, ...]]
     return by_task[task]
 
 
-def centre_sums(features: Tensor) -> Sums:
-    """Sum the features at length 1, and count the images, also by the log of their length.
+def centre_sums(features: Tensor, groups: Tensor) -> Sums:
+    """Sum the features at length 1, and count the groups, also by the log of their length.
 
     An image is shared between the two octaves beside it, which keeps the histogram's mean exact.
     """
     directions = torch.zeros(features.shape[1], dtype=torch.float64)
     lengths = torch.zeros_like(OCTAVES)
-    for some in map(Tensor.double, features.split(_ROWS_AT_ONCE)):
-        directions += _at_unit_length(some).sum(dim=0)
+    for some, shares in _chunks(features, _shares(groups)):
+        directions += shares @ _at_unit_length(some := some.double())
         octave = some.norm(dim=1, keepdim=True).log2()
-        lengths += _LONGEST * (1 - (octave - OCTAVES).abs()).nan_to_num(0).clamp(0, 1).sum(dim=0)
-    images = np.asarray(float(len(features)))
+        lengths += _LONGEST * shares @ (1 - (octave - OCTAVES).abs()).nan_to_num(0).clamp(0, 1)
+    images = np.asarray(float(len(groups.unique())))
     return {"directions": directions.numpy(), "lengths": lengths.numpy(), "images": images}
 
 
-def ridge_sums(features: Tensor, labels: Tensor, centre: Tensor, classes: int) -> Sums:
+def ridge_sums(
+    features: Tensor, labels: Tensor, groups: Tensor, centre: Tensor, classes: int
+) -> Sums:
     """Return ZᵀZ, ZᵀY and the label counts, where Z is the centred features at length 1.
 
     `centre` has shape (features,). ZᵀZ is packed as `unpacked_products` reads it.
@@ -57,16 +61,16 @@ def ridge_sums(features: Tensor, labels: Tensor, centre: Tensor, classes: int) -
     products, by_label = (
         torch.zeros(rows, width, dtype=torch.float64) for rows in (width, classes)
     )
-    for some, given in zip(features.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
+    for some, given, shares in _chunks(features, labels, _shares(groups)):
         unit = _at_unit_length(some.double() - centre.double())
-        products.addmm_(unit.T, unit)
-        by_label.index_add_(0, given, unit)
+        products.addmm_(unit.T, weighted := shares[:, None] * unit)
+        by_label.index_add_(0, given, weighted)
     # Each entry above the diagonal stands for two, so a term's length is that of z squared.
     packed = (math.sqrt(2) * products.triu(1) + products.diag().diag())[_upper(width)]
     return {
         "products": packed.numpy(),
         "by_label": by_label.T.contiguous().numpy(),
-        "labels": labels.bincount(minlength=classes).double().numpy(),
+        "labels": _LONGEST * labels.bincount(_shares(groups), minlength=classes).double().numpy(),
     }
 
 
@@ -78,20 +82,30 @@ def unpacked_products(packed: NDArray[np.float64], width: int) -> Tensor:
     return above + above.T + upper.diag().diag()
 
 
-def vote_sums(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Sums:
+def vote_sums(
+    features: Tensor, labels: Tensor, groups: Tensor, weight: Tensor, bias: Tensor
+) -> Sums:
     """Sum the votes by predicted class and label. A vote is a squared margin, up to 1.
 
     `weight`, shape (classes, features), and `bias`, shape (classes,), give the logits.
     """
     classes, weight = len(bias), weight.double()
     votes = torch.zeros(classes * classes, dtype=torch.float64)
-    for image, label in zip(features, labels.tolist(), strict=True):
+    for image, label, share in zip(features, labels.tolist(), _shares(groups), strict=True):
         # One at a time: in a batch, an image's place could round a tie the other way.
         top, ranked = (weight @ image.double() + bias).topk(2)
         margin = float(top[0] - top[1]) / _FULL_VOTE_MARGIN
         if math.isfinite(margin):
-            votes[int(ranked[0]) * classes + label] += _LONGEST * min(1.0, margin) ** 2
+            votes[int(ranked[0]) * classes + label] += _LONGEST * share * min(1.0, margin) ** 2
     return {"votes": votes.view(classes, classes).numpy()}
+
+
+def _shares(groups: Tensor) -> Tensor:
+    return 1 / groups.bincount()[groups].double()
+
+
+def _chunks(*columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(each.split(_ROWS_AT_ONCE) for each in columns), strict=True)
 
 
 def _at_unit_length(rows: Tensor) -> Tensor:

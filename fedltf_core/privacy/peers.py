@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,8 +12,6 @@ from fedltf_core.errors import RefusedError
 from fedltf_core.names import format_names
 from fedltf_core.privacy.secret_files import BinaryModel, first_written, read_secret, write_secret
 from fedltf_core.privacy.signing import Key, SigningKey, fingerprint
-
-MIN_PEERS, MIN_SIMULATED_PEERS = 3, 2  # Each counts the site itself.
 
 _ACCEPTED = "peers.json"
 
@@ -49,14 +48,14 @@ def accepted_peers(records: Path) -> dict[str, str]:
     return accepted.fingerprints if accepted else {}
 
 
-def unaccepted_peers(records: Path, sites: Mapping[str, bytes]) -> dict[str, str]:
-    """Return the fingerprints of the other sites that are new, or that have a new key."""
-    accepted, own = accepted_peers(records), own_fingerprint(records)
-    return {
-        name: each
-        for name, each in fingerprints(sites).items()
-        if each not in (own, accepted.get(name))
-    }
+def keys_code(peers: Mapping[str, str]) -> str:
+    """Give one code for all the sites' fingerprints, to be read out on a call.
+
+    It can be short because it is slow: a forger would have to try about 2**40 sets of keys.
+    """
+    listed = json.dumps(sorted(peers.items())).encode()
+    code = hashlib.scrypt(listed, salt=b"fedltf sites", n=2**15, r=8, p=1, maxmem=2**26, dklen=10)
+    return code.hex("-", 2)
 
 
 def accept_peers(records: Path, peers: Mapping[str, str]) -> None:
@@ -64,10 +63,8 @@ def accept_peers(records: Path, peers: Mapping[str, str]) -> None:
     write_secret(records / _ACCEPTED, _Accepted(fingerprints={**accepted_peers(records), **peers}))
 
 
-def join_set(
-    records: Path, run_id: str, site: str, sites: Mapping[str, bytes], *, min_peers: int
-) -> None:
-    """Check a run's set, and hold the site to it: two sums that differ by a site give it away."""
+def check_set(records: Path, site: str, sites: Mapping[str, bytes], *, min_peers: int) -> None:
+    """Refuse a set that lacks the site's own key, repeats a key, or is too small."""
     if sites.get(site) != SigningKey(records).public:
         raise SecureSumError(
             f"the run's set of sites does not have the signing key of {site}; if the site has "
@@ -77,9 +74,16 @@ def join_set(
         raise SecureSumError("two of the run's sites have the same signing key; each needs its own")
     if len(sites) < min_peers:
         raise SecureSumError(
-            f"it takes part in sums over at least {min_peers} sites (min-peers), and the run has "
-            f"{len(sites)}"
+            f"it takes part in sums over at least {min_peers} sites, and the run has {len(sites)}. "
+            "Add sites, or ask it to lower `min-peers` in its site.toml"
         )
+
+
+def join_set(
+    records: Path, run_id: str, site: str, sites: Mapping[str, bytes], *, min_peers: int
+) -> None:
+    """Check a run's set, and hold the site to it: two sums that differ by a site give it away."""
+    check_set(records, site, sites, min_peers=min_peers)
     first = first_written(_file(records, run_id, "set"), _RunSet(run_id=run_id, sites=dict(sites)))
     if changed := sorted({name for name, _ in first.sites.items() ^ sites.items()}):
         raise SecureSumError(

@@ -1,7 +1,7 @@
 """All that a private run may release, and how its budget is shared out.
 
-Every statistic is a sum with one term for each image. No term is longer than 1, so each statistic
-has sensitivity 1.
+Every statistic is a sum with one term for each group, or each image without one. No term is longer
+than 1, so each statistic has sensitivity 1.
 """
 
 import math

@@ -8,7 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from fedltf_core.errors import DataError, LaterFormatError
-from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, atomic_write
+from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, PRIVATE, atomic_write
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -75,7 +75,7 @@ def _create(path: Path, content: BaseModel) -> None:
 
 
 def _write(path: Path, content: BaseModel) -> None:
-    path.touch(mode=0o600, exist_ok=False)
+    path.touch(PRIVATE)
     with path.open("w", encoding="utf-8") as file:
         json.dump({"format_version": FORMAT_VERSION, **content.model_dump(mode="json")}, file)
         file.flush()

@@ -36,6 +36,7 @@ def deal_folds(
     *,
     trained: int,
     min_images: int = 1,
+    label_folds: Tensor | None = None,
     shared: Sequence[int] = (),
 ) -> Tensor:
     """Return each image's fold, shape (images,); FOLDS if none of its group is trained on.
@@ -44,6 +45,8 @@ def deal_folds(
         lots: Those of `group_lots`.
         trained: How many of the first images are trained on, if they have a label.
         min_images: A rare label is spread over only as many folds as leave this many in each.
+        label_folds: How many of the first folds each label may lie in, shape (classes,). It takes
+            the place of `min_images` where that applies to the total over the sites.
         shared: The rows whose groups other sites hold too. Their lots alone decide.
     """
     first = labels.votes[:, 0].where(labels.votes[:, 0] >= 0, labels.given)[:trained]
@@ -51,30 +54,50 @@ def deal_folds(
     folds = torch.full((len(lots),), FOLDS)
     everywhere = labels.groups[list(shared)]
     folds[everywhere] = (FOLDS * lots[everywhere]).long()
-    counts = first.bincount()
-    for label in counts.argsort(stable=True).tolist():  # A group goes by its rarest label.
+    rarest = first.bincount().argsort(stable=True)
+    if label_folds is not None:
+        rarest = rarest[label_folds[rarest].argsort(stable=True)]
+        rarest = rarest[label_folds[rarest] > 0]
+    for label in rarest.tolist():  # A group goes by its rarest label.
         sizes = groups[first == label].bincount(minlength=len(lots))
         own = sizes.nonzero()[:, 0]
         if len(own := own[folds[own] == FOLDS]):
             own = own[lots[own].argsort(stable=True)]
-            placed = folds.bincount(sizes, minlength=FOLDS + 1)[:FOLDS]
-            folds[own] = _cut(sizes[own], placed, float(lots[own[0]]), min_images)
+            # Or the few images of every site would go to the same folds.
+            offset = float(lots[own[0]]) * 2**20 % 1
+            if label_folds is None:
+                placed = folds.bincount(sizes, minlength=FOLDS + 1)[:FOLDS]
+                folds[own] = _cut(sizes[own], placed, offset, min_images)
+            else:
+                folds[own] = _runs(len(own), int(label_folds[label]), offset)
     return folds[labels.groups]
 
 
-def _cut(sizes: Tensor, placed: Tensor, first_lot: float, min_images: int) -> Tensor:
+def _cut(sizes: Tensor, placed: Tensor, offset: float, min_images: int) -> Tensor:
     """Cut a row of groups into even runs. So a group's fold hardly depends on the other groups.
 
     The runs go first to the folds where the label has images already, or those would be withheld.
     """
-    offset = first_lot * 2**20 % 1  # Or the few images of every site would go to the same folds.
     for parts in range(FOLDS, 0, -1):
-        runs = ((torch.arange(len(sizes)).double() + offset) * parts / len(sizes)).long()
+        runs = _runs(len(sizes), parts, offset)
         order = torch.arange(FOLDS).roll(-int(offset * (FOLDS - parts + 1)))
         folds = order[placed[order].argsort(descending=True, stable=True)][:parts].msort()[runs]
         if (folds.bincount(sizes, minlength=FOLDS) + placed)[folds].min() >= min_images:
             break
     return folds
+
+
+def _runs(groups: int, parts: int, offset: float) -> Tensor:
+    return ((torch.arange(groups).double() + offset) * parts / groups).long()
+
+
+def fewer_folds(label_folds: Tensor, cells: Tensor, least: int) -> Tensor:
+    """Take folds from each label that has some images in one, but fewer than `least`.
+
+    `cells` counts the images of all sites by fold and label, shape (FOLDS, classes).
+    """
+    too_small = ((cells > 0) & (cells < least)).any(dim=0)
+    return label_folds.where(~too_small, (label_folds - 1).minimum(cells.sum(dim=0) // least))
 
 
 def in_large_cell(cells: Tensor, least: int) -> Tensor:

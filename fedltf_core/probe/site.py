@@ -89,6 +89,7 @@ class ProbeSite:
         features: Shape (images, features), on any device.
         folds: Those of `deal_folds`, shape (images,).
         min_images: No sum rests on fewer images with one label in one fold.
+        label_folds: Those of `deal_folds`, if the sites keep that minimum between them.
         learn_noise: Without it, training takes every label for right.
         own_noise: Without it, the site uses the federation's T.
     """
@@ -99,6 +100,7 @@ class ProbeSite:
     trained: int
     classes: int
     min_images: int = 1
+    label_folds: Tensor | None = None
     learn_noise: bool = True
     own_noise: bool = True
     estimate: Estimate | None = None
@@ -112,23 +114,27 @@ class ProbeSite:
 
     def moments(self) -> Sums:
         """Sum up the features, their products, and the labels in each fold."""
-        rows, width, labels = self.rows, self.features.shape[1], self._labels.leading
+        rows, width = self.rows, self.features.shape[1]
         # Centred, so that float32 keeps the variation of features that are far from zero.
         mean = self.features[rows].sum(dim=0) / max(1, len(rows))
         products = self.features.new_zeros(width, width)
         for some in _chunks(len(rows), width):
             products.addmm_((centred := self.features[rows[some]] - mean).T, centred)
         mean, products = mean.cpu().double(), products.cpu().double()
-        cells = self.folds[rows] * self.classes + labels
-        counts = cells.bincount(minlength=FOLDS * self.classes).view(FOLDS, -1).double()
+        counts = self.cells().double()
         by_label = counts.sum(dim=0)
         return {
             "features": len(rows) * mean,
             "products": products.addr_(mean, len(rows) * mean)[upper_triangle(width)],
             "labels": counts,
             "entropy": -by_label.xlogy(by_label / max(1, len(rows))).sum(),
-            "cells": (by_label >= FEWEST_IN_CELL).double(),
+            "cells": (by_label >= max(FEWEST_IN_CELL, self.min_images)).double(),
         }
+
+    def cells(self) -> Tensor:
+        """Count the images in the sums by fold and label, shape (FOLDS, classes)."""
+        cells = self.folds[self.rows] * self.classes + self._labels.leading
+        return cells.bincount(minlength=FOLDS * self.classes).view(FOLDS, -1)
 
     def gradient(self, question: Question) -> Sums:
         """Sum up each model's loss, -ln P(label | image), and its gradient."""
@@ -203,8 +209,10 @@ class ProbeSite:
     def rows(self) -> Tensor:
         """The images that are in the sums."""
         rows = (self.labels.leading[: self.trained] >= 0).nonzero()[:, 0]
-        cells = self.labels.leading[rows] * FOLDS + self.folds[rows]
-        return rows[in_large_cell(cells, self.min_images)]
+        labels, folds = self.labels.leading[rows], self.folds[rows]
+        if self.label_folds is None:
+            return rows[in_large_cell(labels * FOLDS + folds, self.min_images)]
+        return rows[folds < self.label_folds[labels]]
 
     @cached_property
     def _labels(self) -> SiteLabels:
@@ -249,7 +257,7 @@ class ProbeSite:
         """Return how many classes have a recall here, and the sums of those and their variances."""
         labels = self._labels.leading
         images = labels.bincount(minlength=self.classes)
-        counted = scored & (images >= FEWEST_IN_CELL)
+        counted = scored & (images >= max(FEWEST_IN_CELL, self.min_images))
         recalls = (labels[predicted == labels].bincount(minlength=self.classes) / images)[counted]
         variances = recalls * (1 - recalls) / images[counted]
         return torch.stack([counted.sum(), recalls.sum(), variances.sum()])

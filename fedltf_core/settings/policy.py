@@ -4,21 +4,26 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
+FEWEST_PEERS, USUAL_PEERS = 2, 3  # Each counts the site itself.
+USUAL_MIN_IMAGES = 5
+ALLOW_CLEAR_SUMS = (
+    "change the line `secure-aggregation = true` in its site.toml to `secure-aggregation = false`"
+)
+
 Sha256 = Annotated[
     str, StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[0-9a-fA-F]{64}\s*$")
 ]
 
 
 class Policy(BaseModel):
-    """The defaults are those of a site.toml without the table.
+    """A key that is left out has its safe value.
 
     Attributes:
-        code: Whose FedLTF runs: the site's installed one, or that in the coordinator's bundle.
-        approved_code: The digests of the users' method files that an installed FedLTF may run.
+        approved_code: The digests of the users' method files that may run.
         methods: The methods that the site takes part in. Empty allows all.
-        approve: With `ask`, a run waits for `fedltf deploy approve`.
+        approve: Which runs wait for `fedltf deploy approve`: those with new terms, all, or none.
         secure_aggregation: Refuse a run without secure sums.
-        min_peers: The fewest sites in a secure sum, this one included.
+        min_peers: The fewest sites in a secure sum, this one included. See `peers_needed`.
         max_epsilon: The most that all runs together may spend, at `delta`. If it is set, a run
             without differential privacy is refused.
     """
@@ -31,11 +36,20 @@ class Policy(BaseModel):
         serialize_by_alias=True,
     )
 
-    code: Literal["installed", "coordinator"] = "coordinator"
     approved_code: tuple[Sha256, ...] = ()
     methods: tuple[str, ...] = ()
-    approve: Literal["always", "ask"] = "always"
-    secure_aggregation: bool = False
-    min_peers: Annotated[int, Field(ge=2)] = 3
+    approve: Literal["on-change", "ask", "always"] = "on-change"
+    secure_aggregation: bool = True
+    min_peers: Annotated[int, Field(ge=FEWEST_PEERS)] | None = None
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
     delta: Annotated[float, Field(ge=1e-15, le=0.01)] = 1e-5
+
+    def peers_needed(self, sites: int) -> int:
+        """Return the fewest that must add to a secure sum, in a run of that many sites."""
+        return self.min_peers or max(FEWEST_PEERS, min(USUAL_PEERS, sites))
+
+
+# Of a node under a user's own SuperLink, or a simulated one. Each runs any code that it is sent.
+NO_POLICY = Policy.model_validate(
+    {"approve": "always", "secure-aggregation": False, "min-peers": FEWEST_PEERS}
+)

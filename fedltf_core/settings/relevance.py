@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import choices
+from fedltf_core.settings.clear_sums import refuse_what_needs_clear_sums
 from fedltf_core.settings.execution import REPLAYED_PHASES
 from fedltf_core.settings.private_run import private_run_conflict
 from fedltf_core.settings.schema import LABEL_SETS, Settings
@@ -17,7 +18,6 @@ ANDC_NEEDS_A_POOL = (
 def refuse_conflicts(settings: Settings) -> None:
     """Raise a SettingsError for the first pair of settings that cannot both hold."""
     _refuse_data_conflicts(settings)
-    _refuse_secure_sum_conflicts(settings)
     if conflict := private_run_conflict(settings):
         raise SettingsError(conflict)
     if unknown := set(settings.aggregator.phases or ()) - settings.phases.keys():
@@ -38,21 +38,7 @@ def refuse_conflicts(settings: Settings) -> None:
     for name, phase in settings.phases.items():
         if conflict := phase.conflict(name, settings):
             raise SettingsError(conflict)
-
-
-def _refuse_secure_sum_conflicts(settings: Settings) -> None:
-    if not settings.privacy.secure_aggregation:
-        return
-    if settings.federation.fraction < 1:
-        raise SettingsError(
-            f"federation.fraction={settings.federation.fraction:g} samples the sites, and two "
-            "secure sums that differ by a site give that site away. Set federation.fraction=1."
-        )
-    if settings.federation.half_precision:
-        raise SettingsError(
-            "federation.half_precision cannot serve secure sums, which add up whole numbers of 32 "
-            "bits. Drop it."
-        )
+    refuse_what_needs_clear_sums(settings)
 
 
 def _refuse_data_conflicts(settings: Settings) -> None:

@@ -120,6 +120,8 @@ class DataSettings(Choice):
     look_alikes: bool = False
     # No file decides whether or how another is read. No user sets it: a private run does.
     file_by_file: bool = False
+    # Every site's images have groups, so ε is for a group. No user sets it: a private run does.
+    names_groups: bool = False
     # The rules by which files become images and labels. No user sets it: a run keeps the version
     # that it began with, and so its images and classes.
     reader_version: Literal[1, 2] = 1
@@ -220,7 +222,7 @@ class FederationSettings(Block):
 
 
 class PrivacySettings(Block):
-    """What a run protects. `epsilon` and `delta` are for each image, over the whole run."""
+    """What a run protects. `epsilon` and `delta` are for each group or image, over the run."""
 
     secure_aggregation: bool = False
     epsilon: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None

@@ -13,6 +13,7 @@ from fedltf_core.settings.relevance import refuse_conflicts, refuse_idle_overrid
 from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import Tree
 
+_USUAL_PATIENCE_SECONDS = 86400
 # By pydantic's type of error: those that only a method's file can cause.
 _FAULTS_OF_A_FILE = {
     "missing": "lacks {key}. Add it.",
@@ -28,6 +29,8 @@ def validate(tree: Tree, overrides: Overrides) -> Settings:
     A new run also gets the values that follow from checked ones. A resumed run has them already.
     """
     settings = _typed(tree, overrides.texts)
+    if settings.deployment:
+        settings = _with_a_deployments_defaults(settings)
     if not settings.resumed:
         refuse_huge_counts(settings)
         for name, phase in settings.phases.items():
@@ -46,6 +49,14 @@ def validate(tree: Tree, overrides: Overrides) -> Settings:
     return settings
 
 
+def _with_a_deployments_defaults(settings: Settings) -> Settings:
+    if not settings.fixes("privacy.secure_aggregation"):
+        settings = settings.with_values({"privacy.secure_aggregation": True})
+    if settings.federation.patience is None:
+        settings = settings.with_values({"federation.patience": _USUAL_PATIENCE_SECONDS})
+    return settings
+
+
 def _with_timeouts_that_win(settings: Settings, overrides: Overrides) -> Settings:
     """Cut the patience to a timeout that the user names, and let no default timeout cut it."""
     federation = settings.federation
@@ -54,7 +65,7 @@ def _with_timeouts_that_win(settings: Settings, overrides: Overrides) -> Setting
     if "federation.join_timeout" in overrides.texts:
         return settings.with_values({"federation.patience": min(patience, federation.join_timeout)})
     ever_named = {*overrides.texts, *split_overrides(settings.overrides or ())}
-    if "federation.patience" in overrides.texts and "federation.prepare_timeout" not in ever_named:
+    if "federation.prepare_timeout" not in ever_named:
         longer = max(patience, federation.prepare_timeout)
         return settings.with_values({"federation.prepare_timeout": longer})
     return settings

@@ -25,6 +25,7 @@ from fedltf_core.hardware import Hardware
 from fedltf_core.models import ModelSpec
 from fedltf_core.pixels import Pixels
 from fedltf_core.progress import part_of_progress
+from fedltf_core.storage.files import private_folder
 
 _VERSION = "v1"
 _KEPT_FILES = 16
@@ -89,7 +90,7 @@ class FeatureCache:
     def _opened(self, file: Path) -> Iterator[sqlite3.Connection]:
         """Lock the cache, and commit at the end. The files that were used longest ago go."""
         try:
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(file.parent)
             with FileLock(file.parent / "lock"):
                 file.touch()
                 others = sorted(set(file.parent.glob("*.sqlite")) - {file}, key=_last_use)

@@ -1,10 +1,13 @@
-"""Versioned files, each written under a temporary name and then renamed."""
+"""Private, versioned files, each written under a temporary name and then renamed."""
 
+import gzip
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +20,40 @@ from fedltf_core.errors import DataError, LaterFormatError
 
 FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
+PRIVATE, AS_USUAL = 0o600, 0o666  # The modes of files, before the user's umask.
+_LONGEST_LOG_BYTES = 2**24
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder that is ours alone, or close one that is there, to other accounts."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (mode := path.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:  # As /tmp has.
+        with suppress(PermissionError):  # It is another's, or the disk has no modes.
+            path.chmod(0o700)
+    return path
+
+
+def append_to_log(path: Path, line: str) -> None:
+    """Add a line to a private log. A long log is first put aside, compressed, under its date."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and path.stat().st_size > _LONGEST_LOG_BYTES:
+        with atomic_write(
+            path.with_name(f"{path.name}.{datetime.now():%Y%m%d-%H%M%S%f}.gz")
+        ) as new:
+            new.write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    path.touch(PRIVATE)
+    with path.open("a", encoding="utf-8", errors="replace") as log:
+        log.write(line + "\n")
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` only if the block succeeds."""
+def atomic_write(path: Path, mode: int = PRIVATE) -> Iterator[Path]:
+    """Yield an empty file that becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
+        temporary.touch(mode)
         yield temporary
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())  # Else a power cut could leave the new name on no content.

@@ -5,11 +5,13 @@ Each function takes what was read from a file, of any version, and returns it in
 
 import json
 import re
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedltf_core.names import naming_files
+from fedltf_core.settings.policy import USUAL_MIN_IMAGES
 
 Tensors = dict[str, Tensor]
 
@@ -69,3 +71,36 @@ def migrated_checkpoint(tensors: Tensors, record: str) -> tuple[Tensors, str]:
         "today's probe."
     )
     return {k: x for k, x in tensors.items() if k.startswith("network/")}, json.dumps(fields)
+
+
+def migrated_approval(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept only a hash of its terms, which no run of today has."""
+    return content | {"terms": None} if content.get("format_version") == 1 else content
+
+
+def migrated_server_file(content: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Take a server.toml of version 1 or 2. Also return what changes for its runs."""
+    changes = ["Runs now have secure sums, and choose their method as `fedltf train` does."]
+    if not content.get("production"):
+        changes.append("They wait a day for a missing site, and outlast a restart.")
+    return {key: value for key, value in content.items() if key != "production"}, changes
+
+
+def migrated_site_file(content: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Take a site.toml of version 1 or 2. A value that `init` wrote gives way to the safe one."""
+    content, policy, changes = dict(content), dict(content.get("policy", {})), []
+    if policy.pop("code", None) != "installed":
+        changes.append("The site now runs only the FedLTF that is installed here.")
+    if policy.get("secure-aggregation") is not True:
+        changes.append("It demands secure sums.")
+        policy.pop("secure-aggregation", None)
+        if policy.get("min-peers") == 3:  # It was written for two sites too, and never used.
+            del policy["min-peers"]
+    if policy.get("approve", "always") == "always":
+        changes.append("It waits for `fedltf deploy approve` before a run with new terms.")
+        policy.pop("approve", None)
+    written = 1 if content.get("format_version", 1) == 1 else None
+    if content.get("min-images", written) == written:
+        changes.append(f"Its min-images is {USUAL_MIN_IMAGES}.")
+        content.pop("min-images", None)
+    return content | {"policy": policy}, changes

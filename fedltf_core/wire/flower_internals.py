@@ -1,11 +1,11 @@
-"""All that a deployment needs of Flower beyond its public interface. Written for Flower 1.42.
+"""All that a deployment needs of Flower beyond its public interface. Written for Flower 1.42."""
 
-Run as a program, it is Flower's SuperNode with shorter pauses, and takes the same arguments.
-"""
-
+import logging
+import shutil
 import ssl
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,12 @@ from typing import Any, cast
 import httpx
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from flwr.app import Context, Error, Message
-from flwr.common.constant import HEARTBEAT_PATIENCE, SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+from flwr.common.constant import (
+    HEARTBEAT_PATIENCE,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_TOLERANCE,
+    Status,
+)
 from flwr.proto.control_pb2 import ListNodesRequest
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
@@ -30,13 +35,15 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedltf_core.wire.delivery import LARGEST_PIECE, is_packed, packed, unpacked
+
 # The seconds by which a node's clock may be ahead of the server's, and behind it.
 MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
-SITE_ENVIRONMENT = {
-    # Two pieces are sent at once, and each must arrive within 30 s. Flower's own are 5 MiB.
-    "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(2**20),
-}
-_FIRST_BACKOFF_SECONDS, _SHORTEST_PAUSE_SECONDS = 0.05, 0.05
+SITE_ENVIRONMENT = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(LARGEST_PIECE)}  # Flower's is 5 MiB.
+_FIRST_BACKOFF_SECONDS, _SHORTEST_PAUSE_SECONDS, _AWAIT_WORKER_SECONDS = 0.05, 0.1, 0.01
+_LOOK_FOR_ENDED_RUNS_SECONDS, _FORGET_RUNS_SECONDS = 1, 5
+
+Address = tuple[str, int]
 
 
 def shorten_pull_backoff() -> None:
@@ -45,12 +52,40 @@ def shorten_pull_backoff() -> None:
         cast(dict[str, Any], pull.__kwdefaults__)["initial_backoff"] = _FIRST_BACKOFF_SECONDS
 
 
-def run_supernode() -> None:
-    """Flower pauses 3 s between looks for work. Look sooner while messages keep coming."""
+def run_supernode(tell_worker: Callable[[int], object]) -> None:
+    """Run Flower's SuperNode. It tells its worker 0 for a new task, or the id of a run that ended.
+
+    Flower pauses 3 s between looks for work, so look sooner while messages keep coming. It also
+    keeps every task and bundle, and searches them all at each look, so drop those that are done.
+    """
+    from flwr.supercore.run import RunNotRunningException
     from flwr.supernode import start_client_internal as node
     from flwr.supernode.cli import flower_supernode
 
-    push_messages, last_reply = node._push_messages, time.monotonic()
+    pull_message, push_messages = node._pull_and_store_message, node._push_messages
+    last_reply = last_look = time.monotonic()
+
+    def pull_or_tidy(**arguments: Any) -> int | None:
+        nonlocal last_look
+        if (pulled := pull_message(**arguments)) is not None:
+            tell_worker(0)
+            return pulled
+        state = arguments["state"]
+        with state.lock_task_store:
+            tasks = state.task_store.items()
+            state.task_store = {n: x for n, x in tasks if x.status.status != Status.FINISHED}
+        if time.monotonic() - max(last_look, last_reply) > _LOOK_FOR_ENDED_RUNS_SECONDS:
+            last_look = time.monotonic()
+            for run in list(state.run_store.values()):
+                try:
+                    arguments["get_run"](run.run_id)
+                except (RunNotRunningException, httpx.HTTPStatusError):
+                    del state.run_store[run.run_id]
+                    state.run_series_context_store.pop(run.series_id, None)
+                    if all(other.fab_hash != run.fab_hash for other in state.run_store.values()):
+                        state.fab_store.pop(run.fab_hash, None)
+                    tell_worker(run.run_id)
+        return None
 
     def push_and_note(**arguments: Any) -> None:
         nonlocal last_reply
@@ -58,11 +93,71 @@ def run_supernode() -> None:
         last_reply = time.monotonic()
 
     def pause(seconds: float) -> None:
-        idle = time.monotonic() - last_reply if seconds > 1 else 0  # Else it waits on loopback.
-        time.sleep(min(seconds, _SHORTEST_PAUSE_SECONDS + idle / 20))
+        between_looks = _SHORTEST_PAUSE_SECONDS + (time.monotonic() - last_reply) / 20
+        time.sleep(min(seconds, between_looks) if seconds > 1 else _AWAIT_WORKER_SECONDS)
 
-    vars(node).update(time=SimpleNamespace(sleep=pause), _push_messages=push_and_note)
+    vars(node).update(
+        time=SimpleNamespace(sleep=pause),
+        _pull_and_store_message=pull_or_tidy,
+        _push_messages=push_and_note,
+    )
     flower_supernode()
+
+
+def run_superlink(is_allowed: Callable[[Address, Address], bool]) -> None:
+    """Run Flower's SuperLink, which asks for no password, for the connections that are allowed.
+
+    Any may use the nodes' routes, which need a key. `is_allowed` takes a connection's two ends.
+    """
+    from flwr.supercore.logger import console_handler
+    from flwr.superlink import main
+    from flwr.superlink.cli import flower_superlink
+    from starlette.responses import PlainTextResponse
+
+    create_app, middleware = main.create_app, main._get_middleware()
+
+    def guarded_app(*arguments: Any) -> Any:
+        app, allowed = create_app(*arguments), dict[Address, Address]()
+        state = app.state.linkstate_factory.state()
+        threading.Thread(target=_forget_ended_runs, args=(state,), daemon=True).start()
+
+        async def guard(scope: Any, receive: Any, send: Any) -> None:
+            is_open = scope["type"] == "lifespan" or scope["path"].startswith("/v1/fleet/")
+            # Uvicorn has one such object for each connection, and a port may be used again.
+            if not is_open and allowed.get(client := scope["client"]) is not client:
+                if not is_allowed(client, scope["server"]):
+                    refusal = "Only the account that runs this server may control it."
+                    return await PlainTextResponse(refusal, 403)(scope, receive, send)
+                allowed[client] = client
+            return await app(scope, receive, send)
+
+        return guard
+
+    console_handler.setLevel(logging.WARNING)  # Else it has a line for each message.
+    # Without --enable-event-log, these only pass each request on, and that takes a while.
+    needed = [x for x in middleware if "EventLog" not in str(x.cls)]
+    vars(main).update(create_app=guarded_app, _get_middleware=lambda: needed)
+    flower_superlink()
+
+
+def _forget_ended_runs(state: Any) -> None:
+    """Flower keeps each run's log and bundle in memory, and an unpacked copy on disk."""
+    from flwr.common.config import get_project_dir
+
+    forgotten, ended = set[int](), list[Any]()
+    while True:
+        time.sleep(_FORGET_RUNS_SECONDS)  # For the last lines of the log to be fetched.
+        runs = [run for run in state.get_run_info() if run.run_id not in forgotten]
+        in_use = {run.fab_hash for run in runs if run.status.status != Status.FINISHED}
+        for run in ended:
+            forgotten.add(run.run_id)
+            state.task_logs.pop(run.primary_task_id, None)
+            if run.fab_hash not in in_use:
+                state.fab_store.pop(run.fab_hash, None)
+                shutil.rmtree(get_project_dir(run.fab_id, run.fab_version, run.fab_hash), True)
+        ended = [
+            x for x in runs if x.status.status == Status.FINISHED and x.run_id not in forgotten
+        ]
 
 
 @dataclass
@@ -105,12 +200,16 @@ class TaskQueue:
             heartbeat.start()
             try:
                 message, context, _, bundle = flower.pull_task_input(client)
+                if came_packed := message.has_content() and is_packed(message.content):
+                    message.content = unpacked(message.content)
                 task = Task(message, context, bundle.content)
                 yield task if acquired.task.type == TaskType.CLIENT_APP else None
-                refusal = Error(0, "this node runs only FedLTF")
-                flower.push_message(
-                    client, task.reply or Message(refusal, reply_to=message), context
+                reply = task.reply or Message(
+                    Error(0, "this node runs only FedLTF"), reply_to=message
                 )
+                if came_packed and reply.has_content():
+                    reply.content = packed(reply.content)
+                flower.push_message(client, reply, context)
                 flower.push_task_output(client, None, "completed", "")
             finally:
                 heartbeat.stop()
@@ -164,7 +263,3 @@ def last_heartbeats(port: int, authority: Path) -> dict[str, tuple[bool, float]]
         for node in nodes
         if node.status in ("online", "offline")
     }
-
-
-if __name__ == "__main__":
-    run_supernode()

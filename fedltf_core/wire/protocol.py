@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
+from fedltf_core.hardware import DeviceKind
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.models import ModelSpec
 from fedltf_core.settings.schema import Settings
@@ -20,9 +21,10 @@ Models = dict[str, Weights]
 Statistics = dict[str, NDArray[Any]]  # Each is float64.
 Shapes = Mapping[str, tuple[int, ...]]  # Of statistics, by name.
 
-HELLO = "query.hello"
+HELLO, PROPOSAL = "query.hello", "query.proposal"
 # The codes of a site's error replies. The first is Flower's, for an exception in a ClientApp.
-TASK_FAILED, DATA_CHANGED, REFUSED, AWAITING_APPROVAL, UNKNOWN_REQUEST = 2, 101, 110, 111, 112
+TASK_FAILED, DATA_CHANGED, CUDA_FAILED = 2, 101, 103
+REFUSED, AWAITING_APPROVAL, UNKNOWN_REQUEST = 110, 111, 112
 KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a site keeps.
 
 
@@ -41,22 +43,65 @@ class DataSurvey(BaseModel):
 
 
 class Hello(BaseModel):
-    """The first exchange. The server asks for a `survey`; a deployed site fills in the rest.
+    """The first exchange, which says nothing of any images. A deployed site fills in the rest.
 
     Attributes:
         settings: The run's, as JSON, for the site's policy. Only the same code reads them.
         installed: The site runs its own FedLTF, and not the bundle's.
+        key: Its public signing key, in hexadecimal.
     """
 
     code: str
     version: str = ""
     settings: str = ""
-    survey: bool = False
     installed: bool = False
     site: str = ""
-    memory: NonNegativeInt = 0
-    holdings: DataSurvey | None = None
+    key: Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")] = ""
     problem: str | None = None
+
+
+class Proposal(BaseModel):
+    """A new run as it stands before the sites' data is known, for them to say yes to.
+
+    Attributes:
+        keys: Those of the sites' hellos, by site.
+        backbones: Those among which the sites' sizes will decide, if they will.
+        may_ask: False in a dry run, which troubles no operator.
+    """
+
+    code: str
+    settings: Settings
+    keys: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]]
+    backbones: list[str] = []
+    may_ask: bool = True
+
+
+class Consent(BaseModel):
+    """A deployed site's answer to a proposal, once its policy or its operator has said yes.
+
+    Attributes:
+        holdings: None in a private run, and in one on public data.
+        names_groups: Whether its images have groups; told only in a private run.
+    """
+
+    memory: NonNegativeInt
+    device: DeviceKind
+    holdings: DataSurvey | None = None
+    names_groups: bool = False
+
+
+class MinimumMet(BaseModel):
+    """Where the sites have enough images between them. It serves only under secure sums.
+
+    Attributes:
+        label_folds: For each class, how many of the probe's folds its images can fill.
+        held_out: For each class, whether enough of it is held out for a score.
+        spot_check: Whether enough images are spot-checked, and whether enough of those had a label.
+    """
+
+    label_folds: list[NonNegativeInt]
+    held_out: list[bool]
+    spot_check: tuple[bool, bool]
 
 
 class Order(BaseModel):
@@ -69,6 +114,7 @@ class Order(BaseModel):
         inherited_state: The phase and round of its last state before this phase, if that counts.
         place_in_schedule: The round whose learning rate applies, if that is not `round`.
         labelled_only: The task trains on, and counts, only the images that have a label.
+        minimum_met: Without it, each site keeps its minimum of images by itself.
         options: What the strategy has to say to this site alone.
     """
 
@@ -85,6 +131,7 @@ class Order(BaseModel):
     inherited_state: tuple[str, int] | None = None
     place_in_schedule: int | None = None
     labelled_only: bool = False
+    minimum_met: MinimumMet | None = None
     options: AnyOptions | None = None
 
     @property

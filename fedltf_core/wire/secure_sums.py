@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt
 
 from fedltf_core.privacy.masks import Words
 from fedltf_core.privacy.secret_files import BinaryModel
@@ -19,7 +19,7 @@ KEYS_TASK, UNMASK_TASK = "sum_keys", "unmask"  # Neither reads the site's data.
 
 _OWN_FIELDS = ("site", "data_digest", "state_rounds", "inherited_state")  # Of an Order.
 
-PartT = TypeVar("PartT", bound=BinaryModel)
+PartT = TypeVar("PartT", bound=BaseModel)
 
 
 class SiteSet(BinaryModel):
@@ -72,7 +72,7 @@ class Declined(BinaryModel):
     output: str = ""
 
 
-def with_parts(content: Mapping[str, Any], *parts: BinaryModel) -> RecordDict:
+def with_parts(content: Mapping[str, Any], *parts: BaseModel) -> RecordDict:
     """Return the content with a record for each part, under the name of its class."""
     records = {type(x).__name__: ConfigRecord({"json": x.model_dump_json()}) for x in parts}
     return RecordDict({**content, **records})

@@ -2,27 +2,47 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from fedltf_core.data.checks import check_dataset
-from fedltf_core.data.dataset import NO_LABEL
-from fedltf_core.data.shares import Share
+from fedltf_core.data.dataset import NO_LABEL, Split
+from fedltf_core.data.shares import Share, group_numbers
 from fedltf_core.data.sources import load_dataset, must_download
-from fedltf_core.privacy.signal import noise_warnings
+from fedltf_core.privacy.signal import USUAL_FEATURES, noise_warnings, roughly, units_needed
 from fedltf_core.settings.schema import Settings
 
-_USUAL_FEATURES = 512  # ResNet-18's. The noise grows only with the square root.
 _FEWEST_PUBLIC_CLASSES, _MOST_PUBLIC_IMAGES = 10, 60_000
 
 
 def epsilon_warnings(
-    settings: Settings, shares: Mapping[str, Share], *, classes: int, features: int
+    settings: Settings, train: Split, shares: Mapping[str, Share], *, classes: int, features: int
 ) -> list[str]:
-    """Judge by the labelled images that the sites train on."""
+    """Judge by the labelled images or groups that the sites train on."""
     if not settings.is_private:
         return []
-    images = sum(((s.given_labels != NO_LABEL) & ~s.held_out).sum() for s in shares.values())
+    named = np.arange(len(train)) if train.groups is None else group_numbers(train)
+    trained = (s.rows[(s.given_labels != NO_LABEL) & ~s.held_out] for s in shares.values())
     return noise_warnings(
-        settings.privacy, images=images, classes=classes, sites=len(shares), features=features
+        settings.privacy,
+        count=sum(len(np.unique(named[rows])) for rows in trained),
+        unit="image" if train.groups is None else "group",
+        classes=classes,
+        sites=len(shares),
+        features=features,
     )
+
+
+def epsilon_warnings_without_counts(settings: Settings, sites: int) -> list[str]:
+    """Say what deployed sites need between them, since they do not tell what they have."""
+    if not (settings.is_private and settings.sites_bring_data):
+        return []
+    classes = len(settings.data.classes or ())
+    needed = units_needed(settings.privacy, classes=classes, sites=sites, features=USUAL_FEATURES)
+    return [
+        f"privacy.epsilon={settings.privacy.epsilon:g} is too small unless the sites have about "
+        f"{roughly(needed)} labelled images in all, or as many groups if they name groups. They "
+        "do not tell their numbers, so ask them before they say yes: spent epsilon is gone."
+    ]
 
 
 def epsilon_warnings_before_download(settings: Settings) -> list[str]:
@@ -32,14 +52,17 @@ def epsilon_warnings_before_download(settings: Settings) -> list[str]:
     if must_download(settings.data):
         return noise_warnings(
             settings.privacy,
-            images=settings.data.train_images or _MOST_PUBLIC_IMAGES,
+            count=settings.data.train_images or _MOST_PUBLIC_IMAGES,
+            unit="image",
             classes=_FEWEST_PUBLIC_CLASSES,
             sites=settings.partition.sites,
-            features=_USUAL_FEATURES,
+            features=USUAL_FEATURES,
         )
     dataset = load_dataset.__wrapped__(settings.data)
     shares = check_dataset(dataset, settings).shares
     if not shares:  # The run itself will say what is wrong with the data.
         return []
     classes = len(dataset.classes)
-    return epsilon_warnings(settings, shares, classes=classes, features=_USUAL_FEATURES)
+    return epsilon_warnings(
+        settings, dataset.train, shares, classes=classes, features=USUAL_FEATURES
+    )

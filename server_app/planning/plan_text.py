@@ -1,5 +1,7 @@
 """The plan as plain text, which any runtime's log can carry."""
 
+from collections.abc import Sequence
+
 from fedltf_core.events import format_table
 from fedltf_core.settings.privacy_statement import PrivacyStatement
 from fedltf_core.settings.schema import Settings
@@ -36,6 +38,16 @@ def plan_text(plan: Plan) -> str:
     protects = privacy_text(privacy, deployed=settings.runtime == "deploy")
     parts = [heading, protects, "\n".join(plan.notes), _sites_text(plan), phases_text(settings)]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def proposal_text(settings: Settings, backbones: Sequence[str]) -> str:
+    """Describe a deployed run whose sites have told nothing. Their sizes pick among `backbones`."""
+    network = " or else ".join(backbones or [settings.model.name or settings.model.type])
+    by_size = ", whichever is the first that the sites can afford" * (len(backbones) > 1)
+    return (
+        f"Method   {settings.method} on {network}{by_size}\n"
+        f"Privacy  {privacy_line(PrivacyStatement.of(settings))}\n\n{phases_text(settings)}\n"
+    )
 
 
 def phases_text(settings: Settings) -> str:

@@ -59,12 +59,19 @@ def preflight(settings: Settings, memory: int | None = None, *, needs_disk: bool
     if review.refusal:
         raise DataError(review.refusal)
     sites = [_site_summary(name, share) for name, share in review.shares.items()]
-    plan = finished_plan(review.settings, dataset, sites, memory=memory)
+    settings = review.settings
+    if settings.is_private and dataset.train.groups is not None:
+        settings = settings.with_values({"data.names_groups": True})
+    plan = finished_plan(settings, dataset, sites, memory=memory)
     if needs_disk:
         require_disk(plan)
     warnings = [*review.warnings, *plan.warnings]
     warnings += epsilon_warnings(
-        plan.settings, review.shares, classes=len(dataset.classes), features=plan.network.features
+        plan.settings,
+        dataset.train,
+        review.shares,
+        classes=len(dataset.classes),
+        features=plan.network.features,
     )
     if review.problems:
         text = f"The data has problems ({len(review.problems):,}), which problems.csv lists."
@@ -95,7 +102,7 @@ def finished_plan(
 ) -> Plan:
     """Add the model to data and sites that are settled, and check that it all fits."""
     hardware = choose_hardware(settings.device, settings.precision)
-    least = settings.federation.min_images
+    least = 1 if settings.privacy.secure_aggregation else settings.federation.min_images
     counted = [Site(s.name, s.trainable, s.labelled, None, least) for s in sites]
     members = uncounted_sites(sites) if settings.is_private else counted
     refuse_too_few_sites(settings, members)
@@ -124,7 +131,7 @@ def finished_plan(
         memory=memory or total_memory(hardware.device),
         largest_site=largest,
     )
-    warnings += check_secure_sums(settings, model, network, members)
+    warnings += check_secure_sums(settings, members)
     partition = settings.partition.type if dataset.train.sites is None else AS_GIVEN
     plan = Plan(
         settings, hardware, model, network, sites, dataset.test, Inventory.of(dataset), partition

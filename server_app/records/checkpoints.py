@@ -14,7 +14,7 @@ from fedltf_core.errors import DataError, LaterFormatError
 from fedltf_core.models import ModelSpec
 from fedltf_core.storage.files import read_tensors, write_tensors
 from fedltf_core.storage.migrations import migrated_checkpoint
-from fedltf_core.wire.protocol import KEPT_ROUNDS, Models
+from fedltf_core.wire.protocol import KEPT_ROUNDS, MinimumMet, Models
 from server_app.records.summary import Summary
 from server_app.rounds.state import Handover
 from server_app.transport.site_registry import Site
@@ -59,6 +59,7 @@ class Record(BaseModel):
     sites: list[Site]
     summary: Summary
     position: Position
+    minimum_met: MinimumMet | None = None
 
 
 @dataclass(frozen=True)

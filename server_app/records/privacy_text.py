@@ -1,6 +1,6 @@
 """Sentences on what a run protects, which the plan, the closing lines and the report share."""
 
-from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
+from fedltf_core.settings.privacy_statement import PROMISES, UNPROTECTED, PrivacyStatement
 from fedltf_core.settings.schema import Settings
 
 PRIVATE_SCORES = "Each site keeps its held-out score to itself, in its own report.html."
@@ -13,9 +13,8 @@ _ONLY_THE_SUM = (
     "The coordinator sees each site's size, and otherwise only sums over the sites. Those and the "
     "model can still show that an image was used, and a class that one site has is that site's."
 )
-_ONE_IMAGE = (
-    "The promise is for one image file, added or removed, and not for a patient with several. It "
-    "covers what the sites send, and so the model, but not their timing. Each run spends again."
+_COVERS = (
+    "It covers what the sites send, and so the model, but not their timing. Each run spends again."
 )
 _SHARED_NOISE = "The sites share the noise, so it holds if none helps the coordinator."
 _SIMULATED = (
@@ -38,7 +37,14 @@ def privacy_text(privacy: PrivacyStatement, *, deployed: bool) -> str:
     """Say what that means. A simulation that protects nothing needs no words."""
     if privacy.epsilon is not None:
         shared = [_SHARED_NOISE] if privacy.secure_aggregation else []
-        return " ".join([_ONE_IMAGE, *shared, *([] if deployed else [_SIMULATED])])
+        return " ".join(
+            [
+                PROMISES[privacy.unit or "image"],
+                _COVERS,
+                *shared,
+                *([] if deployed else [_SIMULATED]),
+            ]
+        )
     if privacy.secure_aggregation:
         return _ONLY_THE_SUM
     return _IN_THE_CLEAR if deployed else ""

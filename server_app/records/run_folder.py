@@ -17,7 +17,13 @@ from fedltf_core.data.reviewed import APPLIED_REVIEWS
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
-from fedltf_core.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, write_json, write_text
+from fedltf_core.storage.files import (
+    FORMAT_VERSION,
+    PARTIAL_SUFFIX,
+    private_folder,
+    write_json,
+    write_text,
+)
 from fedltf_core.storage.model_file import MODEL_FILE, Calibration, save_model
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, write_reviews
 from server_app.records.checkpoints import Checkpoints
@@ -51,7 +57,8 @@ class RunFolder:
         """Start a run here, and hold the folder. Of two runs that try at once, one is refused."""
         with ExitStack() as stack:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
+                if not (self.path.is_dir() and any(self.path.iterdir())):  # Else it has other uses.
+                    private_folder(self.path)
                 stack.enter_context(holding(self.path))
                 refuse_earlier_run(self.path)
                 write_text(self.path / CONFIG, settings_yaml(settings))

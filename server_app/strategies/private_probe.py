@@ -12,6 +12,7 @@ from fedltf_core.privacy.probe import PrivateProbe
 from fedltf_core.privacy.releases import CENTRE, SUMS, VOTES, summed_sigmas
 from fedltf_core.privacy.signal import noise_length, noise_warnings
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.settings.privacy_statement import Unit
 from fedltf_core.wire.options import ProbeOptions
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
@@ -91,8 +92,9 @@ class PrivateProbeStrategy(PhaseStrategy):
     def _warnings(self, sites: int) -> list[str]:
         """Judge by the released counts, which are all that a deployed run knows."""
         counts, size = self._probe.label_counts, {"sites": sites, "features": self._features}
+        unit: Unit = "group" if self.federation.settings.data.names_groups else "image"
         if too_few := noise_warnings(
-            self._privacy, images=float(counts.sum()), classes=self._classes, **size
+            self._privacy, count=float(counts.sum()), unit=unit, classes=self._classes, **size
         ):
             unwarned = too_few if self.federation.settings.sites_bring_data else []  # By the plan.
             return [f"By the sites' noisy counts, {each}" for each in unwarned]

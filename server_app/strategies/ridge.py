@@ -18,6 +18,7 @@ from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import FrozenInputs
+from server_app.transport.federation import Federation
 from server_app.transport.queries import Queries
 from server_app.transport.query import Answers, Query
 from server_app.transport.quorum import by_cause
@@ -81,7 +82,7 @@ class RidgeStrategy(PhaseStrategy):
         outcome.images_counted = sum(site.labelled for site in sums.sites)
         outcome.statistics = {"loss": np.asarray(probe.loss), "ridge": np.asarray(probe.ridge)}
         outcome.site_effect = probe.site_effect, round(100 * probe.cell_recall, 2)
-        outcome.warnings += _warnings(probe, outcome.images_counted, classes, self.name)
+        outcome.warnings += _warnings(probe, outcome.images_counted, self.federation, self.name)
 
     def _has_sites_to_leave_out(self, sites: Sequence[Site]) -> bool:
         """A fit without a site gives its sums away, and sites dealt from one pool hardly differ."""
@@ -165,16 +166,17 @@ def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:
     return counts_hold and fit_float32(sums)
 
 
-def _warnings(probe: Probe, images: int, classes: tuple[str, ...], phase: str) -> list[str]:
+def _warnings(probe: Probe, images: int, federation: Federation, phase: str) -> list[str]:
     """Warn of what the sites' minimum kept out of the sums, and of a class of a few images."""
-    counts, warnings = probe.label_counts, []
+    counts, classes, warnings = probe.label_counts, federation.model.classes, []
     withheld = 1 - float(counts.sum()) / images
     unseen = format_names([name for name, n in zip(classes, counts, strict=True) if n <= 0])
     if withheld >= _WITHHELD_WORTH_A_WARNING or (unseen and withheld > 0):
         warnings.append(
-            f"The sites withheld {withheld:.1%} of the images from the probe, since each has too "
-            f"few of their class{f'; it saw none of {unseen}' if unseen else ''}. "
-            "Lower federation.min_images, or use fewer sites."
+            f"The sites withheld {withheld:.1%} of the images from the probe, since "
+            f"{'together they have' if federation.minimum_met else 'each has'} too few of their "
+            f"class{f'; it saw none of {unseen}' if unseen else ''}. Add images, or lower "
+            "federation.min_images and the sites' own min-images."
         )
     tiny = [name for name, n in zip(classes, counts, strict=True) if 0 < n < _TINY_CLASS_BELOW]
     if tiny and has_rare_class(counts) and not probe.last.log_prior.any():

@@ -9,13 +9,21 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedltf_core.events import format_duration
-from fedltf_core.wire.delivery import PING, POLL, read_busy, with_request_id
+from fedltf_core.wire.delivery import (
+    PING,
+    POLL,
+    is_packed,
+    packed,
+    read_busy,
+    unpacked,
+    with_request_id,
+)
 from fedltf_core.wire.protocol import AWAITING_APPROVAL, HELLO, UNKNOWN_REQUEST
 from server_app.transport.reply_poller import ReplyPoller
 
 # Flower's codes: the order is gone, the reply is gone, the node is offline, its process died.
 _LOST = (3, 4, 5, 8)
-_PING_AFTER_SECONDS, _PING_TTL_SECONDS, _ASK_AGAIN_SECONDS = 30.0, 120.0, 5.0
+_PING_AFTER_SECONDS, _PING_TTL_SECONDS, _ASK_AGAIN_SECONDS = 30.0, 120.0, 2.0
 _DOWNLOAD_SECONDS = 20.0  # From the SuperLink, which Flower retries only every 10 s.
 _MOST_SENDINGS = 10
 
@@ -26,11 +34,17 @@ class UndeliverableError(Exception):
 
 @dataclass
 class Link:
-    """What the deliveries of one exchange share. With `resend`, a lost message goes again."""
+    """What the deliveries of one exchange share.
+
+    Attributes:
+        resend: Whether a lost message goes again.
+        packs: Whether the sites have a worker, which takes packed messages.
+    """
 
     grid: Grid
     poller: ReplyPoller
     resend: bool
+    packs: bool
     _online: frozenset[int] = frozenset()
     _looked_at: float = -1e9
 
@@ -61,6 +75,10 @@ class Delivery:
         """For how long the site has been offline, or has lacked its operator's approval."""
         since = self.offline_since or self._asked_since
         return time.monotonic() - since if since else 0.0
+
+    @property
+    def awaits_approval(self) -> bool:
+        return self._asked_since is not None
 
     def is_away(self, approval_seconds: float) -> bool:
         """Whether the site is offline, or its operator has not answered in that time."""
@@ -96,6 +114,8 @@ class Delivery:
                 self._pending = None
             return None
         self._pending = None
+        if reply.has_content() and is_packed(reply.content):
+            reply.content = unpacked(reply.content)
         return reply if self._is_final(reply) else None
 
     def _send(self) -> None:
@@ -115,6 +135,8 @@ class Delivery:
     def _push(self, content: RecordDict, kind: str, ttl: float) -> str:
         address = self._message.metadata
         named = with_request_id(content, self._request_id)
+        if self._link.packs and kind != HELLO:  # Any release must be able to read that.
+            named = packed(named)
         message = Message(named, address.dst_node_id, kind, ttl=ttl, group_id=address.group_id)
         if message_id := next(iter(self._link.grid.push_messages([message])), None):
             return message_id
@@ -125,8 +147,7 @@ class Delivery:
             self._doing, self._asked_since = read_busy(reply.content), None
             return self._doing is None
         code = reply.error.code
-        # A hello is not held up by one site, since others may be about to join.
-        if code == AWAITING_APPROVAL and self._message.metadata.message_type != HELLO:
+        if code == AWAITING_APPROVAL:
             self._request_id, self._doing, self._sendings = uuid.uuid4().hex, None, 0
             self._asked_since = self._asked_since or time.monotonic()
             self._not_before = time.monotonic() + _ASK_AGAIN_SECONDS

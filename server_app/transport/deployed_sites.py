@@ -1,7 +1,10 @@
 """Find the sites of a deployment among Flower's nodes, and wait for those that are away."""
 
+import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+
+from flwr.app import Message
 
 from fedltf_core import __version__
 from fedltf_core.errors import DataError, RunError, SettingsError
@@ -9,15 +12,14 @@ from fedltf_core.events import Event, emit, format_duration
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.names import format_names, name_key
 from fedltf_core.settings.schema import Settings
-from fedltf_core.wire.protocol import AWAITING_APPROVAL, REFUSED, Hello
+from fedltf_core.wire.protocol import PROPOSAL, REFUSED, TASK_FAILED, Consent, Hello, Proposal
+from fedltf_core.wire.secure_sums import read_part, with_parts
 from server_app.transport.exchange import NO_NODE, NOTE_SECONDS, Exchange
 from server_app.transport.quorum import by_cause
-from server_app.transport.reply_checks import RefusedReply
+from server_app.transport.reply_checks import RefusedReply, error_text
 from server_app.transport.site_registry import LOOK_AGAIN_SECONDS, greet
 
-# By the code of a failed hello: the seconds until the next. A refusal stands for the whole run.
-_GREET_AGAIN_SECONDS: dict[int | None, float] = {AWAITING_APPROVAL: 3, REFUSED: float("inf")}
-_USUAL_PAUSE_SECONDS = 30
+_GREET_AGAIN_SECONDS = 30  # After a hello has failed. A refusal stands for the whole run.
 
 
 class DeployedSiteRegistry:
@@ -33,8 +35,13 @@ class DeployedSiteRegistry:
         self._nodes: dict[str, int] = {}
         self._trouble: dict[int, tuple[float, str, RefusedReply]] = {}
 
-    def gather(self, expected: Collection[str], *, count: int, survey: bool) -> dict[str, Hello]:
-        """Wait for the expected sites or, if none are named, for `count`; return their hellos."""
+    def gather(
+        self, expected: Collection[str], *, count: int, at_most: float = 0
+    ) -> dict[str, Hello]:
+        """Wait for the expected sites or, if none are named, for `count`; return their hellos.
+
+        With `at_most`, wait only that many seconds, and make do with those that are there.
+        """
         wanted, settings = len(expected) or count, self._settings
         needed, known = min(wanted, settings.min_sites or wanted), set(map(name_key, expected))
         began, joined, late = time.monotonic(), dict[str, Hello](), False
@@ -43,11 +50,9 @@ class DeployedSiteRegistry:
         emit(Event("note", f"Waiting for {everyone}."))
         notes = _Notes()
         while len(joined) + len(refused) < wanted and not late:
-            # Judged before looking, since others may join while one site reads its images.
-            late = time.monotonic() - began > self._limit(len(joined))
-            hellos = self._online(
-                settings.prepare_timeout if survey else settings.join_timeout, survey=survey
-            )
+            # Judged before looking, since others may join while one site answers.
+            late = time.monotonic() - began > (at_most or self._limit(len(joined)))
+            hellos = self._online()
             if known:
                 hellos = {
                     n: h
@@ -65,7 +70,7 @@ class DeployedSiteRegistry:
                 time.sleep(LOOK_AGAIN_SECONDS)
         if refused:
             emit(Event("warning", by_cause(refused)))
-        if len(joined) < needed:
+        if len(joined) < needed and not at_most:
             key = "patience" if settings.patience else "join_timeout"
             raise RunError(
                 f"{missing} did not join within federation.{key}={getattr(settings, key):g} s. "
@@ -73,8 +78,55 @@ class DeployedSiteRegistry:
                 + self._troubles()
             )
         if unfit := {name: hello.problem for name, hello in joined.items() if hello.problem}:
-            raise DataError(" ".join(f"{name}: {problem}." for name, problem in unfit.items()))
-        return joined
+            if len(joined) - len(unfit) < needed:
+                raise DataError(by_cause(unfit))
+            emit(Event("warning", by_cause(unfit)))
+        return {name: hello for name, hello in joined.items() if name not in unfit}
+
+    def propose(
+        self,
+        settings: Settings,
+        hellos: Mapping[str, Hello],
+        backbones: Sequence[str],
+        *,
+        may_ask: bool,
+    ) -> dict[str, Consent]:
+        """Return the answers of the sites that take part, once their operators have said yes."""
+        keys = {name: hello.key for name, hello in hellos.items()}
+        proposal = Proposal(
+            code=code_fingerprint(),
+            settings=settings,
+            keys=keys,
+            backbones=list(backbones),
+            may_ask=may_ask,
+        )
+        content, consents, failures, codes = with_parts({}, proposal), {}, {}, set()
+        messages = [(name, Message(content, self._nodes[name], PROPOSAL)) for name in hellos]
+        replies = self._exchange.replies(messages, timeout=self._settings.prepare_timeout)
+        for name, reply in zip(hellos, replies, strict=True):
+            if reply.has_error():
+                failures[name] = error_text(reply)
+                codes.add(reply.error.code)
+                continue
+            try:
+                if consent := read_part(reply.content, Consent):
+                    consents[name] = consent
+                elif may_ask:
+                    raise ValueError
+            except (KeyError, ValueError):
+                failures[name] = "its answer cannot be read; check its installation"
+        if len(hellos) - len(failures) < min(len(hellos), self._settings.min_sites or len(hellos)):
+            kind = (
+                SettingsError
+                if REFUSED in codes
+                else DataError
+                if TASK_FAILED in codes
+                else RunError
+            )
+            raise kind(by_cause(failures))
+        if failures:
+            emit(Event("warning", by_cause(failures)))
+        return consents
 
     def _refusals(self, known: Collection[str]) -> dict[str, str]:
         """Say who has refused the run, and why. A node that has no part in it cannot."""
@@ -91,7 +143,7 @@ class DeployedSiteRegistry:
         while True:
             self._look()
             if away := [name for name in names if self.node_of(name) == NO_NODE]:
-                for node, hello in self._online(self._settings.join_timeout, survey=False).items():
+                for node, hello in self._online().items():
                     if hello.site in away and hello.code == code_fingerprint():
                         self._nodes[hello.site] = node
                         away.remove(hello.site)
@@ -109,9 +161,7 @@ class DeployedSiteRegistry:
 
     def _troubles(self) -> str:
         return "".join(
-            f" {name}: {why}."
-            if why.code in _GREET_AGAIN_SECONDS
-            else f" No answer from {name}: {why}."
+            f" {name}: {why}." if why.code == REFUSED else f" No answer from {name}: {why}."
             for _, name, why in self._trouble.values()
         )
 
@@ -120,14 +170,14 @@ class DeployedSiteRegistry:
             node.node_id: node.name or str(node.node_id) for node in self._exchange.grid.get_nodes()
         }
 
-    def _online(self, timeout: float, *, survey: bool) -> dict[int, Hello]:
+    def _online(self) -> dict[int, Hello]:
         self._look()
         resting = {node for node, (until, *_) in self._trouble.items() if time.monotonic() < until}
         new = {n: self._keys[n] for n in sorted(self._keys.keys() - self._hellos.keys() - resting)}
-        hello = self._hello.model_copy(update={"survey": survey})
-        for node, answer in zip(new, greet(self._exchange, new, hello, timeout), strict=True):
+        answers = greet(self._exchange, new, self._hello, self._settings.join_timeout)
+        for node, answer in zip(new, answers, strict=True):
             if isinstance(answer, RefusedReply):
-                pause = _GREET_AGAIN_SECONDS.get(answer.code, _USUAL_PAUSE_SECONDS)
+                pause = math.inf if answer.code == REFUSED else _GREET_AGAIN_SECONDS
                 self._trouble[node] = time.monotonic() + pause, new[node], answer
             else:
                 self._hellos[node] = answer

@@ -23,7 +23,7 @@ from server_app.transport.reply_poller import ReplyPoller
 SPOOL_PREFIX = ".spool-"
 NO_NODE = 0
 NOTE_SECONDS = 20  # How often a run says whom it waits for.
-_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.1
+_POLL_SECONDS, _LOOK_AHEAD_SECONDS = 0.05, 0.5
 _TTL_MARGIN_SECONDS, _LONGEST_TTL_SECONDS = 60, 90 * 86400
 _GAVE_UP = 100  # No error code of Flower's.
 
@@ -65,6 +65,7 @@ class Exchange:
     Args:
         window: How many messages may be under way at once.
         remote: The run's settings, if the nodes are other machines, which can fail and stall.
+        packs: That of a Link.
     """
 
     def __init__(
@@ -74,13 +75,14 @@ class Exchange:
         *,
         window: float = math.inf,
         remote: FederationSettings | None = None,
+        packs: bool = False,
     ) -> None:
         self.grid = grid
         self.spool_parent = spool_parent
         self.bytes_up = self.bytes_down = 0
         self._window = window
-        self._remote, self._quiet_until = remote, 0.0
-        self._link = Link(grid, ReplyPoller(grid), bool(remote.patience)) if remote else None
+        self._remote, self._quiet_until, self._asking = remote, 0.0, False
+        self._link = Link(grid, ReplyPoller(grid), bool(remote.patience), packs) if remote else None
         self._requests: list[_Request] = []
         self._delivered: set[tuple[str, str]] = set()
         self._frozen, self._deadline = FrozenInputs({}), math.inf
@@ -112,6 +114,7 @@ class Exchange:
             request.spooled.unlink()
             return message_from_proto(MessageProto.FromString(content))
         sendable = [each for each in remaining if each.message.metadata.dst_node_id != NO_NODE]
+        began = looked_ahead = time.monotonic()
         while sendable and sendable[0] is request and time.monotonic() < self._deadline:
             waiting = [each for each in sendable if not each.spooled]
             under_way = waiting[: int(min(self._window, len(waiting)))]
@@ -120,13 +123,17 @@ class Exchange:
                     self._push(each, self._undelivered(each.site))
             if (reply := self._take(request)) is not None:
                 return reply
-            for each in under_way[1:]:
+            # Each look at a remote reply is a request, and only this one is needed now.
+            looks_ahead = not self._link or time.monotonic() - looked_ahead > _LOOK_AHEAD_SECONDS
+            looked_ahead = time.monotonic() if looks_ahead else looked_ahead
+            for each in under_way[1:] if looks_ahead else ():
                 if (early := self._take(each)) is not None:
                     each.spooled = spool / str(id(each))
                     each.spooled.write_bytes(message_to_proto(early).SerializeToString())
                     del early
             self._say_who_is_awaited(under_way)
-            time.sleep(_REMOTE_POLL_SECONDS if self._link else _POLL_SECONDS)
+            pause = _POLL_SECONDS + (time.monotonic() - began) / 10 * bool(self._link)
+            time.sleep(min(pause, _LOOK_AHEAD_SECONDS))
         return None
 
     def _undelivered(self, site: str) -> list[str]:
@@ -183,6 +190,11 @@ class Exchange:
         is_hello = request.message.metadata.message_type == HELLO
         if delivery.is_away(self._remote.join_timeout) and (is_hello or self._enough_are_left()):
             raise UndeliverableError(delivery.describe())
+        left = sum(not each.failed for each in self._requests)
+        if delivery.awaits_approval and left < min(
+            len(self._requests), self._remote.min_sites or math.inf
+        ):
+            raise UndeliverableError("its operator's answer is no longer needed")
         return None
 
     def _enough_are_left(self) -> bool:
@@ -197,8 +209,9 @@ class Exchange:
         return bool(least and left >= least)
 
     def _say_who_is_awaited(self, requests: list[_Request]) -> None:
-        if self._link and time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + NOTE_SECONDS
+        asking = {r.site for r in requests if r.delivery and r.delivery.awaits_approval}
+        if self._link and (time.monotonic() > self._quiet_until or (asking and not self._asking)):
+            self._quiet_until, self._asking = time.monotonic() + NOTE_SECONDS, bool(asking)
             awaited = [(r.site, r.delivery) for r in requests if r.delivery and not r.spooled]
             emit(Event("note", "Waiting for " + by_cause({n: d.describe() for n, d in awaited})))
 

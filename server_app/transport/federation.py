@@ -7,7 +7,7 @@ from typing import Any
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
-from fedltf_core.wire.protocol import Order
+from fedltf_core.wire.protocol import MinimumMet, Order
 from server_app.transport.site_registry import Site, SiteRegistry
 
 
@@ -22,6 +22,7 @@ class Federation:
     registry: SiteRegistry
     run_id: str
     sites_are_dealt: bool = False  # From one pool of images, by a simulation.
+    minimum_met: MinimumMet | None = None
 
     @property
     def folder(self) -> Path:
@@ -37,5 +38,6 @@ class Federation:
             run_id=self.run_id,
             code=code_fingerprint(),
             data_digest=site.data_digest,
+            minimum_met=self.minimum_met,
             **details,
         )

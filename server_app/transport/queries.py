@@ -76,6 +76,10 @@ class Queries:
         """Raise RunError if too few sites answered. `needed` is that of `add_up`."""
         failures, doing = answers.failures, answers.query.doing
         counted = len(answers.counted) + len(self.closed)
+        if self.sums and failures:
+            raise RunError(
+                f"Secure sums need every site, and some failed in {doing}. {by_cause(failures)}"
+            )
         if needed is None:
             if failures:
                 usual = quorum(self.federation.settings, counted + len(failures))

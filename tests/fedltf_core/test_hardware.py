@@ -121,3 +121,12 @@ def test_layers_run_in_bf16_and_channels_last_but_results_are_fp32():
     assert hardware.forward(layer, torch.rand(2, 3, 8, 8)).dtype == torch.float32
     assert seen[0].dtype == torch.bfloat16
     assert seen[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_auto_tries_every_card_and_a_failed_one_again_in_the_next_run():
+    with gpus(cuda=NO_KERNEL, **{"cuda:1": None}) as tried:
+        assert [str(devices.choose_device("auto")[0]) for _ in range(2)] == ["cuda:1"] * 2
+        devices.forget_device_faults()
+        devices.choose_device("auto")
+
+    assert tried == ["cuda", "cuda:1"] * 2

@@ -17,18 +17,20 @@ MPS_FULL = RuntimeError("MPS backend out of memory (MPS allocated: 8.92 GB)")
 
 @contextmanager
 def gpus(**faults):
-    """List each kind that is named, whose small test raises its value. Yield what is tried."""
+    """List each device that is named, whose small test raises its value. Yield what is tried."""
     tried = []
 
     def try_kernels(device):
         tried.append(device)
-        if fault := faults[device.partition(":")[0]]:
+        if fault := faults.get(device, faults[device.partition(":")[0]]):
             raise fault
 
     # Only `devices` sees them. The rest of PyTorch would go on to call the driver.
     seen = SimpleNamespace(**vars(torch))
     has_cuda = "cuda" in faults
-    seen.cuda = SimpleNamespace(is_available=lambda: has_cuda, device_count=lambda: int(has_cuda))
+    seen.cuda = SimpleNamespace(
+        is_available=lambda: has_cuda, device_count=lambda: has_cuda + ("cuda:1" in faults)
+    )
     seen.backends = SimpleNamespace(mps=SimpleNamespace(is_available=lambda: "mps" in faults))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "torch", seen)

@@ -41,16 +41,17 @@ def init(
     production: Annotated[
         bool,
         typer.Option(
-            "--production", help="Sites run only their installed code, and runs outlast faults."
+            "--production/--trial",
+            help="A trial's server is on loopback, and its sites say yes by themselves.",
         ),
-    ] = False,
+    ] = True,
 ) -> None:
     """Write a folder for the server and one for each site."""
     with exit_codes():
         from fedltf.deploy.setup import init_deployment
 
         names = [*(sites or []), *(more or [])]
-        print(init_deployment(folder, server, names, control_port, production=production))
+        print(init_deployment(folder, server, names, control_port, trial=not production))
 
 
 @app.command()
@@ -67,12 +68,15 @@ def run(
     folder: Deployment,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[OVERRIDE]...")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it is submitted.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan; train nothing, and ask no one.")
+    ] = False,
 ) -> None:
-    """Train on the deployment, from the server's machine. Exits with the run's status."""
+    """Train on the sites' images, with the settings that suit them. Run it on the server."""
     with exit_codes():
         from fedltf import api
 
-        api.run_deployed(folder, overrides or [], detach=detach)
+        api.run_deployed(folder, overrides or [], detach=detach, dry_run=dry_run)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import typer
 
 from fedltf.cli.arguments import Overrides
 from fedltf.cli.exits import exit_codes
-from fedltf_core.events import printable
+from fedltf_core.events import DRY_RUN_ENDED, printable
 
 
 def run(
@@ -55,4 +55,4 @@ def _describe_run(overrides: Sequence[str]) -> str:
             load_dataset.cache_clear()
         settings = plan.settings
         text = plan_text(plan) + "".join(f"Warning: {each}\n" for each in plan.warnings)
-    return printable(f"{settings_yaml(settings)}\n{text}\nDry run: nothing was trained.")
+    return printable(f"{settings_yaml(settings)}\n{text}\n{DRY_RUN_ENDED}")

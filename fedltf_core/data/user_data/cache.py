@@ -29,6 +29,7 @@ from fedltf_core.events import Event, emit
 from fedltf_core.images.decoding import UnreadableImageError, decode, describe
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
 from fedltf_core.progress import report_progress
+from fedltf_core.storage.files import private_folder
 
 _VERSION = "v1"  # Of the layout. The decoder's version is in each row and file name.
 _CHUNK, _CHUNK_BYTES = 256, 1 << 27
@@ -222,7 +223,7 @@ class ImageCache:
     def _index(self) -> Iterator[sqlite3.Connection]:
         """Lock the cache, and commit at the end."""
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(self.folder)
             with FileLock(self.folder / "lock"), closing(self._connect()) as index, index:
                 yield index
         except (OSError, sqlite3.Error) as error:

@@ -80,7 +80,11 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     ]
     train, test = ([e for e in part if e.file in inspected] for part in (train, test))
     if settings.file_by_file:
-        listing.warnings += _group_warnings(train, test, inspected)
+        train, test = (
+            [replace(e, group=e.group or inspected[e.file].group) for e in part]
+            for part in (train, test)
+        )
+        listing.warnings += _group_warnings(train, test)
     elif not any(entry.group for entry in train):
         train = _grouped_by_patient(train, test, inspected, listing)
     if several := [e.path for e in (*train, *test) if inspected[e.file].frames > 1]:
@@ -108,20 +112,16 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     )
 
 
-def _group_warnings(
-    train: list[Entry], test: list[Entry], inspected: dict[str, FileInfo]
-) -> list[str]:
-    """Say what a private run does not do for a table's groups, or for DICOM's patients."""
-    trained, tested = (
-        Counter(filter(None, (each.group or inspected[each.file].group for each in part)))
-        for part in (train, test)
-    )
-    if not trained:
-        return []
-    warnings = [
-        "The images have groups. privacy.epsilon is a promise for one image, and not for a patient "
-        f"or another group: the largest has {max(trained.values()):,} training images."
-    ]
+def _group_warnings(train: list[Entry], test: list[Entry]) -> list[str]:
+    """Say what a private run leaves undone for a table's groups, or for DICOM's patients."""
+    trained, tested = (Counter(e.group for e in part if e.group) for part in (train, test))
+    warnings = []
+    if (largest := max(trained.values(), default=0)) > max(len(train) / 2, 1):
+        warnings.append(
+            f"One group or PatientID has {largest:,} of the {len(train):,} images, and with "
+            "privacy.epsilon they count as one. If they are of several patients, give a table "
+            "with a group for each."
+        )
     if shared := trained.keys() & tested.keys():
         warnings.append(
             f"{len(shared):,} groups have both training and test images, which flatters the score. "

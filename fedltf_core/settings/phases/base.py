@@ -43,6 +43,7 @@ class Phase(Choice):
         unfit_aggregators: Those that it cannot use, for the reason in `unfit_because`.
         must_follow: The type of the phase that has to come straight before it, if any.
         has_private_form: Whether it can run under `privacy.epsilon`.
+        reads_each_site: What the server must see of each site, if a sum will not do.
     """
 
     views: ClassVar[int] = 1
@@ -52,6 +53,7 @@ class Phase(Choice):
     unfit_because: ClassVar[str] = ""
     must_follow: ClassVar[str | None] = None
     has_private_form: ClassVar[bool] = False
+    reads_each_site: ClassVar[str] = ""
 
     if TYPE_CHECKING:  # A key of most kinds, and a constant of the others.
 

@@ -21,6 +21,7 @@ class FedCorrPreprocessSettings(MixupSettings):
 
     unfit_aggregators = (*UNWEIGHTED_AGGREGATORS, *STATEFUL_AGGREGATORS)
     unfit_because = "its sites train one at a time"
+    reads_each_site = "weights, and its share of wrong labels"
 
     type: Literal["fedcorr_preprocess"]
     proximal: NonNegative

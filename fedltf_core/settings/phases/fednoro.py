@@ -21,6 +21,7 @@ class FedNoRoSettings(PhaseSettings):
 
     unfit_aggregators = UNWEIGHTED_AGGREGATORS
     unfit_because = "it weights each site, and that aggregator counts all alike"
+    reads_each_site = "weights, and its loss on each class"
 
     type: Literal["fednoro_train"]
     distillation: Fraction

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.catalogue import CONF_DIR
+from fedltf_core.settings.clear_sums import needs_clear_sums
 from fedltf_core.settings.phases import UNWEIGHTED_AGGREGATORS, PluginSettings
 from fedltf_core.settings.schema import Settings
 
@@ -81,6 +82,9 @@ def check_code(settings: Settings) -> None:
     """Import each plugin's file, and refuse one that fails or does not fit its phase."""
     for name, phase in settings.phases_of(PluginSettings).items():
         module = _checked(phase, settings.config_dir)
+        if hasattr(module, "weigh") and phase.rounds and settings.privacy.secure_aggregation:
+            cause = f"weigh in {phase.code}.py reads each site's numbers, which secure sums hide"
+            raise needs_clear_sums(settings, cause, "Drop weigh")
         aggregator = settings.aggregator.in_phase(name)
         if hasattr(module, "weigh") and aggregator.type in UNWEIGHTED_AGGREGATORS:
             raise SettingsError(

@@ -82,16 +82,16 @@ def test_only_the_listed_fields_leave_a_site_unmasked(nodes, tap):
     (hello,) = (
         json.loads(x)
         for x in (nodes.root / "west" / "sent.jsonl").read_text().splitlines()
-        if '"task": "hello"' in x
+        if '"task": "proposal"' in x
     )
-    assert json.loads(hello["text"]["hello"]["more"])["holdings"]["labels"] == dict.fromkeys(
+    assert json.loads(hello["text"]["Consent"]["json"])["holdings"]["labels"] == dict.fromkeys(
         KINDS, 0
     )
 
 
 def test_a_score_that_too_few_sites_add_to_stays_masked_and_its_notes_stay_at_the_site(nodes, tap):
     spot_check_at(nodes, 10, 11)
-    nodes.configs[12]["min-images"] = 4
+    nodes.configs[12] |= {"min-images": 6, "policy": '{"approve": "always"}'}
 
     summary = summary_of(nodes.train(*FEDAVG))
 
@@ -103,10 +103,10 @@ def test_a_score_that_too_few_sites_add_to_stays_masked_and_its_notes_stay_at_th
     assert "held-out images; raise" not in " ".join(summary["warnings"])
 
 
-def test_a_run_is_refused_if_too_few_sites_have_enough_images(nodes):
+def test_a_run_is_refused_if_the_sites_have_too_few_images_between_them(nodes):
     nodes.configs[12]["min-images"] = 100
 
-    with pytest.raises(fedltf.SettingsError, match=r"at least 3 sites .* the phase train has 2"):
+    with pytest.raises(fedltf.SettingsError, match="between them, and the minimum is 100"):
         nodes.train(*FEDAVG)
 
 

@@ -42,7 +42,7 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     assert len(read_csv(results / "suspects.csv")) == 25
     log = (tmp_path / "west/sent.jsonl").read_text()
     assert [json.loads(line)["task"] for line in log.splitlines()] == [
-        *("hello", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
+        *("hello", "proposal", "prepare", "byol", "byol", "calibrate", "probe", "probe", "holdout"),
         *("alone", "training_agreement", "finetune", "finetune", "holdout"),
         *("training_agreement", "curves", "close"),
     ]
@@ -196,7 +196,7 @@ def test_fedltf_plus_is_the_simulations_and_a_site_may_set_a_higher_minimum(node
     held_out = summary_of(folder)["sites"][2]["held_out"]
     assert np.sum(west["ridge_moments"]["statistics/labels"]["values"]) == 24 - held_out
     assert set(np.ravel(north["ridge_moments"]["statistics/labels"]["values"])) <= {0, 8}
-    assert south.keys() == {"hello", "prepare", "holdout", "curves", "close"}
+    assert south.keys() == {"hello", "proposal", "prepare", "holdout", "curves", "close"}
     assert not np.any(south["curves"]["statistics/confusion"]["values"])
     assert not any(map(any, south["holdout"]["statistics/agreement"]["values"]))
     assert summary_of(folder)["sites"][1]["estimated_noise_rate"] is None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -25,8 +24,8 @@ from fedltf_core.models.pretrained.backbone import PretrainedSpec, outside_refer
 from fedltf_core.settings.phases import PHASE_KEYS
 from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.wire import protocol
+from fedltf_core.wire.secure_sums import read_part, with_parts
 from fedltf_core.wire.weights import pack
-from server_app.transport import deployed_sites
 from tests.support.nodes import NAMES
 from tests.support.runs import TINY, settings_for, summary_of
 from tests.support.user_data import QUICK, make_classes, snapshot
@@ -34,12 +33,13 @@ from tests.support.user_data import QUICK, make_classes, snapshot
 pytestmark = pytest.mark.slow
 
 JOB = ("method=fedavg", "model=lenet5", "data.holdout=0")
+LENIENT = {"approve": "always", "secure_aggregation": False}
 
 
 def set_policy(nodes, number, **policy):
     nodes.configs[number]["key"] = nodes.configs[number]["site"]
     nodes.configs[number]["policy"] = json.dumps(
-        {k.replace("_", "-"): v for k, v in policy.items()}
+        {k.replace("_", "-"): v for k, v in (LENIENT | policy).items()}
     )
 
 
@@ -128,12 +128,10 @@ def test_a_run_on_public_data_reaches_none_of_the_sites_own(nodes):
     weights = protocol.models_record({"network": pack(Network(order.model))})
     assert "began on this site's own images" in reply_to(nodes, order, models=weights).error.reason
 
-    hello = protocol.Hello(
-        code=code_fingerprint(), survey=True, settings=order.settings.model_dump_json()
-    )
-    message = Message(protocol.hello_content(hello), 10, protocol.HELLO)
+    proposal = protocol.Proposal(code=code_fingerprint(), settings=order.settings, keys={})
+    message = Message(with_parts({}, proposal), 10, protocol.PROPOSAL)
     reply = client.app(message, Context(1, 10, nodes.configs[10], RecordDict(), {}))
-    assert protocol.read_hello(reply.content).holdings is None
+    assert read_part(reply.content, protocol.Consent).holdings is None
 
 
 def test_a_backbone_too_large_for_the_machine_is_refused_as_it_is_built(monkeypatch):
@@ -151,33 +149,11 @@ def test_an_allowed_name_covers_neither_other_phases_nor_other_tasks(nodes):
     assert not reply_to(nodes, order_for(nodes)).has_error()
 
 
-@pytest.mark.parametrize("yes", [True, False])
-def test_a_run_waits_for_the_operators_answer(nodes, tmp_path, monkeypatch, yes):
-    monkeypatch.setitem(deployed_sites._GREET_AGAIN_SECONDS, protocol.AWAITING_APPROVAL, 0)
-    set_policy(nodes, 10, approve="ask")
-    approvals, shown = Approvals(tmp_path / "north/records/approvals"), []
-
-    def operator(site, group):
-        for file, request in approvals.waiting().items():
-            shown.append((request.text, (tmp_path / "north/sent.jsonl").exists()))
-            approvals.answer(file, request, yes=yes)
-
-    nodes.before = operator
-    if yes:
-        assert summary_of(nodes.train(*JOB))["counted_share"] == 1
-    else:
-        with pytest.raises(fedltf.SettingsError, match="its operator declined this run"):
-            nodes.train(*JOB)
-    ((text, had_sent),) = shown
-    assert "in train, for 2 rounds: the network's weights" in text
-    assert not had_sent
-
-
 def test_a_yes_holds_for_one_run_and_for_the_settings_that_were_shown(nodes, tmp_path):
     set_policy(nodes, 10, approve="ask")
-    approvals = Approvals(tmp_path / "north/records/approvals")
+    approvals = Approvals(tmp_path / "north/records")
     assert reply_to(nodes, order_for(nodes)).error.code == protocol.AWAITING_APPROVAL
-    approvals.answer(*approvals.waiting().popitem(), yes=True)
+    approvals.answer(*approvals.waiting(), yes=True)
 
     assert not reply_to(nodes, order_for(nodes, run_id="cut-off-while-preparing")).has_error()
     training = order_for(nodes, task="supervised", phase="train", round=1)
@@ -205,29 +181,28 @@ def test_a_method_file_runs_only_once_its_full_digest_is_approved(nodes, tmp_pat
     bundle = build_fab_from_disk(stage_app(tmp_path / "app", settings_for(*job[3:]), {}))
     for number, config in nodes.configs.items():
         keep_method_files(bundle, Node.from_config(config))
-        set_policy(nodes, number, code="installed", approved_code=[digest])
+        set_policy(nodes, number, approved_code=[digest])
 
-    set_policy(nodes, 10, code="installed", approved_code=[digest[:16] + "0" * 48])
+    set_policy(nodes, 10, approved_code=[digest[:16] + "0" * 48])
     with pytest.raises(fedltf.SettingsError, match=f"north: .* add {digest} to `approved-code`"):
         nodes.train(*job)
     assert not marker.exists()
 
-    set_policy(nodes, 10, code="installed", approved_code=[digest])
+    set_policy(nodes, 10, approved_code=[digest])
     nodes.train(*job)
     assert marker.read_text() == "x" * 6
 
 
 def test_no_count_under_the_minimum_leaves_and_the_class_is_still_known(nodes, tmp_path):
-    shutil.rmtree(tmp_path / "images/north/bag")
     make_classes(tmp_path / "images/north", 3, start=70, kinds=["bag"], names=["rare"])
     nodes.configs[10]["min-images"] = 5
 
     assert summary_of(nodes.train(*JOB))["classes"] == ["bag", "boot", "rare", "trouser"]
 
-    hello, prepare = sent(tmp_path / "north")[:2]
-    survey = json.loads(hello["text"]["hello"]["more"])["holdings"]
-    assert survey["labels"] == {"boot": 8, "rare": 0, "trouser": 8}
-    assert prepare["arrays"]["statistics/per_class"]["values"] == [0, 8, 0, 8]
+    consent, prepare = sent(tmp_path / "north")[1:3]
+    survey = json.loads(consent["text"]["Consent"]["json"])["holdings"]
+    assert survey["labels"] == {"bag": 8, "boot": 8, "rare": 0, "trouser": 8}
+    assert prepare["arrays"]["statistics/per_class"]["values"] == [8, 8, 0, 8]
 
 
 def backbone(library="timm", features=8, **config):

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 import fedltf
-from fedltf.autoconfig.backbone import BACKBONES
 from fedltf.autoconfig.earlier_run import repeat_overrides
 from fedltf_core.data.reviewed import APPLIED_REVIEWS
 from fedltf_core.events import listening
 from fedltf_core.settings.resolve import resolve_settings, split_overrides
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import Review, append_reviews, read_reviews, write_reviews
+from server_app.planning.backbone import BACKBONES
 from server_app.records.run_folder import RunFolder, settings_yaml
 from tests.support.runs import ROOT, same_weights, settings_for, summary_of, weights_of
 from tests.support.user_data import (

@@ -10,12 +10,12 @@ import pytest
 from huggingface_hub import constants
 
 import fedltf
-from fedltf.autoconfig import backbone, fine_tuning
-from fedltf.autoconfig.backbone import BACKBONES, forward_passes
 from fedltf.autoconfig.overrides import train_overrides
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.resolve import split_overrides
+from server_app.planning import backbone
+from server_app.planning.backbone import BACKBONES, Sizes, forward_passes
 from tests.support.backbones import transformers_model
 from tests.support.runs import BIN, closed_port_url, command, same_weights, settings_for, weights_of
 from tests.support.user_data import (
@@ -152,10 +152,11 @@ def test_every_method_can_be_named(images):
 
 def test_the_work_counts_test_images_and_fine_tuning():
     job = (*FP32, "method=fedltf_plus", "model=pretrained", f"model.name={RESNET50}")
-    assert forward_passes(settings_for(*job, "finetune.rounds=0"), 3000, 1000) == 4000
+    sizes = Sizes([(3000, ("cpu", False))], tested=1000)
+    assert forward_passes(settings_for(*job, "finetune.rounds=0"), sizes) == 4000
     # Two epochs at three passes an image, new features, and the test set after each round.
     tuned = settings_for(*job, "finetune.rounds=2")
-    assert forward_passes(tuned, 3000, 1000) == 4000 + 2 * 3 * 3000 + 3000 + 2 * 1000
+    assert forward_passes(tuned, sizes) == 4000 + 2 * 3 * 3000 + 3000 + 2 * 1000
 
 
 @pytest.mark.parametrize(
@@ -173,8 +174,8 @@ def test_the_work_counts_test_images_and_fine_tuning():
 def test_it_fine_tunes_a_tuned_backbone_on_enough_images_in_the_time(
     images, monkeypatch, capsys, overrides, min_images, seconds, fine_tunes, remedy
 ):
-    monkeypatch.setattr(fine_tuning, "MIN_IMAGES", min_images)
-    monkeypatch.setattr(fine_tuning, "BUDGET_SECONDS", seconds)
+    monkeypatch.setattr(backbone, "_FEWEST_TO_FINE_TUNE", min_images)
+    monkeypatch.setattr(backbone, "BUDGET_SECONDS", seconds)
     chosen = chosen_for(images, *FP32, *overrides.split())
     assert (chosen.get("finetune.rounds") != "0") == fine_tunes
     assert ("keep_better_phase" in chosen) == fine_tunes

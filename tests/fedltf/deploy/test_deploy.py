@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 
 import fedltf
 from fedltf.deploy.certificates import make_node_key
-from fedltf.deploy.layout import ServerFile, split_address
+from fedltf.deploy.layout import SiteFolder, split_address
+from fedltf.deploy.templates import keep_this_start
+from fedltf.deploy.toml_files import ServerFile
 from fedltf.flower_cli import FlowerCli
 from fedltf.processes import free_port
 from fedltf.runtimes.staging import stage_app
-from tests.support.deployment import Started, init
+from tests.support.deployment import Started, eventually, init
 from tests.support.runs import BIN, command, same_weights, settings_for, summary_of, weights_of
+from tests.support.secure_sums import SECURE
 from tests.support.user_data import QUICK, cli, make_classes, make_sites, read_csv, refusal
 
 
@@ -43,6 +46,39 @@ def test_each_site_gets_its_own_key_and_nothing_of_the_servers(tmp_path):
     )
 
 
+def test_init_and_add_write_the_safe_policy_for_the_number_of_sites(tmp_path):
+    folder = init(tmp_path, "--site", "north", "south")
+    assert cli("deploy", "add", folder, "--site", "west").exit_code == 0
+
+    policies = [SiteFolder(site).read().policy for site in sorted(folder.glob("sites/*"))]
+
+    assert [each.min_peers for each in policies] == [2, 2, 3]
+    assert {(each.secure_aggregation, each.approve) for each in policies} == {(True, "on-change")}
+
+
+def test_status_warns_for_as_long_as_a_sites_private_key_lies_on_the_server(tmp_path):
+    folder = init(tmp_path, "--site", "north", "south")
+    shutil.rmtree(folder / "sites/north")
+    assert "private keys of south still lie" in cli("deploy", "status", folder).stdout
+
+    shutil.rmtree(folder / "sites")
+    assert "Warning" not in cli("deploy", "status", folder).stdout
+
+
+def test_the_unit_repeats_a_start_by_hand_but_never_as_root(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "root")
+    monkeypatch.setenv("HTTPS_PROXY", "http://me:secret@127.0.0.1:3128")
+
+    keep_this_start("site", tmp_path, [tmp_path / "100% $cans"])
+
+    unit, variables = (tmp_path / "fedltf-site.service").read_text(), tmp_path / "service.env"
+    assert f'ExecStart="{tmp_path}/start.sh" "{tmp_path}/100%% $$cans"\n' in unit
+    for line in ("User=fedltf", "RestartPreventExitStatus=2", f"EnvironmentFile=-{variables}"):
+        assert line in unit.splitlines()
+    assert "HTTPS_PROXY=http://me:secret@127.0.0.1:3128\n" in variables.read_text()
+    assert ("secret" in unit, variables.stat().st_mode & 0o777) == (False, 0o600)
+
+
 def test_a_renewed_certificate_is_from_the_authority_that_the_sites_hold(tmp_path):
     folder = init(tmp_path, "--site", "north")
     before = (folder / "server/server.crt").read_bytes()
@@ -65,6 +101,8 @@ def test_a_renewed_certificate_is_from_the_authority_that_the_sites_hold(tmp_pat
         ("init fed --server a --site b", "already holds a deployment"),
         ("init new --server https://a --site b", "HOST or HOST:PORT"),
         ("init new --server a:9093 --site b", "Change --control-port"),
+        ("init new --server a --trial --site b", "its server cannot be a"),
+        ("run fed method=fedcorr", "`secure-aggregation = true` in its site.toml"),
         ("init new --server a", "Name the sites"),
         ("init new --server a --site b --site B", "already a site B"),
         ("init new --server a --site ../b", "cannot be a site's name"),
@@ -106,23 +144,26 @@ def test_an_address_is_read_back_or_refused(text):
 def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
     names, port = ("north", "south", "west"), free_port()
     images, test = make_sites(tmp_path / "images", names, 4), make_classes(tmp_path / "test", 2, 50)
-    options = ("--site", "north", "south", "--control-port", free_port())
+    options = ("--trial", "--site", "north", "south", "--control-port", free_port())
     folder = init(tmp_path / "our fed", *options, server=f"127.0.0.1:{port}")
     authority = folder / "sites/north/ca.crt"
     stranger = shutil.copytree(folder / "sites/north", tmp_path / "stranger")
     (tmp_path / "stranger.pub").write_bytes(make_node_key(stranger / "node.key"))
     rounds = [f"{phase}.rounds=1" for phase in ("pretrain", "probe", "finetune")]
-    job = (*QUICK, *rounds, "model=resnet18", "data.image_size=8", f"data.test={test}")
+    job = (
+        *QUICK,
+        "method=fedltf",
+        *rounds,
+        "model=resnet18",
+        "data.image_size=8",
+        f"data.test={test}",
+    )
 
     with ExitStack() as stack:
         server = stack.enter_context(closing(Started(folder / "server/start.sh")))
         server.wait_for("Ready")
         assert cli("deploy", "add", folder, "--site", "west").exit_code == 0
-        north = Started(folder / "sites/north/start.sh", images / "north")
-        stack.enter_context(closing(north)).wait_for('[policy]\ncode = "installed"')
-        for name in names[1:]:  # These take the warning's advice, and north runs the bundle.
-            with (folder / "sites" / name / "site.toml").open("a") as file:
-                file.write('[policy]\ncode = "installed"\n')
+        for name in names:
             stack.enter_context(
                 closing(Started(folder / "sites" / name / "start.sh", images / name))
             )
@@ -149,19 +190,26 @@ def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
                 connection.request("POST", path)
                 assert connection.getresponse().status == 403
 
-        result = command(
-            BIN / "fedltf", "deploy", "run", folder, *job, "output_dir=run", cwd=tmp_path
-        )
+        run = (BIN / "fedltf", "deploy", "run", folder, *job, "output_dir=run")
+        dry = command(*run, "--dry-run", cwd=tmp_path)
+        assert (dry.returncode, "36 training" in dry.stdout) == (0, True), dry.stdout + dry.stderr
+        assert not (tmp_path / "run").exists()
+        result = command(*run, cwd=tmp_path)
+        eventually(lambda: not any(folder.glob("server/run/flwr-home/apps/*")))
 
     assert result.returncode == 0, result.stdout + result.stderr
     assert "finetune round 1/1" in result.stdout
-    assert "production = true" in result.stderr
-    installed = [any(folder.glob(f"sites/{name}/run/flwr-home/apps/*")) for name in names]
-    assert installed == [True, False, False]
+    assert not any(folder.glob("sites/*/run/flwr-home/apps/*"))
+    assert "Receiving" not in (folder / "sites/north/log").read_text()
     assert (tmp_path / "run/model.safetensors").stat().st_size > 5e6
     assert [site["name"] for site in summary_of(tmp_path / "run")["sites"]] == list(names)
     simulated = fedltf.run(
-        *job, "data=sites", f"data.path={images}", f"output_dir={tmp_path / 'simulated'}"
+        *job,
+        SECURE,
+        "keep_better_phase=true",
+        "data=sites",
+        f"data.path={images}",
+        f"output_dir={tmp_path / 'simulated'}",
     )
     for name in names:
         (results,) = folder.glob(f"sites/{name}/work/runs/*")

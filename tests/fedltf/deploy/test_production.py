@@ -1,10 +1,13 @@
-"""A production deployment of real processes, with nobody watching."""
+"""A deployment of real processes, with nobody watching."""
 
 import json
 import os
 import signal
+import socket
+import ssl
 import subprocess
 from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -16,6 +19,7 @@ from fedltf.processes import free_port, stop_processes_of
 from fedltf_core.wire.flower_internals import is_key_registered
 from tests.support.deployment import Started, eventually, init, serving, tunnel_to
 from tests.support.runs import BIN, command, metrics_of, same_weights, summary_of, weights_of
+from tests.support.secure_sums import SECURE
 from tests.support.user_data import QUICK, cli, make_sites
 
 pytestmark = pytest.mark.slow
@@ -46,13 +50,25 @@ def status(folder):
     return json.loads(cli("deploy", "status", folder, "--json").stdout)
 
 
+def control_answer(port, uid):
+    """Ask the server for its runs, over a socket that belongs to that account."""
+    with socket.socket() as plain:
+        os.fchown(plain.fileno(), uid, -1)
+        plain.connect(("127.0.0.1", port))
+        with closing(HTTPConnection("127.0.0.1")) as connection:
+            connection.sock = ssl._create_unverified_context().wrap_socket(plain)
+            headers = {"content-type": "application/protobuf"}
+            connection.request("POST", "/v1/control/list-runs", b"", headers)
+            return connection.getresponse().status
+
+
 def test_a_run_waits_for_approval_outlasts_its_terminal_and_a_restart_and_no_bundle_runs(tmp_path):
     images, port, tunnels = make_sites(tmp_path / "images", count=8), free_port(), []
-    options = ("--production", "--site", "north", "south", "--control-port", free_port())
+    options = ("--site", "north", "south", "--control-port", free_port())
     folder = init(tmp_path / "fed", *options, server=f"127.0.0.2:{port}")  # One that is proxied.
     north, south, server = folder / "sites/north", folder / "sites/south", ServerFolder.of(folder)
     policy = north / "site.toml"
-    policy.write_text(policy.read_text().replace('approve = "always"', 'approve = "ask"'))
+    policy.write_text(policy.read_text().replace('"on-change"', '"ask"'))
     job = (*QUICK, "method=fedavg", "model=lenet5", "train.rounds=6", "data.holdout=0")
 
     with ExitStack() as stack:
@@ -71,14 +87,18 @@ def test_a_run_waits_for_approval_outlasts_its_terminal_and_a_restart_and_no_bun
         eventually(lambda: status(north)["awaiting_approval"])
         os.killpg(terminal.pid, signal.SIGHUP)
         assert terminal.wait(timeout=60) == -signal.SIGHUP
-        assert not (north / "work/sent.jsonl").exists()
+        assert "holdings" not in (north / "work/sent.jsonl").read_text()
         eventually(
-            lambda: "north: it waits for its operator" in cli("deploy", "logs", folder).stdout
+            lambda: (
+                "for its operator's `fedltf deploy approve`" in cli("deploy", "logs", folder).stdout
+            )
         )
         asked = command(BIN / "fedltf", "deploy", "check", south, cwd=tmp_path, **proxied)
         assert (asked.returncode, asked.stdout.count(" ok ")) == (0, 7), asked.stdout + asked.stderr
-        approval = cli("deploy", "approve", north, input="y\n")
-        assert "for 6 rounds: the network's weights" in approval.stdout
+        for site in (north, south):
+            eventually(lambda site=site: status(site)["awaiting_approval"])
+            approval = cli("deploy", "approve", site, input="y\n")
+            assert "for 6 rounds, masked: the network's weights" in approval.stdout
 
         eventually(lambda: (status(folder)["runs"][0]["rounds"] or 0) >= 1)
         first.process.kill()
@@ -111,9 +131,16 @@ def test_a_run_waits_for_approval_outlasts_its_terminal_and_a_restart_and_no_bun
         eventually(lambda: status(north)["awaiting_approval"])  # One yes serves one run.
         assert "Stopped" in cli("deploy", "stop", folder).stdout
         assert status(folder)["runs"][0]["status"] == "interrupted"
+        # Sooner than a question lapses by itself.
+        eventually(lambda: not status(north)["awaiting_approval"], seconds=60)
+        assert status(north)["job"]["activity"] == "stopped"
+
+        if os.geteuid() == 0:  # Only root can act as another account.
+            answers = [control_answer(server.read().control_port, uid) for uid in (0, 65534)]
+            assert answers == [200, 403]
 
     simulated = fedltf.run(
-        *job, "data=sites", f"data.path={images}", f"output_dir={tmp_path / 's'}"
+        *job, SECURE, "data=sites", f"data.path={images}", f"output_dir={tmp_path / 's'}"
     )
     assert same_weights(weights_of(tmp_path / "run"), weights_of(simulated.folder))
     assert len(summary_of(tmp_path / "run")["resumes"]) == 1

@@ -17,7 +17,7 @@ from tests.support.user_data import cli, make_classes
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "")  # So that what the check does to it is undone.
-    folder = init(tmp_path, "--production", "--site", "north", server=f"127.0.0.1:{free_port()}")
+    folder = init(tmp_path, "--site", "north", server=f"127.0.0.1:{free_port()}")
     return folder / "sites/north"
 
 
@@ -71,7 +71,10 @@ def test_another_release_and_a_full_disk_are_named(site, tmp_path, monkeypatch):
         found = findings(site, make_classes(tmp_path / "images", 3))
     assert found["clock"].startswith("ok")
     assert "the server has 9.9" in found["version"]
-    assert found["data"].split(None, 1) == ["ok", "9 images, 3 classes."]
+    assert found["data"].split(None, 1) == [
+        "ok",
+        "9 images, 3 classes: bag (3), boot (3), trouser (3).",
+    ]
     assert "Free some space" in found["disk"]
 
 

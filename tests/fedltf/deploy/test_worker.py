@@ -5,6 +5,7 @@ import json
 import time
 import zipfile
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -14,10 +15,14 @@ import fedltf
 from client_app.tasks import TASKS
 from client_app.tasks.private_probe import EXACT_SUMS
 from fedltf.deploy import worker
+from fedltf.deploy.layout import SiteFolder
+from fedltf.deploy.state_files import read_state
 from fedltf_core.privacy.releases import CENTRE
 from fedltf_core.progress import report_progress
 from fedltf_core.wire.flower_internals import Task
 from server_app.transport import delivery, deployed_sites, exchange, reply_poller
+from tests.support.deployment import init
+from tests.support.gpus import CUDA_FULL, NO_KERNEL
 from tests.support.nodes import NAMES, Nodes, simulated
 from tests.support.private_runs import PRIVATE
 from tests.support.runs import metrics_of, same_weights, summary_of, weights_of
@@ -36,7 +41,14 @@ class Workers(Nodes):
     def __init__(self, root):
         super().__init__(root)
         self.fault, self.away_until = lambda site, message: None, {}
-        self.workers = {name: worker.Worker(root / f"{name}.json") for name in NAMES}
+        folder = init(root / "fed", "--trial", "--site", *NAMES, server="localhost")
+        self.sites = {name: SiteFolder(folder / "sites" / name) for name in NAMES}
+        self.workers = {name: worker.Worker(site) for name, site in self.sites.items()}
+        for site in self.sites.values():
+            file = site.path / "site.toml"
+            text = file.read_text().replace("aggregation = true", "aggregation = false")
+            file.write_text(text.replace("min-images = 5", "min-images = 1"))
+            site.job_file.parent.mkdir()
         zipfile.ZipFile(bundle := io.BytesIO(), "w").close()
         self._bundle = bundle.getvalue()
 
@@ -63,7 +75,7 @@ def nodes(tmp_path, monkeypatch):
     monkeypatch.setattr(reply_poller, "_PATIENCE_SECONDS", 60)  # Keeps the sites in order.
     monkeypatch.setattr(worker, "_ANSWER_WITHIN_SECONDS", 60)
     monkeypatch.setattr(delivery, "_PING_AFTER_SECONDS", 0)
-    monkeypatch.setattr(exchange, "_REMOTE_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "_LOOK_AHEAD_SECONDS", 0.01)
     for module in (exchange, deployed_sites):
         monkeypatch.setattr(module, "NOTE_SECONDS", 0.1)
     make_sites(tmp_path / "images", NAMES, count=4)
@@ -217,3 +229,33 @@ def test_a_secure_sum_outlasts_a_lost_upload_and_a_worker_that_restarts(nodes):
 
     assert not faults
     assert same_weights(weights_of(folder), weights_of(simulated(nodes, *job).folder))
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "restarts"),
+    [
+        (None, "finished", False),
+        (OSError("disk full"), "failed", False),
+        (CUDA_FULL, "failed", False),
+        (NO_KERNEL, "failed", True),
+    ],
+)
+def test_a_site_shows_how_its_part_ended_and_only_a_cuda_error_needs_a_new_worker(
+    nodes, monkeypatch, error, state, restarts
+):
+    honest = TASKS["supervised"]
+
+    def task(job):
+        if error and job.order.site == "south":
+            raise error
+        return honest(job)
+
+    monkeypatch.setitem(TASKS, "supervised", task)
+    with pytest.raises(fedltf.RunError) if error else nullcontext():
+        nodes.train(*JOB)
+    for each in nodes.workers.values():
+        each.drop_jobs(-1)
+
+    north, south = (read_state(nodes.sites[name].job_file)["activity"] for name in NAMES[:2])
+    assert (north, south) == ("stopped" if error else "finished", state)
+    assert [each.has_cuda_failed for each in nodes.workers.values()] == [False, restarts, False]

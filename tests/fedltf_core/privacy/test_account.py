@@ -13,21 +13,23 @@ from fedltf_core.privacy.account import (
     epsilon_if_completed,
     spent_by_run,
     spent_epsilon,
+    spent_unit,
 )
 from fedltf_core.privacy.gaussian import epsilon_at
 from fedltf_core.privacy.releases import RELEASES, SUMS, VOTES
+from fedltf_core.settings.policy import NO_POLICY, Policy
 from fedltf_core.settings.schema import PrivacySettings
 
 ONE = PrivacySettings(epsilon=1)
 SIGMA = 3.73063  # Of one release that takes the whole budget.
 
 
-def run_in(records, name="first", privacy=ONE, peers=None, reading=""):
-    return RunAccount(records, name, Terms(privacy=privacy, peers=peers, reading=reading))
+def run_in(records, name="first", privacy=ONE, peers=None, reading="", policy=NO_POLICY):
+    return RunAccount(records, name, Terms(privacy=privacy, peers=peers, reading=reading), policy)
 
 
-def release(run, task=VOTES, value=0.0, size=50):
-    return run.release(task, lambda: dict.fromkeys(RELEASES[task], np.full(size, value)))
+def release(run, task=VOTES, value=0.0, size=50, unit="image"):
+    return run.release(task, lambda: (dict.fromkeys(RELEASES[task], np.full(size, value)), unit))
 
 
 def complete(run):
@@ -144,7 +146,7 @@ def with_cost(cost):
         lambda file: file.unlink(),
         lambda file: file.write_text(file.read_text()[:-20]),
         lambda file: file.write_text('{"format_version": 1}'),
-        lambda file: file.write_text('{"format_version": 2, "runs": {}}'),
+        lambda file: file.write_text('{"format_version": 3, "runs": {}}'),
         lambda file: file.write_text("[]"),
         with_cost(-1),
         with_cost(math.nan),
@@ -158,3 +160,23 @@ def test_a_damaged_account_is_an_error_and_never_zero(tmp_path, damage):
         spent_epsilon(tmp_path, 1e-5)
     with pytest.raises(AccountError, match="privacy account"):
         release(run_in(tmp_path, "second"))
+
+
+def test_two_runs_that_were_both_admitted_cannot_spend_past_the_limit_together(tmp_path):
+    policy = Policy.model_validate({"max-epsilon": 1.2})
+    first, second = (run_in(tmp_path, name, policy=policy) for name in ("first", "second"))
+
+    def overtaken():  # While the second run works out its sums.
+        release(first, SUMS)
+        return dict.fromkeys(RELEASES[SUMS], np.zeros(3)), "image"
+
+    with pytest.raises(AccountError, match="past its max-epsilon"):
+        second.release(SUMS, overtaken)
+    assert spent_epsilon(tmp_path, 1e-5) < 1
+
+
+def test_the_account_is_for_a_group_only_while_every_release_is(tmp_path):
+    release(run_in(tmp_path), unit="group")
+    assert spent_unit(tmp_path) == "group"
+    release(run_in(tmp_path, "second"))
+    assert spent_unit(tmp_path) == "image"

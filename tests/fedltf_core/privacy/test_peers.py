@@ -24,16 +24,14 @@ def test_a_site_keeps_its_key_where_only_it_can_read(tmp_path, sites):
     assert [file.stat().st_mode & 0o777 for file in (tmp_path / "a").iterdir()] == [0o600]
 
 
-def test_a_peer_is_unaccepted_until_it_is_accepted_and_again_with_a_new_key(tmp_path, sites):
-    records = tmp_path / "a"
-    new = peers.unaccepted_peers(records, sites)
-    assert list(new) == ["b", "c", "d"]
+def test_the_code_covers_every_name_and_key_in_any_order(sites):
+    others = (dict(reversed(sites.items())), sites | {"c": bytes(32)}, sites | {"e": bytes(32)})
+    swapped = sites | {"a": sites["b"], "b": sites["a"]}
 
-    peers.accept_peers(records, {"b": new.pop("b")})
-    peers.accept_peers(records, new)
+    code, *rest = (peers.keys_code(peers.fingerprints(x)) for x in (sites, *others, swapped))
 
-    assert peers.unaccepted_peers(records, sites) == {}
-    assert list(peers.unaccepted_peers(records, sites | {"c": bytes(32)})) == ["c"]
+    assert [each == code for each in rest] == [True, False, False, False]
+    assert len(code.replace("-", "")) == 20
 
 
 @pytest.mark.parametrize(
@@ -44,7 +42,7 @@ def test_a_peer_is_unaccepted_until_it_is_accepted_and_again_with_a_new_key(tmp_
         (lambda sites: sites.update(c=bytes(32)), "differs in c"),
         (lambda sites: sites.update(a=bytes(32)), "does not have the signing key of a"),
         (lambda sites: sites.update(e=sites["b"]), "the same signing key"),
-        (lambda sites: [sites.pop(name) for name in "cd"], "at least 3 sites .* has 2"),
+        (lambda sites: [sites.pop(name) for name in "cd"], "at least 3 sites, and the run has 2"),
     ],
 )
 def test_a_site_joins_one_set_in_a_run(tmp_path, sites, change, cause):

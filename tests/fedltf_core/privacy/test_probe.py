@@ -21,19 +21,19 @@ def images_of(counts, seed):
 @torch.no_grad()
 def recalls(features, labels, *, epsilon=3, learn_noise=True, balanced=True):
     probe, head = PrivateProbe(WIDTH, CLASSES), torch.nn.Linear(WIDTH, CLASSES)
-    draws = np.random.default_rng(0)
+    draws, alone = np.random.default_rng(0), torch.arange(len(labels))
 
     def noisy(task, sums):
         sigmas = summed_sigmas(task, PrivacySettings(epsilon=epsilon), 1)
         return {name: draws.normal(x, sigmas[name], x.shape) for name, x in sums.items()}, sigmas
 
-    probe.place_centre(*noisy(CENTRE, bounded_sums.centre_sums(features)))
+    probe.place_centre(*noisy(CENTRE, bounded_sums.centre_sums(features, alone)))
     probe.solve(
-        *noisy(SUMS, bounded_sums.ridge_sums(features, labels, probe.centre, CLASSES)), None
+        *noisy(SUMS, bounded_sums.ridge_sums(features, labels, alone, probe.centre, CLASSES)), None
     )
     probe.write_head(head, balanced=balanced)
     if learn_noise:
-        votes = bounded_sums.vote_sums(features, labels, head.weight, head.bias)
+        votes = bounded_sums.vote_sums(features, labels, alone, head.weight, head.bias)
         probe.learn_noise(*noisy(VOTES, votes))
         probe.write_head(head, balanced=balanced)
     tested, truth = images_of([500] * CLASSES, seed=1)
@@ -76,7 +76,9 @@ def test_sums_of_pure_noise_still_give_a_finite_layer():
 def test_the_warning_names_the_images_and_the_epsilon_that_would_do():
     def warnings(epsilon, images):
         privacy = PrivacySettings(epsilon=epsilon)
-        return noise_warnings(privacy, images=images, classes=10, sites=4, features=100)
+        return noise_warnings(
+            privacy, count=images, unit="image", classes=10, sites=4, features=100
+        )
 
     (text,) = warnings(1, 2000)
 

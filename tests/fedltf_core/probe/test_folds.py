@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.probe.folds import FOLDS
+from fedltf_core.probe.folds import FOLDS, deal_folds, fewer_folds, group_lots
 from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.site import ProbeSite
 from tests.support.probe import folds_of, grouped
 
 
@@ -62,3 +63,30 @@ def test_an_image_that_is_not_trained_on_takes_the_fold_of_its_group_or_else_non
     folds = folds_of(labels, trained=2)
 
     assert (folds[2], folds[3]) == (folds[0], FOLDS)
+
+
+@given(
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 2), st.integers(0, 14)), min_size=1),
+        min_size=2,
+        max_size=4,
+    ),
+    st.integers(1, 8),
+)
+def test_over_all_sites_no_fold_has_some_images_of_a_label_but_fewer_than_the_minimum(sites, least):
+    def cells(images, label_folds):
+        given_labels, groups = torch.tensor(images).T
+        groups = groups.unique(return_inverse=True)[1]
+        labels = grouped(given_labels, groups)
+        lots = group_lots(groups, [f"{len(images)} {n}" for n in range(len(images))])
+        folds = deal_folds(labels, lots, trained=len(images), label_folds=label_folds)
+        features = torch.empty(len(images), 0)
+        return ProbeSite(features, labels, folds, len(images), 3, least, label_folds).cells()
+
+    label_folds, before = torch.full((3,), FOLDS), None
+    while before is None or not label_folds.equal(before):
+        total = sum(cells(each, label_folds) for each in sites)
+        before, label_folds = label_folds, fewer_folds(label_folds, total, least)
+
+    assert ((total == 0) | (total >= least)).all()
+    assert least > 1 or total.sum() == sum(map(len, sites))

@@ -3,8 +3,12 @@
 import pytest
 
 from fedltf_core.errors import SettingsError
+from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.resolve import resolve_settings
 from server_app.planning.preflight import preflight
+from server_app.strategies import strategy_for
+from server_app.transport.federation import Federation
+from server_app.transport.site_registry import Site
 from tests.support.runs import TINY, documented_methods
 from tests.support.secure_sums import SECURE, SMALL
 
@@ -22,13 +26,12 @@ def plan(tmp_path):
         ("aggregator=median", "own weights for aggregator=median. Choose aggregator=mean"),
         ("method=fedavg aggregator=trimmed_mean", "own weights for aggregator=trimmed_mean"),
         ("method=fedavg aggregator=krum aggregator.faulty=0", "own weights for aggregator=krum"),
-        ("method=fednoro", "reads each site's class_losses. Choose another method"),
-        ("method=fedcorr", "reads each site's dimension"),
+        ("method=fednoro", "loss on each class. Choose another method"),
+        ("method=fedcorr", "reads each site's weights"),
         ("federation.fraction=0.7", "samples the sites"),
         ("federation.half_precision=true", "half_precision cannot serve"),
-        ("federation.min_sites=2", "every one of the 3 sites must count"),
-        ("partition.sites=1", "at least 2 sites with enough images, and the run has 1"),
-        ("partition.sites=2 data.train_images=151 federation.min_images=76", "the phase .* has 1"),
+        ("federation.min_sites=2", "lets a round go on without a site"),
+        ("partition.sites=1", "at least 2 sites with images, and the run has 1"),
     ],
 )
 def test_what_needs_single_replies_is_refused_with_the_reason(plan, overrides, reason):
@@ -36,11 +39,22 @@ def test_what_needs_single_replies_is_refused_with_the_reason(plan, overrides, r
         plan(*overrides.split())
 
 
+@pytest.mark.parametrize("method", choices("method"))
+def test_a_method_is_refused_just_if_one_of_its_rounds_reads_a_single_reply(tmp_path, method):
+    overrides = [*TINY, *SMALL, f"method={method}", "federation.fraction=1"]
+    run = preflight(resolve_settings(overrides, base_dir=tmp_path))
+    federation = Federation(run.settings, run.model, run.network, [Site("a", 9, 9)], None, "")
+    rounds = [x for name in run.settings.phases for x in strategy_for(name, federation).rounds]
+    reads = any(x.outputs.per_site or x.outputs.models == "per_site" for x in rounds)
+
+    assert reads == any(phase.reads_each_site for phase in run.settings.phases.values())
+
+
 def test_a_users_method_is_refused_only_if_it_weighs_the_replies(plan, tmp_path):
     config_dir = documented_methods(tmp_path)
     (code,) = tmp_path.glob("*/method/*.py")
 
-    with pytest.raises(SettingsError, match="reads each site's loss"):
+    with pytest.raises(SettingsError, match="reads each site's numbers"):
         plan(config_dir, f"method={code.stem}")
 
     code.write_text(code.read_text().replace("def weigh", "def unused"))

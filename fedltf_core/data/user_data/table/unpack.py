@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from fedltf_core.errors import DataError
 from fedltf_core.events import Event, emit
+from fedltf_core.storage.files import private_folder
 
 
 def unpack(
@@ -20,7 +21,7 @@ def unpack(
     folder = cache / "unpacked" / "v1" / f"{digest}-{column}"
     partial = folder.with_suffix(".partial")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
                 partial.mkdir(exist_ok=True)
