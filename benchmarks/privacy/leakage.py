@@ -21,7 +21,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.measure import machine, verdict
 from benchmarks.privacy import attacks
-from benchmarks.privacy.gradients import Evidence, Secrets, watching_the_sites
+from benchmarks.privacy.gradients import Secrets, accuracies, watching_the_sites
 from benchmarks.privacy.recording import Exchanged, Seen, first_round, recorded_run
 from benchmarks.user_data.image_sets import CLASSES, Cifar, ImageSet
 from fedltf_core.data.public.locate import cache_folder
@@ -148,19 +148,15 @@ def in_the_clear(seen: Seen, pool: Pool) -> dict[str, bool]:
 
 
 def from_gradients(messages: Sequence[Exchanged], secrets: Sequence[Secrets]) -> float:
-    """Print how well the sites are told. Return the most that a tenth gains on their sizes."""
-    gains = []
-    for with_folds, which in ((False, "the full model's"), (True, "the folds' too")):
-        evidence = Evidence.of(messages, secrets, with_folds=with_folds)
-        by_size = float(evidence.sites.bincount().max()) / len(evidence.sites)
-        tenth, whole = evidence.accuracy(10), evidence.accuracy(1)
+    """Print how well the sites are found. Return what a tenth of the images gains on the sizes."""
+    found = {"a tenth": accuracies(messages, secrets, 10), "all": accuracies(messages, secrets, 1)}
+    for held, (untold, told) in found.items():
         print(
-            f"  from {which} gradients, the site of {tenth:.1%} with a tenth of the images, and of "
-            f"{whole:.1%} with all; by the sites' sizes, of {by_size:.1%}",
+            f"  from the gradients and {held} of the images, the site of {untold:.1%} is found, "
+            f"and of {told:.1%} if the sites' matrices and cuts are known",
             flush=True,
         )
-        gains.append(tenth - by_size)
-    return max(gains)
+    return found["a tenth"][0] - max(SITES.values()) / sum(SITES.values())
 
 
 def private_auc(messages: Sequence[Exchanged], pool: Pool) -> float:

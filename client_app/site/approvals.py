@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NoReturn, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from fedltf_core.errors import AwaitingApprovalError, RefusedError
 from fedltf_core.settings.schema import Settings
@@ -20,6 +20,8 @@ from fedltf_core.storage.migrations import migrated_approval
 _VERSION = 2
 _STILL_ASKED_SECONDS = 120  # A server that waits asks again every few seconds.
 _MOST_WAITING = 20
+_FROM_THE_IMAGES = {"channels", "white_level", "float_range"}  # Unless they are named.
+_READING = {*_FROM_THE_IMAGES, "fit", "window", "unlabelled", "near_duplicates", "look_alikes"}
 _WAITS = "it waits for its operator's `fedltf deploy approve`"
 
 
@@ -31,6 +33,7 @@ class Terms(BaseModel):
         backbone: One, or those among which the sites' sizes will decide.
         classes: Empty until the sites have agreed on them.
         holdout: Its share, and the seed that draws it.
+        reading: The settings that could change a few images, or their folds, and leave the rest.
     """
 
     peers: dict[str, str]
@@ -40,6 +43,7 @@ class Terms(BaseModel):
     holdout: tuple[float, int] | None
     protection: str
     data: str
+    reading: dict[str, JsonValue]
 
     @classmethod
     def of(
@@ -66,6 +70,7 @@ class Terms(BaseModel):
             holdout=(data.holdout, settings.seed) if data.holdout else None,
             protection=digest_of([settings.privacy.model_dump(), least]),
             data=digest_of([data.type, settings.noise.model_dump()]),
+            reading=data.model_dump(mode="json", include=_READING),
         )
 
     def differences(self, settled: Self) -> list[str]:
@@ -76,6 +81,10 @@ class Terms(BaseModel):
             "backbone": set(settled.backbone) <= set(self.backbone),
             "classes": not self.classes,
             "holdout": settled.holdout is None,  # The server's test set has taken its place.
+            "reading": all(
+                own == settled.reading.get(key) or (own is None and key in _FROM_THE_IMAGES)
+                for key, own in self.reading.items()
+            ),
         }
         return [
             name for name, own in self if own != getattr(settled, name) and not within.get(name)
@@ -151,7 +160,7 @@ class Approvals:
 
     def answer(self, file: Path, *, yes: bool) -> bool:
         """Return False if the run has ended meanwhile."""
-        if request := self.all().get(file):
+        if request := self.waiting().get(file):
             self.write(file, request.model_copy(update={"answer": "yes" if yes else "no"}))
         return bool(request)
 

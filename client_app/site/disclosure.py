@@ -11,6 +11,7 @@ from fedltf_core.privacy.account import epsilon_if_completed, spent_epsilon
 from fedltf_core.privacy.peers import keys_code
 from fedltf_core.privacy.releases import RELEASES
 from fedltf_core.privacy.signal import USUAL_FEATURES, noise_warnings
+from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.settings.privacy_statement import PROMISES
 from fedltf_core.settings.schema import PrivacySettings, Settings
 from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
@@ -28,9 +29,13 @@ _WHICH_SITE = (
     "holds them all can. In our benchmark, where a guess by the sites' sizes placed 62%, it placed "
     "AAA%, and BBB% with probe.weigh_sites=false."
 )
+_TWO_MIXES = (
+    "If their mixes of classes differ much, the coordinator may also work out a sum of one site's "
+    "features. probe.weigh_sites=false prevents that."
+)
 _NOISE = (
-    "privacy.epsilon=3 would put a proven limit on all of that. In our benchmark it cost CCC "
-    "points of accuracy with 1,000 images in all, and DDD with 5,000."
+    "privacy.epsilon=3 would put a proven limit on all of that. In our benchmark it cost 12 "
+    "points of accuracy with 1,000 images in all, and 5 with 5,000."
 )
 _WIDTH, _MARGIN, _MOST_NAMES = 100, 9, 200
 
@@ -74,7 +79,7 @@ def tasks_of(phase_type: str | None) -> tuple[str, ...]:
     return (phase_type, *_BY_PHASE.get(phase_type, Disclosure()).tasks)
 
 
-def describe(settings: Settings, terms: Terms, node: Node, why: str) -> str:
+def describe(settings: Settings, terms: Terms, node: Node, why: str, *, lasts: bool) -> str:
     """Say what a run is, what it would send and what that reveals, for whoever approves it."""
     own = own_images(node, settings) if settings.sites_bring_data else None
     first, *others = terms.backbone
@@ -93,6 +98,14 @@ def describe(settings: Settings, terms: Terms, node: Node, why: str) -> str:
     for name, lines in lists.items():
         rows += [("" if n else name, f"- {line}") for n, line in enumerate(lines)]
     rows.append(("Noise", _noise(settings, terms, own, node)))
+    rows.append(
+        (
+            "A yes",
+            "Holds for later runs with the same terms too."
+            if lasts
+            else "Holds for this run alone.",
+        )
+    )
     return "\n".join(
         textwrap.fill(
             text,
@@ -123,8 +136,10 @@ def _data(settings: Settings, terms: Terms, own: OwnImages | None) -> str:
 def _revealed(settings: Settings, terms: Terms, own: OwnImages | None, least: int) -> list[str]:
     privacy, lines = settings.privacy, []
     if settings.is_private:
-        limit = f"No more than epsilon {privacy.epsilon:g} at delta {privacy.delta:g} allows."
-        return [f"{limit} {PROMISES[own.unit if own else 'image']}"]
+        limit = f"epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
+        return [
+            f"The sums tell no more than {limit} allows. {PROMISES[own.unit if own else 'image']}"
+        ]
     if not privacy.secure_aggregation:
         lines.append(
             "The coordinator reads this site's own part. That can show whether an image is here, "
@@ -137,18 +152,22 @@ def _revealed(settings: Settings, terms: Terms, own: OwnImages | None, least: in
         )
         lines += [_WHICH_SITE] * settings.sums_features
         lines.append(
-            "If the other sites also run without this one, the two totals differ by this site's "
-            "part. A class that only this site has is its own part of the total, too."
+            "The totals of two runs can be subtracted. If the others also run without this site, "
+            "that gives its part away. If images or labels have changed in between, it can give "
+            "single images away, even when many have changed."
         )
+        lines.append("A class that only this site has is its own part of the total.")
     if len(terms.peers) == 2:
         lines.append("There are only two sites, so each can work out the other's part.")
+        weighs = any(probe.weigh_sites for probe in settings.phases_of(RidgeSettings).values())
+        lines += [_TWO_MIXES] * (weighs and privacy.secure_aggregation)
     rare = sorted((name, n) for name, n in own.labels.items() if n < least) if own else []
     if rare and privacy.secure_aggregation:
         lines.append(
             f"This site has fewer than its minimum of {least} images of "
-            f"{format_names([f'{name} ({n})' for name, n in rare], _MOST_NAMES)}. They go into the "
-            "total if the sites have enough between them. A peer who has the rest of such a class "
-            "can take its own part away, and expose them."
+            f"{format_names([f'{name} ({n})' for name, n in rare], _MOST_NAMES)}. They are "
+            "counted in the total, and trained on if the sites have enough between them. A peer "
+            "who has the rest of such a class can take its own part away, and expose them."
         )
     if least == 1:
         lines.append("With min-images = 1, a count or a sum can rest on one image, and expose it.")
@@ -195,14 +214,16 @@ def _sent(settings: Settings, least: int) -> list[str]:
     if not settings.model.name and any(x.self_supervised and not x.rounds for x in phases):
         rounds.insert(0, f"at the start{masked}: the network's BatchNorm statistics")
     return [
-        "at the start: the number of images, their usual size and depth, and the classes' names",
+        "at the start: the kind of device, the classes' names, the images' usual size and depth, "
+        "and how many there are in all, without a label, held out, and with a problem",
         "at the start, masked: the count of each class, in all and in each fold"
         if secure
         else f"at the start: the count of each class that has {least} or more images",
-        *[f"at the start{masked}: how many images look alike"] * settings.data.look_alikes,
+        f"at the start{masked}: how many labels are reviewed, and how many images look alike",
         *rounds,
         f"after a phase{masked}: how many labels of each class the model agrees with",
-        f"at the end{masked}: counts of images by the model's score, and by label and prediction",
+        f"at the end{masked}: counts of images by the model's score, and by label and "
+        "prediction, and the score of any spot check",
         *[f"at the end{masked}: four sums that say how the features are spread"]
         * settings.sums_features,
         *([] if secure else ["at the end: the estimated share of wrong labels"]),

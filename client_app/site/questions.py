@@ -80,7 +80,11 @@ def require_yes_to_order(order: Order, node: Node) -> None:
 
 def require_yes_to_images(images: Iterable[Image], order: Order, node: Node) -> None:
     """Raise until the operator has said yes, if only a few groups differ from an earlier run's."""
-    rows = sorted((*map(_hashed, each[:3]), int(each.is_trained_on)) for each in images)
+    first, rows = dict[str, str](), []
+    for digest, group, label, is_trained_on in sorted(images):
+        # An image that joins another group changes its fold, as a new label changes its sum.
+        place = f"{label} {first.setdefault(group, digest)}"
+        rows.append([_hashed(digest), _hashed(first[group]), _hashed(place), int(is_trained_on)])
     name, least = digest_of(rows), min_images(order.settings, node)
     if (file := node.records / "images" / f"{name}.safetensors").exists():
         return
@@ -93,7 +97,7 @@ def require_yes_to_images(images: Iterable[Image], order: Order, node: Node) -> 
             why = (
                 f"Only {few} of this site's images, or groups of images, differ from an earlier "
                 "run's. The coordinator can subtract the two runs' sums, and see those images' "
-                f"features and labels. To avoid that, say no, and wait until {least} have changed."
+                "features and labels."
             )
             _ask(order.settings, _terms_of(order, node), node, why, name)
     write_tensors(file, {"images": torch.tensor(rows, dtype=torch.long)})
@@ -158,6 +162,6 @@ def _what_is_new(terms: Terms, approvals: Approvals, node: Node) -> str:
 
 
 def _ask(settings: Settings, terms: Terms, node: Node, why: str, subject: str = "") -> NoReturn:
-    text = describe(settings, terms, node, why)
+    text = describe(settings, terms, node, why, lasts=_lasts(settings, node))
     print(f"A run waits for `fedltf deploy approve` on {node.folder}", file=sys.stderr, flush=True)
     Approvals(node.records).ask(Request(text=text, terms=terms, subject=subject))

@@ -50,6 +50,9 @@ def deal_folds(
         shared: The rows whose groups other sites hold too. Their lots alone decide.
     """
     first = labels.votes[:, 0].where(labels.votes[:, 0] >= 0, labels.given)[:trained]
+    if label_folds is not None:  # A corrected image must lie where its new label can be summed.
+        now = labels.leading[:trained]
+        first = first.where(label_folds[first].minimum(label_folds[now]) == FOLDS, now)
     groups, first = labels.groups[:trained][first >= 0], first[first >= 0]
     folds = torch.full((len(lots),), FOLDS)
     everywhere = labels.groups[list(shared)]

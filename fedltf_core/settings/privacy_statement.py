@@ -12,7 +12,8 @@ PROMISES: dict[Unit, str] = {
     "image": "The promise is for one image file, added or removed. It is not for a patient with "
     "several, unless the data names each patient as a group. A patient at two sites spends twice.",
     "group": "The promise is for one group at one site, such as a patient with all their images, "
-    "added or removed. A patient at two sites spends twice.",
+    "added or removed. An image that names no group is one of its own. A patient at two sites "
+    "spends twice.",
 }
 
 

@@ -94,7 +94,8 @@ def migrated_site_file(content: dict[str, Any]) -> tuple[dict[str, Any], list[st
     if policy.get("secure-aggregation") is not True:
         changes.append("It demands secure sums.")
         policy.pop("secure-aggregation", None)
-        if policy.get("min-peers") == 3:  # It was written for two sites too, and never used.
+        if policy.get("min-peers") == 3:  # `init` wrote it for two sites too.
+            changes.append("They need three sites, or both in a run of two.")
             del policy["min-peers"]
     if policy.get("approve", "always") == "always":
         changes.append("It waits for `fedltf deploy approve` before a run with new terms.")

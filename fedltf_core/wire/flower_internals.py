@@ -79,7 +79,9 @@ def run_supernode(tell_worker: Callable[[int], object]) -> None:
             for run in list(state.run_store.values()):
                 try:
                     arguments["get_run"](run.run_id)
-                except (RunNotRunningException, httpx.HTTPStatusError):
+                except httpx.HTTPStatusError:  # The server is in trouble, which ends no run.
+                    continue
+                except RunNotRunningException:
                     del state.run_store[run.run_id]
                     state.run_series_context_store.pop(run.series_id, None)
                     if all(other.fab_hash != run.fab_hash for other in state.run_store.values()):

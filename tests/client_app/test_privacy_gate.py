@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, RecordDict
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -56,8 +56,18 @@ def everything_in(reply):
 
 
 def all_replies(run, config, tasks):
-    hello = run.messages["north"][0][0]
-    replies = {"hello": client.hello(hello, Context(1, 2, config, RecordDict(), {}))}
+    (hello, _), (proposal, _) = run.messages["north"][:2]
+    shutil.copytree(
+        run.root / "north/records",
+        f"{config['site-dir']}/records",
+        ignore=shutil.ignore_patterns("privacy"),
+        dirs_exist_ok=True,
+    )
+    context = Context(1, 2, config, RecordDict(), {})
+    replies = {
+        "hello": client.hello(hello, context),
+        "proposal": client.consider(proposal, context),
+    }
     replies |= {task: ask(config, order) for task, order in run.orders().items() if task in tasks}
     return {
         (task, k): x for task, reply in replies.items() for k, x in everything_in(reply).items()
@@ -78,11 +88,13 @@ def assert_neighbours(ours, theirs, most=1):
 
 def test_a_site_sends_its_three_releases_and_otherwise_only_constants(run):
     lines = [json.loads(x) for x in (run.root / "north/sent.jsonl").read_text().splitlines()]
-    hello, *others = (line for line in lines if "lacking" not in line["text"])
+    hello, consent, *others = (line for line in lines if "lacking" not in line["text"])
 
     assert json.loads(hello["text"]["hello"]["more"]).keys() <= {
-        *("site", "memory", "version", "installed")
+        *("site", "key", "version", "installed")
     }
+    told = json.loads(consent["text"]["Consent"]["json"])
+    assert {key for key, value in told.items() if value} == {"memory", "device"}
     assert [line["task"] for line in others] == ["prepare", *RELEASES, "close"]
     for line in others:
         assert line["text"] == {"report": {"images": 1, "notes": [], "data": ""}}
@@ -93,23 +105,14 @@ def test_a_site_sends_its_three_releases_and_otherwise_only_constants(run):
 def test_the_coordinator_learns_no_count_or_score_and_the_site_keeps_its_own(run):
     summary, (results,) = summary_of(run.root / "run"), (run.root / "north/runs").iterdir()
 
-    assert summary["privacy"] == {"secure_aggregation": False, "epsilon": 2, "delta": 1e-5}
+    stated = {"secure_aggregation": False, "epsilon": 2, "delta": 1e-5, "unit": "image"}
+    assert summary["privacy"].items() > stated.items()
     for site in summary["sites"]:
         assert {key for key, value in site.items() if value} == {"name"}
         assert site["images"] is site["held_out"] is site["reviewed"] is None
     assert [each[:27] for each in summary["warnings"]] == ["By the sites' noisy counts,"]
     assert len(read_csv(results / "suspects.csv")) == 12
     assert "% alone." in (results / "report.html").read_text()
-
-
-def test_a_hello_that_asks_for_a_survey_gets_none(run, new_site):
-    honest = run.messages["north"][0][0]
-    asked = protocol.read_hello(honest.content).model_copy(update={"survey": True})
-    message = Message(protocol.hello_content(asked), metadata=honest.metadata)
-
-    reply = client.hello(message, Context(1, 2, new_site()[1], RecordDict(), {}))
-
-    assert protocol.read_hello(reply.content).holdings is None
 
 
 CONTENTS = {
@@ -192,6 +195,26 @@ def test_any_one_file_moves_each_release_by_at_most_one_and_nothing_else(
     without, replies = replies_with
 
     assert_neighbours(without[layout], replies(layout, content, folder, name))
+
+
+def test_a_whole_group_moves_each_release_by_at_most_one_and_nothing_else(run, new_site):
+    def replies(added, group="", content="new"):
+        root, config = new_site()
+        rows = [{**row, "group": row["path"][-5]} for row in rows_for(root / "images")]
+        for number in range(added):
+            CONTENTS[content](root / "images" / (path := f"boot/added{number}.png"))
+            rows.append({"path": path, "label": "boot", "group": group})
+        config["labels"] = str(write_table(root / "labels.csv", rows))
+        with pytest.MonkeyPatch.context() as patch:
+            set_noise_aside(patch)
+            return all_replies(run, config, ("prepare", *RELEASES))
+
+    before, counted = replies(0), []
+    for group, content in zip("abcd", ["new", "copy"] * 2, strict=True):
+        assert_neighbours(before, after := replies(9, group, content))
+        counted.append(after["private_centre", "statistics/images"])
+
+    assert max(counted) == before["private_centre", "statistics/images"] + 1  # Or it is held out.
 
 
 @pytest.mark.parametrize("layout", ["folder", "table"])

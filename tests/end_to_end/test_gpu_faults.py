@@ -10,10 +10,9 @@ from client_app.site.approvals import Approvals
 from client_app.tasks import TASKS
 from fedltf_core.hardware import Hardware
 from fedltf_core.settings.gpu_memory import out_of_memory_text, overrides_named_in
-from fedltf_core.wire import protocol
 from server_app.planning.reuse import finished_stage1
 from server_app.records.run_folder import RunFolder
-from server_app.transport import deployed_sites, reply_poller
+from server_app.transport import delivery, reply_poller
 from tests.support.gpus import CUDA_FULL, MPS_FULL, NO_KERNEL, gpus
 from tests.support.private_runs import PRIVATE, RecordedNodes
 from tests.support.runs import EIGHT_PX, TINY, settings_for, stopped, summary_of
@@ -108,15 +107,15 @@ def test_a_resume_refuses_a_batch_that_is_over_or_out_of_range(tmp_path, monkeyp
 
 
 def test_sites_that_approved_a_secure_run_take_the_smaller_batch_unasked(nodes, monkeypatch):
-    monkeypatch.setitem(deployed_sites._GREET_AGAIN_SECONDS, protocol.AWAITING_APPROVAL, 0)
+    monkeypatch.setattr(delivery, "_ASK_AGAIN_SECONDS", 0)
     room_for(monkeypatch, "supervised", 8)
-    nodes.configs[10] |= {"key": "north", "policy": '{"approve": "ask", "code": "installed"}'}
-    approvals, asked = Approvals(nodes.root / "north/records/approvals"), []
+    nodes.configs[10] |= {"key": "north", "policy": '{"approve": "ask"}'}
+    approvals, asked = Approvals(nodes.root / "north/records"), []
 
     def operator(site, group):
         for file, request in approvals.waiting().items():
             asked.append(request)
-            approvals.answer(file, request, yes=True)
+            approvals.answer(file, yes=True)
 
     nodes.before = operator
     with pytest.raises(fedltf.RunError, match=r"Resume with train\.batch_size=8\."):

@@ -15,6 +15,7 @@ from fedltf_core.privacy import account
 from fedltf_core.privacy.account import spent_epsilon
 from fedltf_core.privacy.probe import PrivateProbe
 from fedltf_core.privacy.releases import SUMS, site_sigmas
+from fedltf_core.settings.privacy_statement import PROMISES
 from fedltf_core.settings.schema import PrivacySettings
 from fedltf_core.storage.model_file import read_spec
 from tests.support.nodes import NAMES
@@ -35,6 +36,7 @@ def test_a_private_model_learns_and_says_what_its_run_protected(train, capsys):
     )
 
     stated = {"secure_aggregation": True, "epsilon": 200, "delta": 1e-6}
+    stated |= {"unit": "image", "promise": PROMISES["image"]}
     words = "secure aggregation; differential privacy, epsilon 200 and delta 1e-06"
     assert summary["test_accuracy"] > 45
     assert summary["privacy"] == stated
@@ -61,6 +63,8 @@ def test_a_run_without_privacy_says_so(finished):
     assert finished.summary["privacy"] == {
         "secure_aggregation": False,
         "epsilon": None,
+        "unit": None,
+        "promise": None,
         "delta": None,
     }
 

@@ -48,7 +48,7 @@ def test_the_model_is_that_of_the_run_in_the_clear_within_rounding(train, overri
     assert_alike(train(*overrides, FP32, SECURE), train(*overrides, FP32), tolerance)
 
 
-def test_a_site_with_too_few_images_adds_zeros_and_the_scores_are_the_totals(tmp_path):
+def test_a_site_under_the_minimum_counts_in_the_total_and_the_scores_are_the_totals(tmp_path):
     images = make_sites(tmp_path / "images", ("a", "b", "c"), count=20)
     make_classes(images / "tiny", count=1, start=60)
     run = (
@@ -56,19 +56,19 @@ def test_a_site_with_too_few_images_adds_zeros_and_the_scores_are_the_totals(tmp
         EIGHT_PX,
         FP32,
         *PROBE,
-        "finetune.rounds=1",
-        SGD[-1],
+        "finetune.rounds=0",
+        "data.holdout=0.1",
         "data=sites",
         f"data.path={images}",
     )
 
     secure, clear = (
-        fedltf.run(*run, *more, f"output_dir={tmp_path / str(len(more))}")
-        for more in ([SECURE], [])
+        fedltf.run(*run, more, f"output_dir={tmp_path / more[:3]}")
+        for more in (SECURE, "federation.min_images=1")
     )
 
     assert_alike(secure, clear, 1e-5)
-    assert metrics_of(secure.folder)[-1]["sites"] == ["a", "b", "c"]
+    assert metrics_of(secure.folder)[-1]["sites"] == ["a", "b", "c", "tiny"]
     for figure in ("holdout_agreement", "per_class", "counted_share"):
         assert secure.summary[figure] == clear.summary[figure] is not None
     for own in ("alone", "federated", "holdout_agreement", "estimated_noise_range", "reviewed"):

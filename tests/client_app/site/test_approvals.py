@@ -57,6 +57,8 @@ def test_the_first_run_asks_once_with_one_code_and_nothing_of_the_images_leaves_
         ("data.holdout=0.25", "holdout"),
         ("data.classes=bag,boot,trouser,hat", "classes (hat)"),
         ("federation.min_images=6", "protection"),
+        ("data.look_alikes=false", "reading"),
+        ("data.fit=crop", "reading"),
     ],
 )
 def test_a_run_with_other_terms_asks_again(deployed, override, named):

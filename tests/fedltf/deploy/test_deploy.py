@@ -153,6 +153,7 @@ def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
     job = (
         *QUICK,
         "method=fedltf",
+        "keep_better_phase=false",
         *rounds,
         "model=resnet18",
         "data.image_size=8",
@@ -206,7 +207,6 @@ def test_three_sites_train_over_tls_and_the_door_is_closed(tmp_path):
     simulated = fedltf.run(
         *job,
         SECURE,
-        "keep_better_phase=true",
         "data=sites",
         f"data.path={images}",
         f"output_dir={tmp_path / 'simulated'}",

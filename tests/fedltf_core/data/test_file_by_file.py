@@ -49,7 +49,7 @@ def test_no_image_sets_the_white_level_and_the_user_is_told(tmp_path):
     assert any("data.white_level=4095" in each for each in found["warnings"])
 
 
-def test_a_table_with_groups_is_told_that_the_promise_is_for_an_image(tmp_path):
+def test_a_table_is_told_of_a_group_on_both_sides_and_of_one_that_has_most_images(tmp_path):
     rows = [{**row, "group": row["path"][-5]} for row in rows_for(make_classes(tmp_path, 4))]
     rows[0]["split"], rows[1]["split"] = "test", "unheard of"
     table = write_table(tmp_path / "labels.csv", rows)
@@ -57,8 +57,11 @@ def test_a_table_with_groups_is_told_that_the_promise_is_for_an_image(tmp_path):
     found = check(*ONE_SITE, "data=table", f"data.labels={table}")
 
     assert counts(found) == {"bag": 2, "boot": 4, "trouser": 4}
-    assert "not for a patient or another group: the largest has 3" in " ".join(found["warnings"])
+    assert "count as one" not in " ".join(found["warnings"])
     assert "1 groups have both training and test images" in " ".join(found["warnings"])
+    write_table(table, [row | {"group": "anonymous"} for row in rows])
+    found = check(*ONE_SITE, "data=table", f"data.labels={table}")
+    assert "has 10 of the 10 images" in " ".join(found["warnings"])
 
 
 @pytest.mark.parametrize(

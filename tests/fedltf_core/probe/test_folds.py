@@ -1,11 +1,13 @@
 """How groups are dealt into folds."""
 
+from dataclasses import replace
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedltf_core.probe.folds import FOLDS, deal_folds, fewer_folds, group_lots
-from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.probe.site import ProbeSite
 from tests.support.probe import folds_of, grouped
 
@@ -90,3 +92,19 @@ def test_over_all_sites_no_fold_has_some_images_of_a_label_but_fewer_than_the_mi
 
     assert ((total == 0) | (total >= least)).all()
     assert least > 1 or total.sum() == sum(map(len, sites))
+
+
+def test_images_that_a_review_moves_into_or_out_of_a_rare_class_stay_in_the_sums():
+    before = torch.tensor([0] * 50 + [1] * 6 + [2] * 2)
+    now = torch.tensor([1] * 12 + [0] * 38 + [1] * 6 + [0] * 2)
+    reviewed = Reviewed(now != before, before, torch.zeros(58, dtype=torch.bool))
+    labels = replace(SiteLabels.plain(before), given=now, reviewed=reviewed)
+    label_folds, lots = (
+        torch.tensor([FOLDS, 3, 0]),
+        group_lots(labels.groups, list(map(str, range(58)))),
+    )
+
+    folds = deal_folds(labels, lots, trained=58, label_folds=label_folds)
+
+    cells = ProbeSite(torch.empty(58, 0), labels, folds, 58, 3, 5, label_folds).cells()
+    assert (cells[:, 1].tolist(), int(cells.sum())) == ([6, 6, 6, 0, 0], 58)

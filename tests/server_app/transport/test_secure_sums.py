@@ -135,7 +135,9 @@ def test_a_site_that_stays_away_stops_the_run_with_nothing_unmasked(tmp_path, ta
         fedltf.run(*TINY, *RUN, f"output_dir={tmp_path}")
 
     assert len(tap.answers(wire.Revealed)) == 3  # Those of the label counts.
-    with pytest.raises(fedltf.SettingsError, match=r"Drop federation\.min_sites=2"):
+    with pytest.raises(
+        fedltf.SettingsError, match=r"min_sites=2 lets a round go on without a site"
+    ):
         fedltf.resume(tmp_path, "federation.min_sites=2")
     assert same_weights(weights_of(fedltf.resume(tmp_path).folder), weights_of(undisturbed))
 
