@@ -25,9 +25,10 @@ QUERIES = (
 _NETWORK = "the network's weights, and the mean loss"
 # The figures in these two are from docs/benchmarks.md.
 _WHICH_SITE = (
-    "A coordinator who holds a tenth of the images can hardly tell at which site each is. One who "
-    "holds them all can. In our benchmark, where a guess by the sites' sizes placed 62%, it placed "
-    "AAA%, and BBB% with probe.weigh_sites=false."
+    "A coordinator who holds the images may tell at which site each is. In our benchmark, a guess "
+    "by the sites' sizes placed 62%. With a tenth of the images it placed 59%, and with all 84%, "
+    "or 59% with probe.weigh_sites=false. If it was also told each site's rates of wrong labels "
+    "and its folds, it placed 89%, 100% and 76%."
 )
 _TWO_MIXES = (
     "If their mixes of classes differ much, the coordinator may also work out a sum of one site's "

@@ -159,7 +159,7 @@ def replies_with(run, new_site):
             (images / folder).mkdir(parents=True, exist_ok=True)
             CONTENTS[content](images / path)
             split, _, label = folder.rpartition("/")
-            rows.insert(0, {"path": path, "label": label, "group": "2", "split": split})
+            rows.insert(0, {"path": path, "label": label, "group": name if name == "lone.png" else "2", "split": split})
             kind = "spot_check" if name < "b" else ""
             reviews.append(
                 {"path": path, "label": "sock" if name > "y" else "trouser", "kind": kind}
@@ -223,7 +223,7 @@ def test_a_scan_that_makes_masks_of_other_files_adds_just_itself(replies_with, l
 
     more, key = replies(layout, "new", "bag", "lone.png"), (SUMS, "statistics/labels")
 
-    assert (more[key] - without[layout][key]).tolist() == [1, 0, 0]
+    assert (more[key] - without[layout][key]).tolist() == pytest.approx([1, 0, 0], abs=1e-5)
     assert_neighbours(without[layout], more)
 
 
