@@ -66,8 +66,7 @@ def _refuse_what_is_not_covered(order: Order) -> None:
         raise RefusedError(f"it does not answer {order.task:.40} in a run with privacy.epsilon")
     if (data := order.settings.data).file_by_file:
         # Otherwise a task would fail on just those images that the model has no place for.
-        unread = ImageStats(0, False, 0)
-        named = choose_preprocessing(data.model_copy(update={"decoder_version": None}), unread)
+        named = choose_preprocessing(data, ImageStats(0, False, 0))
         if (order.model.classes, order.model.preprocessing) != (data.classes, named):
             raise RefusedError("the model's classes or preprocessing are not the settings'")
 

@@ -60,23 +60,33 @@ def train(
         from_run: An earlier run's folder, whose settings and reviews are taken, as by `--from`.
         quiet: Print nothing but warnings.
     """
-    os.environ.update(NO_TELEMETRY)
-    from fedltf.autoconfig.earlier_run import repeat_overrides
-    from fedltf.autoconfig.overrides import train_overrides
-    from server_app.records.run_folder import RunFolder
-
     if not isinstance(path, str | os.PathLike):
         path = _saved_table(path)
         if "data.path" not in split_overrides(overrides):
-            root = from_run and RunFolder(_absolute(from_run)).read_settings().data.path
+            root = from_run and _data_path_of(_absolute(from_run))
             overrides = (*overrides, f"data.path={root or Path.cwd()}")
+    return run(*choose_overrides(path, overrides, from_run, quiet=quiet), quiet=quiet)
+
+
+def choose_overrides(
+    path: str | os.PathLike[str],
+    overrides: Sequence[str],
+    from_run: str | os.PathLike[str] | None,
+    *,
+    quiet: bool = False,
+) -> list[str]:
+    """Return the overrides of the run that `train` stands for, and print what was found."""
+    os.environ.update(NO_TELEMETRY)
+    from fedltf.autoconfig.earlier_run import repeat_overrides
+    from fedltf.autoconfig.overrides import train_overrides
+
     with Display(quiet=quiet) as display, listening(display.show):
         if from_run is None:
             chosen = train_overrides(_absolute(path), overrides)
         else:
             chosen = repeat_overrides(_absolute(path), _absolute(from_run), overrides)
         emit(Event("note", f"This stands for:\n  {shlex.join(['fedltf', 'run', *chosen])}\n"))
-    return run(*chosen, quiet=quiet)
+    return chosen
 
 
 def run_deployed(
@@ -120,6 +130,13 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
             print(f"{stored.path} is already complete.")
         return RunResult(summary, stored.path)
     return _finish(settings, overrides, quiet=quiet)
+
+
+def _data_path_of(run: Path) -> Path | None:
+    os.environ.update(NO_TELEMETRY)
+    from server_app.records.run_folder import RunFolder
+
+    return RunFolder(run).read_settings().data.path
 
 
 def _saved_table(table: DataFrame) -> Path:

@@ -1,8 +1,11 @@
 """The errors that a person is meant to read."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
+
+Reading = dict[str, str]  # Overrides of `data` and its keys.
 
 
 class FedLTFError(Exception):
@@ -30,6 +33,38 @@ class DataError(FedLTFError):
 
     exit_code = 2
     without_names = "its data cannot be used"  # What a site tells the server instead.
+
+
+class UnexplainedError(DataError):
+    """Data can be read in several ways, or the way that was tried leaves some of it unexplained.
+
+    Attributes:
+        readings: The overrides of each reading that might explain it. None has been tried.
+        fallbacks: Others, which count only if none of those works.
+    """
+
+    def __init__(
+        self, message: str, readings: Iterable[Reading] = (), fallbacks: Iterable[Reading] = ()
+    ) -> None:
+        super().__init__(message)
+        self.readings, self.fallbacks = readings, fallbacks
+
+
+class Offer(NamedTuple):
+    """A reading that was tried and works: as a person would type it, and its counts in words."""
+
+    reading: Reading
+    overrides: list[str]
+    counts: str
+    has_sites: bool
+
+
+class ChoiceError(DataError):
+    """The user has to choose among `offers`. `seen` says why."""
+
+    def __init__(self, message: str, seen: str = "", offers: Sequence[Offer] = ()) -> None:
+        super().__init__(message)
+        self.seen, self.offers = seen, offers
 
 
 class ChangedDataError(DataError):
@@ -68,6 +103,12 @@ def suggestion(wrong: str, choices: Iterable[str], *, list_all: bool = True) -> 
     if list_all:
         sentences.append(f"The choices are {', '.join(known)}.")
     return " ".join(sentences)
+
+
+def offers_text(heading: str, offers: Sequence[Offer], lines: Iterable[str]) -> str:
+    """Number the offers, each with the line that takes it."""
+    pairs = enumerate(zip(offers, lines, strict=True), start=1)
+    return heading + "".join(f"\n\n{n:2}. {offer.counts}\n    {line}" for n, (offer, line) in pairs)
 
 
 @contextmanager

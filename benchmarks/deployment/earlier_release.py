@@ -39,7 +39,9 @@ def main() -> int:
         rows = "".join(f"{path},{path.parent}\n" for path in images[:6])
         (north / "reviews.csv").write_text(f"path,label\n{rows}")
         keys = {
-            file: file.read_bytes() for file in deployment.folder.rglob("*key*") if file.is_file()
+            file: file.read_bytes()
+            for file in deployment.folder.rglob("*key*")
+            if "work" not in file.relative_to(out).parts  # A round's keys are erased after use.
         }
 
         deployment.release = None

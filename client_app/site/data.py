@@ -209,8 +209,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         raise RefusedError("a run of that name began on this site's own images. Start a new run")
     if manifest.files:
         cache, form = node.cache if node else ImageCache(cache_folder()), order.model.preprocessing
-        stored = cache.restore(dict(zip(manifest.digests, manifest.files, strict=True)), form)
-        pixels: Pixels = cache.pixels([stored[digest].slot for digest in manifest.digests], form)
+        pixels = cache.pixels(list(zip(manifest.digests, manifest.files, strict=True)), form)
     else:
         pixels = folder.cached("data", public_images)["images"].numpy()
     labels = torch.tensor(manifest.labels, dtype=torch.long)

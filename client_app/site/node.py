@@ -11,7 +11,7 @@ from client_app.site.folder import SiteFolder, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.policy import NO_POLICY, Policy
-from fedltf_core.settings.schema import READER_VERSION, DataSettings, Settings, TableSettings
+from fedltf_core.settings.schema import DataSettings, ReadingSettings, Settings
 from fedltf_core.settings.tree import Tree, assign
 from fedltf_core.storage.files import private_folder
 from fedltf_core.wire.protocol import Order
@@ -31,7 +31,7 @@ class Node:
     labels: Path | None
     device: str | None
     min_images: int = 1
-    table: TableSettings = field(default_factory=TableSettings)
+    reading: ReadingSettings = field(default_factory=ReadingSettings)
     reviews: Path | None = None
     folder: Path | None = None
     policy: Policy = NO_POLICY
@@ -54,7 +54,7 @@ class Node:
             path("labels"),
             str(device) if device else None,
             _min_images(config.get("min-images", 1)),
-            _table_settings(config),
+            _reading(config),
             path("reviews"),
             path("site-dir"),
             _policy(str(config["policy"])) if "policy" in config else NO_POLICY,
@@ -102,32 +102,30 @@ class Node:
             "near_duplicates",
             "look_alikes",
             "file_by_file",
-            "reader_version",
+            "settled",
         }
-        values = agreed.model_dump(include=fixed) if agreed else {"reader_version": READER_VERSION}
-        marks = (*(self.table.unlabelled or ()), *((agreed and agreed.unlabelled) or ()))
+        values = dict(self.reading) | (agreed.model_dump(include=fixed) if agreed else {})
+        marks = (*(self.reading.unlabelled or ()), *((agreed and agreed.unlabelled) or ()))
+        values["unlabelled"] = marks or None
         return DataSettings(
             type="table" if self.labels else "folder",
             path=root,
             labels=self.labels,
-            columns=self.table.columns,
-            encoding=self.table.encoding,
-            unlabelled=marks or None,
             **values,
         )
 
 
-def _table_settings(config: Mapping[str, object]) -> TableSettings:
+def _reading(config: Mapping[str, object]) -> ReadingSettings:
     tree: Tree = {"columns": {}}
     try:
         for key, value in config.items():
             if key.startswith("data."):
                 assign(tree, key.removeprefix("data."), str(value))
-        return TableSettings.model_validate(tree)
+        return ReadingSettings.model_validate(tree)
     except (ValidationError, KeyError, TypeError) as error:
+        keys = ", ".join(f"data.{key}" for key in ReadingSettings.model_fields)
         raise SettingsError(
-            "its node config has a data key that is not allowed; the keys are data.columns.path "
-            "and the like, data.encoding and data.unlabelled"
+            f"its node config has a data key or value that is not allowed; the keys are {keys}"
         ) from error
 
 

@@ -9,6 +9,7 @@ from client_app.site.node import Node, min_images
 from fedltf_core.errors import RefusedError
 from fedltf_core.privacy.peers import fingerprints, join_set
 from fedltf_core.privacy.secret_files import BinaryModel, read_secret, write_secret
+from fedltf_core.storage.migrations import as_sites_recorded_it
 from fedltf_core.wire.protocol import Order
 
 _DECIDE_THE_READING = {"data", "noise", "partition", "seed", "keep_better_phase"}
@@ -50,10 +51,10 @@ def peers_of(order: Order, node: Node) -> dict[str, str]:
 def reading_digest(order: Order) -> str:
     """Hash the settings that decide how a site reads its images. A run may not change them."""
     # Without defaults, so that a key which a later release adds leaves the hash as it is.
-    parts = [
+    parts = as_sites_recorded_it(
         order.settings.model_dump(mode="json", include=_DECIDE_THE_READING, exclude_defaults=True),
-        order.model_dump(mode="json", include={"model"}, exclude_defaults=True),
-    ]
+        order.model_dump(mode="json", include={"model"}, exclude_defaults=True)["model"],
+    )
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

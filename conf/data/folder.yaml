@@ -13,10 +13,16 @@ data:
   white_level: null
   window: null
   float_range: null
-  columns: {path: null, label: null, site: null, group: null, split: null, annotator: null, true_label: null}
+  columns: {path: null, label: null, site: null, group: null, split: null, verdict: null, annotator: null, true_label: null}
   encoding: null
   classes: null
   unlabelled: null
+  blank_label: null
+  splits: null
+  accepted: null
+  exclude: null
+  label_pattern: null
+  group_pattern: auto
   holdout: 0.1
   near_duplicates: true
   look_alikes: true

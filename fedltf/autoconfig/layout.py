@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.user_data.contents import Contents
 from fedltf_core.data.user_data.folders import folder_kind
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.survey import Survey
 from fedltf_core.data.user_data.table.reader import TableReader
-from fedltf_core.data.user_data.table.search import several_tables_error, tables_beside_classes
+from fedltf_core.data.user_data.table.search import tables_beside_classes
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.images.formats import SUPPORTED_SUFFIXES
 from fedltf_core.names import format_names
@@ -37,8 +38,13 @@ def data_overrides(path: Path, given: Mapping[str, str]) -> dict[str, str]:
     trial = ["data=folder", *(f"{key}={value}" for key, value in known.items()), NO_RUN_FOLDER]
     settings = resolve_settings(trial, base_dir=Path.cwd()).data
     kind = folder_kind(settings)
-    if kind != "images" and (table := _label_table(path, settings)):
-        return {"data": "table", "data.labels": str(table), **folder}
+    reader = _reader_of_named_labels(path, settings)
+    tables = [] if kind == "images" or settings.label_pattern else tables_beside_classes(reader)
+    others = (file for file in reader.contents.tables if file not in tables)
+    if len(tables) == 1 and not any(map(reader.images_named_in, others)):
+        return {"data": "table", "data.labels": str(tables[0]), **folder}
+    if tables:  # The folder's reader takes one for each split, and asks about any other.
+        return {"data": "folder", **folder, "data.columns.label": settings.columns.label or "label"}
     return {"data": "sites" if kind == "sites" else "folder", **folder}
 
 
@@ -55,10 +61,9 @@ def layout_text(data: DataSettings, survey: Survey) -> str:
     return f"{found}. The labels are from {source}."
 
 
-def _label_table(folder: Path, settings: DataSettings) -> Path | None:
-    """Find a table that wins over class folders: one whose column of labels is no guess."""
+def _reader_of_named_labels(folder: Path, settings: DataSettings) -> TableReader:
+    """A table wins over class folders only if its column of labels is no guess."""
     columns = settings.columns.model_copy(update={"label": settings.columns.label or "label"})
-    reader = TableReader(settings.model_copy(update={"columns": columns}), folder, cache_folder())
-    if (tables := tables_beside_classes(reader))[1:]:
-        raise DataError(f"{several_tables_error(folder, tables)} Or add data=folder to use none.")
-    return tables[0] if tables else None
+    named = settings.model_copy(update={"columns": columns})
+    contents = Contents(folder, settings, without=settings.test)
+    return TableReader(named, contents, cache_folder())

@@ -15,7 +15,7 @@ from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.choices import FIRST_CHOICES, METHOD, Given, names
 from fedltf_core.settings.defaults import unused_run_folder
-from fedltf_core.settings.resolve import split_overrides
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, split_overrides
 from fedltf_core.settings.schema import Settings
 from server_app.planning.backbone import Backbone, Sizes, with_model
 
@@ -34,8 +34,7 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
     settings = public.resolved(public.with_any_backbone(chosen))
     survey = surveyed(settings)
 
-    if not any(entry.site for entry in survey.train) and not names(typed, *_FOR_SEVERAL_SITES):
-        chosen["partition.sites"] = "1"
+    chosen |= _one_site(survey, typed)
     frozen = replace(public, overrides=given.without_gradient_steps({}) | dict(public.overrides))
     chosen = given.without_gradient_steps(with_model(chosen, frozen, _sizes(settings, survey)))
     if given.is_private:
@@ -43,6 +42,18 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
         if chosen["data"] == "folder" and len(survey.tables) == 1:  # A private run looks for none.
             chosen |= {"data": "table", "data.labels": str(path / survey.tables[0])}
     return given.joined(chosen)
+
+
+def reading_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
+    """Return those that read the images as `train` would, and then the user's."""
+    given = Given(split_overrides([NO_RUN_FOLDER, *overrides]), Path.cwd())
+    chosen = data_overrides(path, without_epsilon(given.overrides))
+    return given.joined(chosen | _one_site(surveyed(given.resolved(chosen)), given.overrides))
+
+
+def _one_site(survey: Survey, typed: Mapping[str, str]) -> dict[str, str]:
+    has_sites = any(entry.site for entry in survey.train) or names(typed, *_FOR_SEVERAL_SITES)
+    return {} if has_sites else {"partition.sites": "1"}
 
 
 def surveyed(settings: Settings) -> Survey:

@@ -7,6 +7,7 @@ from fedltf_core.data.user_data.labels import class_list
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.data.user_data.survey import Survey
 from fedltf_core.errors import SettingsError
+from fedltf_core.settings.blocks import joined_names
 from fedltf_core.settings.schema import Settings
 
 # Those of `train`'s choices that follow from the images' number, size or labels.
@@ -31,10 +32,11 @@ def require_named(
     classes = class_list(labels, (), settings.data, fixed=settings.data.classes, several_labels=())
     preprocessing = choose_preprocessing(settings.data, survey.stats())
     needed = {
-        "data.classes": ",".join(f'"{name}"' if "," in name else name for name in classes.names),
+        "data.classes": joined_names(classes.names),
         "data.channels": str(preprocessing.channels),
         "data.image_size": str(preprocessing.image_size),
         **{key: chosen[key] for key in _FROM_THE_IMAGES if key in chosen},
+        **survey.grouped_by,
     }
     if missing := [f"{key}={value}" for key, value in needed.items() if key not in given]:
         if preprocessing.white_level and "data.white_level" not in given:
@@ -42,7 +44,7 @@ def require_named(
         if (ends := preprocessing.float_range) and "data.float_range" not in given:
             missing.append(f"data.float_range={ends[0]:g},{ends[1]:g}")
         raise SettingsError(
-            "With privacy.epsilon, the classes, the preprocessing and the backbone are public, and "
-            "so are not taken from the images. If these give nothing away, add them:\n  "
+            "With privacy.epsilon, the classes, the groups, the preprocessing and the backbone "
+            "are not taken from the images. If these give nothing away, add them:\n  "
             + shlex.join(missing)
         )

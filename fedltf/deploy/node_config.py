@@ -7,6 +7,7 @@ from client_app.site.node import Node
 from fedltf.deploy.layout import SiteFolder
 from fedltf.deploy.supervising import is_supervised
 from fedltf_core.errors import DataError
+from fedltf_core.settings.blocks import joined_names
 from fedltf_core.storage.reviews import REVIEWS_FILE
 
 
@@ -54,11 +55,10 @@ def node_without_data(site: SiteFolder) -> Node:
 
 def _without_data(site: SiteFolder) -> dict[str, str]:
     settings = site.read()
-    table = settings.data
-    given = {f"data.columns.{role}": name for role, name in table.columns if name}
-    given |= {"data.encoding": table.encoding} if table.encoding else {}
-    if table.unlabelled:
-        given["data.unlabelled"] = ",".join(f'"{mark}"' for mark in table.unlabelled)
+    given = {
+        key: value if isinstance(value, str) else joined_names(value)
+        for key, value in settings.reading().items()
+    }
     return {
         "site": settings.site,
         **given,

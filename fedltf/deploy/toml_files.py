@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from fedltf_core.errors import DataError, LaterFormatError
 from fedltf_core.settings.policy import USUAL_MIN_IMAGES, Policy
-from fedltf_core.settings.schema import TableSettings
+from fedltf_core.settings.schema import ReadingSettings
 from fedltf_core.settings.tree import leaves
 
 _FORMAT = 3
@@ -78,12 +78,15 @@ class SiteFile(BaseModel):
     work_dir: str = "work"
     device: str = ""
     min_images: PositiveInt = USUAL_MIN_IMAGES
-    data: TableSettings = TableSettings()
+    data: ReadingSettings = ReadingSettings()
     policy: Policy = Policy()
+
+    def reading(self) -> dict[str, Any]:
+        """Return the `data` keys that are set, as overrides name them."""
+        return leaves({"data": self.data.model_dump(exclude_defaults=True)})
 
     def text(self) -> str:
         policy = self.policy.model_dump()
-        table = leaves({"data": self.data.model_dump(exclude_none=True)})
 
         def rule(key: str, example: str = "") -> str:
             return _lines({key: policy[key]}) or f"# {key} = {example}"
@@ -97,8 +100,8 @@ format_version = {_FORMAT}
 {_lines({"data-path": self.data_path}, literal=True)}
 # A table of the images and their labels, if the folders are not the classes.
 {_lines({"labels": self.labels}, literal=True)}
-# Its own names for its columns, where they have to be said:
-{_lines(table) or _COLUMNS}
+# How to read them, where that has to be said:
+{_lines(self.reading()) or _COLUMNS}
 # Gets the decoded images, and each run's model and suspect labels.
 {_lines({"work-dir": self.work_dir}, literal=True)}
 # The fewest images that a statistic may rest on. With secure sums, over all the sites.

@@ -88,6 +88,8 @@ def _images(results: Results) -> tuple[list[Entry], list[str]]:
         ]
         return entries, images.digests
     entries = LAYOUTS[data.type].list_images(data, results.cache.root).entries
+    if data.group_pattern == "auto":  # Its column of patients would be lost.
+        entries = [replace(entry, group=entry.group or entry.likely_group) for entry in entries]
     found = results.cache.inspect([entry.file for entry in entries])
     infos = (found[entry.file] for entry in entries)
     return entries, [info.digest if isinstance(info, FileInfo) else "" for info in infos]

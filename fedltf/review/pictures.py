@@ -39,17 +39,17 @@ class Pictures:
         images, preprocessing = self._images, self._images.preprocessing
         file, digest = images.files[row], images.digests[row]
         if not file:
-            return _picture(self._public.images, self._public_rows[images.paths[row]])
+            return picture(self._public.images, self._public_rows[images.paths[row]])
         # A decision is about this content, so whatever else now has its name is not shown.
         info = self._cache.inspect([file])[file]
         if isinstance(info, FileInfo) and info.digest == digest:
             return preview(file, preprocessing, side)
-        if cached := self._cache.lookup([digest], preprocessing).get(digest):
-            return _picture(self._cache.pixels([cached.slot], preprocessing), 0)
+        if self._cache.lookup([digest], preprocessing):
+            return picture(self._cache.pixels([(digest, file)], preprocessing), 0)
         raise DataError("This image has been moved or changed since the run. Skip it.")
 
 
-def _picture(pixels: Pixels, row: int) -> Image.Image:
+def picture(pixels: Pixels, row: int) -> Image.Image:
     channels = pixels[np.array([row])][0]
     values = channels[0] if len(channels) == 1 else channels.transpose(1, 2, 0)
     return Image.fromarray(values).convert("RGB")

@@ -54,7 +54,7 @@ def settings_for_model(
                     f"data={settings.data.type} has its own test set. Drop data.test."
                 )
             machine["data.test"] = str(Path(test).expanduser().resolve())
-        settings = settings.with_values(machine)
+        settings = settings.with_values({**machine, "data.settled": True})
     else:
         raise SettingsError(f"Name the data to {verb}, as in: data=folder data.path=images")
     values: dict[str, object] = {
@@ -63,8 +63,7 @@ def settings_for_model(
         "data.interpolation": spec.interpolation,
     }
     if settings.data.is_user_data:
-        values |= {"data.fit": spec.fit, "data.holdout": 0}
-        values["data.decoder_version"] = spec.decoder_version
+        values |= {"data.fit": spec.fit, "data.holdout": 0, "data.range_is_fixed": True}
         if same_classes:
             values["data.classes"] = spec.classes
         for name in ("white_level", "window", "float_range"):

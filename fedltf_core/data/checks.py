@@ -9,13 +9,12 @@ from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Proble
 from fedltf_core.data.partition import MIN_IMAGES_PER_SITE
 from fedltf_core.data.reviewed import ReviewedImages, reviews_for
 from fedltf_core.data.shares import Share, group_numbers, split_among_sites
+from fedltf_core.data.user_data.listing import MAX_UNREADABLE
 from fedltf_core.errors import IdleOverrideError
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import Review
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
-
-MAX_UNREADABLE = 0.05
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,6 @@ def load_dataset(settings: DataSettings) -> Dataset:
         settings.channels or native.channels,
         settings.image_size or native.image_size,
         interpolation=settings.interpolation,
-        decoder_version=settings.reader_version,
     )
 
     def prepared(split: Split, name: str, count: int | None) -> Split:

@@ -21,7 +21,7 @@ from fedltf_core.images.formats import (
 )
 from fedltf_core.images.memory import MemoryBudget
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.images.readers import READERS, Reader, pillow, version_1
+from fedltf_core.images.readers import READERS, Reader, pillow
 from fedltf_core.images.readers.arrays import from_array
 from fedltf_core.images.readers.opened import DAMAGED, NeedsPackageError, OpenImage
 
@@ -60,22 +60,14 @@ class Description:
 
 def decode(source: ImageSource, preprocessing: Preprocessing) -> NDArray[np.uint8]:
     """Return an upright square of shape (channels, side, side)."""
-    first_version = preprocessing.decoder_version == 1
     if isinstance(source, str | os.PathLike):
-        reader = _reader_for(source)
-        # No model of version 1 was trained on the later formats, so it may be shown them.
-        if first_version and version_1.knows(source):
-            reader = version_1.open_image
         return _read(
             source,
-            reader,
             lambda image: _square(image.render(preprocessing), preprocessing),
             side=preprocessing.image_size,
         )
     if not isinstance(source, Image.Image):
         return _square(from_array(np.asarray(source), preprocessing), preprocessing)
-    if first_version:
-        return _square(version_1.upright_8_bit(source, preprocessing.white_level), preprocessing)
     try:
         return _square(pillow.upright_8_bit(source, preprocessing), preprocessing)
     except ValueError as error:
@@ -93,17 +85,12 @@ def preview(file: FilePath, preprocessing: Preprocessing, side: int) -> Image.Im
         )
 
     # A reader that can decode at a smaller size keeps twice the side that it is told.
-    return _read(file, _reader_for(file), reduced, side=side // 2)
+    return _read(file, reduced, side=side // 2)
 
 
-def describe(file: FilePath, reader_version: int = 2) -> Description:
+def describe(file: FilePath) -> Description:
     """Read a file's header. Only a deep image is decoded, for the range of its values."""
-    return _read(
-        file,
-        version_1.open_image if reader_version == 1 else _reader_for(file),
-        lambda image: Description(image.stats(), image.frames(), image.patient),
-        reader_version=reader_version,
-    )
+    return _read(file, lambda image: Description(image.stats(), image.frames(), image.patient))
 
 
 def _reader_for(file: FilePath) -> Reader:
@@ -112,23 +99,16 @@ def _reader_for(file: FilePath) -> Reader:
     return READERS[known.reader if known and known.reader else "pillow"]
 
 
-def _read(
-    file: FilePath,
-    reader: Reader,
-    use: Callable[[OpenImage], T],
-    *,
-    side: int | None = None,
-    reader_version: int = 2,
-) -> T:
+def _read(file: FilePath, use: Callable[[OpenImage], T], *, side: int | None = None) -> T:
     """Use a file once there is memory for it. Any fault becomes an UnreadableImageError."""
     try:
-        with reader(file, side) as image, _IN_FLIGHT.reserved(image.memory):
+        with _reader_for(file)(file, side) as image, _IN_FLIGHT.reserved(image.memory):
             try:
                 return use(image)
             finally:
                 image.release()  # Before the next thread takes its place.
     except UnidentifiedImageError as error:
-        raise UnreadableImageError(file, _why_unidentified(file, reader_version)) from error
+        raise UnreadableImageError(file, _why_unidentified(file)) from error
     except (OSError, ValueError) as error:
         problem = getattr(error, "strerror", None) or str(error).strip()
         raise UnreadableImageError(file, problem, isinstance(error, NeedsPackageError)) from error
@@ -138,11 +118,11 @@ def _read(
         raise UnreadableImageError(file, f"it is damaged: {str(error).strip()}") from error
 
 
-def _why_unidentified(file: FilePath, reader_version: int) -> str:
-    known = format_by_signature(file, reader_version)
+def _why_unidentified(file: FilePath) -> str:
+    known = format_by_signature(file)
     if known and known.reader:
         return f"it is damaged, or a kind of {known.name} that is not supported"
-    name = known.name if known else unsupported_format(file, reader_version)
+    name = known.name if known else unsupported_format(file)
     return f"{name} is not supported" if name else DAMAGED
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.images.formats import (
     SUPPORTED_NAMES,
+    SUPPORTED_SUFFIXES,
     format_by_signature,
     format_by_suffix,
-    supported_suffixes,
     unsupported_format,
 )
 
+MAX_DEPTH = 64
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -33,26 +34,36 @@ def image_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def images_under(
-    root: Path, *, without: Path | None = None, reader_version: int = 2
-) -> Iterator[str]:
-    """Yield the POSIX path from `root` of everything that is meant as an image.
+def images_under(root: Path) -> Iterator[str]:
+    """Yield the POSIX path from `root` of each image, and of each place that cannot be entered."""
+    return (path for path, fault in files_under(root) if fault or meant_as_image(f"{root}/{path}"))
 
-    That includes damaged files and unsupported formats. The folder `without` is not entered.
-    A run finds its files by the `reader_version` that it began with.
+
+def files_under(root: Path, *, without: Path | None = None) -> Iterator[tuple[str, str]]:
+    """Yield each file's POSIX path from `root`. A place that cannot be entered comes with why.
+
+    The folder `without` is passed over.
     """
 
-    def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+    def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, str]]:
         real = os.path.realpath(folder)
         if real in above:  # A link to a parent would never end.
             return
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not is_clutter(entry.name)]
         for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif _meant_as_image(entry.path, reader_version):
-                yield prefix + entry.name
+            path = prefix + entry.name
+            try:
+                is_folder = entry.is_dir()
+            except OSError as error:
+                yield path, f"it cannot be opened ({error.strerror})"
+                continue
+            if not is_folder:
+                yield path, ""
+            elif path.count("/") < MAX_DEPTH:
+                yield from walk(entry.path, f"{path}/", above | {real})
+            else:
+                yield path, f"it lies over {MAX_DEPTH} folders deep, which is the limit"
 
     return walk(str(root), "", frozenset([os.path.realpath(without)] if without else []))
 
@@ -62,13 +73,14 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _CLUTTER
 
 
-def _meant_as_image(file: str, reader_version: int) -> bool:
+def meant_as_image(file: str) -> bool:
+    """That includes damaged files and unsupported formats."""
     name = os.path.basename(file).lower()
-    if reader_version > 1 and name.startswith("dicomdir"):
+    if name.startswith("dicomdir"):
         return False  # The index of a disc, which is a DICOM file itself.
-    if format_by_suffix(file, reader_version):
+    if format_by_suffix(file):
         return True
-    if any(each in name for each in supported_suffixes(reader_version)):
+    if any(each in name for each in SUPPORTED_SUFFIXES):
         return False  # A backup or a cut download, such as a.jpg_original or a.png.part.
     # Scanners and downloads leave files without a telling name.
-    return format_by_signature(file, reader_version) is not None
+    return format_by_signature(file) is not None

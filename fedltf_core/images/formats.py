@@ -32,76 +32,53 @@ class ImageFormat:
     reader: str | None = None
 
 
-_JPEG = ImageFormat("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", "pillow")
-_PNG = ImageFormat("PNG", (".png",), rb"\x89PNG", "pillow")
-_BMP = ImageFormat("BMP", (".bmp",), None, "pillow")  # Any text may start with its "BM".
-_GIF = ImageFormat("GIF", (".gif",), rb"GIF8", "pillow")
-_WEBP = ImageFormat("WEBP", (".webp",), rb".{8}WEBP", "pillow")
 CAMERA_RAW = ImageFormat("Camera raw", (".dng", ".cr2", ".nef", ".arw"))
-_UNSUPPORTED = (
-    ImageFormat("NIfTI", (".nii",)),
-    ImageFormat("JPEG XL", (".jxl",)),
-    ImageFormat("SVG", (".svg",)),
-    ImageFormat("Photoshop", (".psd",)),
-    ImageFormat("Netpbm", (".ppm", ".pgm")),
-    CAMERA_RAW,
-)
+# Netpbm's other kinds begin as any text may.
+_BINARY_NETPBM = rb"P[56]\s+(?:#[^\n]*\n\s*)*\d+\s+\d+\s+\d+\s"
 # Older scanners leave out the preamble, and begin with an early element of group 2 or 8.
 _BARE_DICOM = rb"(?:[\x02\x08]\0[\0-\x16]\0|\0\x08\0[\0-\x16])(?:UL|CS|UI|OB|[\x02-\x40]\0\0\0)"
 
 FORMATS = (
-    *(_JPEG, _PNG, _BMP, _GIF, _WEBP),
+    ImageFormat("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", "pillow"),
+    ImageFormat("PNG", (".png",), rb"\x89PNG", "pillow"),
+    ImageFormat("BMP", (".bmp",), None, "pillow"),  # Any text may start with its "BM".
+    ImageFormat("GIF", (".gif",), rb"GIF8", "pillow"),
+    ImageFormat("WEBP", (".webp",), rb".{8}WEBP", "pillow"),
+    ImageFormat("PPM", (".ppm", ".pgm", ".pbm", ".pnm"), _BINARY_NETPBM, "pillow"),
     ImageFormat("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", "tiff"),
     ImageFormat("HEIC", (".heic", ".heif", ".hif"), rb".{4}ftyp(?:he[iv][cxms]|m[is]f1)", "heic"),
     ImageFormat("AVIF", (".avif",), rb".{4}ftyp(?:m[is]f1(?:.{4}){1,5})?avi[fs]", "pillow"),
     ImageFormat("JPEG 2000", (".jp2", ".j2k"), rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", "pillow"),
     ImageFormat("DICOM", (".dcm", ".dicom"), rb".{128}DICM|" + _BARE_DICOM, "dicom"),
-    *_UNSUPPORTED,
+    ImageFormat("NIfTI", (".nii",)),
+    ImageFormat("JPEG XL", (".jxl",)),
+    ImageFormat("SVG", (".svg",)),
+    ImageFormat("Photoshop", (".psd",)),
+    CAMERA_RAW,
 )
-# The table of reader version 1, by which its runs must find the same files again.
-FORMATS_1 = (
-    *(_JPEG, _PNG, _BMP, _GIF),
-    ImageFormat("TIFF", (".tif", ".tiff"), rb"II\*\0|MM\0\*", "pillow"),
-    _WEBP,
-    ImageFormat("DICOM", (".dcm", ".dicom"), rb".{128}DICM"),
-    ImageFormat("HEIC", (".heic", ".heif")),
-    ImageFormat("AVIF", (".avif",)),
-    ImageFormat("JPEG 2000", (".jp2",)),
-    *_UNSUPPORTED,
-)
-
-_TABLES = {1: FORMATS_1, 2: FORMATS}
-_BY_SUFFIX = {
-    version: {suffix: each for each in table for suffix in each.suffixes}
-    for version, table in _TABLES.items()
-}
-
-
-def supported_suffixes(reader_version: int = 2) -> set[str]:
-    return {suffix for suffix, each in _BY_SUFFIX[reader_version].items() if each.reader}
-
+_BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes}
 
 SUPPORTED_NAMES = tuple(each.name for each in FORMATS if each.reader)
-SUPPORTED_SUFFIXES = supported_suffixes()
+SUPPORTED_SUFFIXES = {suffix for suffix, each in _BY_SUFFIX.items() if each.reader}
 
 
-def format_by_suffix(file: FilePath, reader_version: int = 2) -> ImageFormat | None:
+def format_by_suffix(file: FilePath) -> ImageFormat | None:
     name = os.fspath(file).lower().replace(".nii.gz", ".nii")
-    return _BY_SUFFIX[reader_version].get(os.path.splitext(name)[1])
+    return _BY_SUFFIX.get(os.path.splitext(name)[1])
 
 
-def format_by_signature(file: FilePath, reader_version: int = 2) -> ImageFormat | None:
+def format_by_signature(file: FilePath) -> ImageFormat | None:
     """Match a file's first bytes. The later row wins: a DICOM file may begin as a TIFF."""
     header = _header(file)
-    for each in reversed(_TABLES[reader_version]):
+    for each in reversed(FORMATS):
         if each.signature and re.match(each.signature, header, re.DOTALL):
             return each
     return None
 
 
-def unsupported_format(file: FilePath, reader_version: int = 2) -> str | None:
+def unsupported_format(file: FilePath) -> str | None:
     """Name a file's format, if it is one that is known and cannot be read."""
-    known = format_by_suffix(file, reader_version) or format_by_signature(file, reader_version)
+    known = format_by_suffix(file) or format_by_signature(file)
     return known.name if known and not known.reader else None
 
 

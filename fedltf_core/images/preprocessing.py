@@ -5,7 +5,6 @@ from typing import Literal
 
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
-DecoderVersion = Literal[1, 2]
 Pair = tuple[float, float]
 
 
@@ -23,7 +22,6 @@ class Preprocessing:
         window: The centre and the width of the values that run from black to white, in a grey
             image that is DICOM or has over 8 bits. None leaves a DICOM file its own window.
         float_range: The values that are black and white in an image of floats or signed integers.
-        decoder_version: The rules that decode a file. A model keeps those that it was trained with.
     """
 
     channels: int
@@ -33,7 +31,6 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     window: Pair | None = None
     float_range: Pair | None = None
-    decoder_version: DecoderVersion = 2
 
     def __repr__(self) -> str:
         # A hash of this is stored with every stage 1, so it must not change for those.
@@ -47,8 +44,7 @@ class Preprocessing:
     def as_dict(self) -> dict[str, object]:
         """Describe it for a file. What format version 1 lacks is left out unless it is used."""
         unused = {"interpolation": "bilinear", "window": None, "float_range": None}
-        unused_items = (*unused.items(), ("decoder_version", self.decoder_version))
-        return dict(item for item in asdict(self).items() if item not in unused_items)
+        return dict(item for item in asdict(self).items() if item not in unused.items())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.images.preprocessing import DecoderVersion, Fit, Interpolation, Pair, Preprocessing
+from fedltf_core.images.preprocessing import Fit, Interpolation, Pair, Preprocessing
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.lenet5 import lenet5
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
@@ -53,7 +53,6 @@ class ModelSpec:
     interpolation: Interpolation = "bilinear"
     window: Pair | None = None
     float_range: Pair | None = None
-    decoder_version: DecoderVersion = 1  # What a stored model has if it names none.
     privacy: PrivacyStatement | None = None
 
     @property
@@ -66,7 +65,6 @@ class ModelSpec:
             self.interpolation,
             self.window,
             self.float_range,
-            self.decoder_version,
         )
 
 

@@ -1,6 +1,7 @@
 """The base classes and value types that all settings are made of."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -21,6 +22,11 @@ def split_names(value: object) -> object:
     if not names or len(set(names)) < len(names):
         raise ValueError("Give different names, with commas between them")
     return names
+
+
+def joined_names(names: Iterable[str]) -> str:
+    """Undo `split_names`."""
+    return ",".join(f'"{name}"' if re.search(r"^['\[]|,", name) else name for name in names)
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]

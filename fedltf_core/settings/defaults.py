@@ -13,7 +13,6 @@ from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import GROUPS
 from fedltf_core.settings.compose import Composition
 from fedltf_core.settings.parse import Overrides
-from fedltf_core.settings.schema import READER_VERSION
 from fedltf_core.settings.tree import Tree, assign, leaves
 
 # Keys for which null has a meaning, though their default may be a number.
@@ -37,7 +36,6 @@ def apply_defaults(overrides: Overrides, defaults: Composition, *, base_dir: Pat
         tree["output_dir"] = unused_run_folder(base_dir / "runs", tree["method"])
     if tree["data"]["type"] == "table" and tree["data"]["labels"] and not tree["data"]["path"]:
         tree["data"]["path"] = Path(tree["data"]["labels"]).parent
-    tree["data"]["reader_version"] = READER_VERSION
     tree["named"] = tuple(overrides.texts)
     tree["overrides"] = tuple(
         f"{key}={overrides.values[key] or text}" for key, text in overrides.texts.items()

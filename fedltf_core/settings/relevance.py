@@ -13,6 +13,8 @@ ANDC_NEEDS_A_POOL = (
     "noise=andc deals images by their wrong labels, and these are already at sites. "
     "Use noise=symmetric, noise=pairflip or noise=dcan."
 )
+_OF_PATHS = ("data.exclude", "data.label_pattern", "data.group_pattern")
+_OF_TABLES = ("data.columns.", "data.encoding", "data.blank_label", "data.splits", "data.accepted")
 
 
 def refuse_conflicts(settings: Settings) -> None:
@@ -120,7 +122,11 @@ def _requirement(key: str, settings: Settings) -> str | None:
         return _execution_requirement(name, settings)
     if block == "ray" and settings.runtime != "ray":
         return "runtime=ray"
-    if key.startswith(("data.columns.", "data.encoding")) and settings.data.type == "sites":
+    if key in _OF_PATHS and settings.sites_bring_data and not settings.data.test:
+        return "data.test, or the site's own site.toml"
+    if key == "data.accepted" and not settings.data.columns.verdict:
+        return "data.columns.verdict"
+    if key.startswith(_OF_TABLES) and settings.data.type == "sites":
         where = "the site's own site.toml" if settings.sites_bring_data else "data=table"
         return None if settings.data.test else f"a table as data.test, or {where}"
     if key == "data.train_images" and settings.sites_bring_data:

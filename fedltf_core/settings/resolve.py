@@ -47,6 +47,7 @@ def resumed_settings(stored: Settings, overrides: Iterable[str], folder: Path) -
     """
     parsed = parse_for_resume(overrides, memory_keys(stored), deployed=stored.runtime == "deploy")
     tree = {**stored.as_written(), "output_dir": folder, "resumed": True}
+    assign(tree, "data.settled", True)
     for key, value in parsed.values.items():
         assign(tree, key, value)
     settings = validate(tree, parsed)

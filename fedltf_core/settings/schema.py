@@ -1,8 +1,9 @@
 """The settings of a run, with their types and ranges. The defaults are in conf/."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -20,7 +21,6 @@ from fedltf_core.settings.phases import AnyPhase, Phase
 from fedltf_core.settings.tree import assign
 
 SMALLEST_IMAGE = 8
-READER_VERSION: Final = 2
 _GREY_DATA = ("sample", "mnist", "fashion_mnist")
 _CLEAN_DATA = (*_GREY_DATA, "cifar10", "cifar100")
 _DEPLOYED_ROUND_SECONDS = 3600
@@ -74,6 +74,26 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
+def _has_a_group(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"Give a regular expression ({error})") from None
+    if not groups:
+        raise ValueError("Put brackets around the part to take, as in (cat|dog)")
+    return pattern
+
+
+def _group_pattern(pattern: str) -> str:
+    return pattern if pattern in ("auto", "none") else _has_a_group(pattern)
+
+
+def _names_splits(pairs: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if not all(re.fullmatch(r".+:(train|val|test)", pair) for pair in pairs or ()):
+        raise ValueError("Give each value with train, val or test, as in 1:train,0:test")
+    return pairs
+
+
 class ColumnSettings(Block):
     """A table's own names for its columns. `label` and `annotator` may list several."""
 
@@ -82,19 +102,33 @@ class ColumnSettings(Block):
     site: str | None = None
     group: str | None = None
     split: str | None = None
+    verdict: str | None = None
     annotator: str | None = None
     true_label: str | None = None
 
 
-class TableSettings(Block):
-    """What a deployed site says of its own table, under `data` in its site.toml."""
+class ReadingSettings(Block):
+    """How files become labelled images. A deployed site has its own, under `data` in site.toml.
+
+    Attributes:
+        blank_label: The label that a blank cell stands for.
+        splits: Pairs such as `1:train`, for a split column with values of its own.
+        accepted: The values of the verdict column with which a row keeps its label.
+        group_pattern: `auto` looks for groups in the columns and the paths, and `none` does not.
+    """
 
     columns: ColumnSettings = ColumnSettings()
     encoding: Encoding | None = None
     unlabelled: Names = None
+    blank_label: str | None = None
+    splits: Annotated[Names, AfterValidator(_names_splits)] = None
+    accepted: Names = None
+    exclude: Names = None
+    label_pattern: Annotated[str, AfterValidator(_has_a_group)] | None = None
+    group_pattern: Annotated[str, AfterValidator(_group_pattern)] = "auto"
 
 
-class DataSettings(Choice):
+class DataSettings(ReadingSettings, Choice):
     """Which images a run reads, and their preprocessing. None is decided from the images."""
 
     path: Path | None = None
@@ -102,10 +136,7 @@ class DataSettings(Choice):
     test: Path | None = None
     label_set: str | None = None
     reviews: Path | None = None
-    columns: ColumnSettings = ColumnSettings()
-    encoding: Encoding | None = None
     classes: Names = None
-    unlabelled: Names = None
     image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"
@@ -122,11 +153,10 @@ class DataSettings(Choice):
     file_by_file: bool = False
     # Every site's images have groups, so ε is for a group. No user sets it: a private run does.
     names_groups: bool = False
-    # The rules by which files become images and labels. No user sets it: a run keeps the version
-    # that it began with, and so its images and classes.
-    reader_version: Literal[1, 2] = 1
-    # That of a saved model, which may be older than the rules that find images for it.
-    decoder_version: Literal[1, 2] | None = None
+    # What the reading leaves unexplained no longer stops it. No user sets it: a stored run does.
+    settled: bool = False
+    # The images do not decide `float_range`. No user sets it: a saved model does.
+    range_is_fixed: bool = False
     train_images: Count | None = None
     test_images: Count | None = None
 

@@ -7,6 +7,7 @@ arithmetic. Labels play no part, so a run with other labels finds all its featur
 import hashlib
 import json
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -27,10 +28,10 @@ from fedltf_core.pixels import Pixels
 from fedltf_core.progress import part_of_progress
 from fedltf_core.storage.files import private_folder
 
-_VERSION = "v1"
+_VERSION = "v2"
 _KEPT_FILES = 16
 _BATCHES_AT_ONCE = 16  # What a stopped run loses at most.
-_TABLE = "CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, vector BLOB)"
+_TABLE = "CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, vector BLOB, crc INTEGER)"
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ class FeatureCache:
         file, backbone = self._file(weights_digest, hardware), cache(backbone)
         first_rows = {digest: row for row, digest in reversed(list(enumerate(digests)))}
         with self._opened(file) as table:
-            query = "SELECT vector FROM features WHERE digest = ?"
+            query = "SELECT vector, crc FROM features WHERE digest = ?"
             answers = ((each, table.execute(query, (each,)).fetchone()) for each in first_rows)
-            vectors: dict[str, bytes] = {digest: found[0] for digest, found in answers if found}
+            vectors: dict[str, bytes] = {
+                digest: row[0] for digest, row in answers if row and _crc(digest, row[0]) == row[1]
+            }
         missing = sorted(row for digest, row in first_rows.items() if digest not in vectors)
         input_size = self.spec.pretrained.input_size if self.spec.pretrained else 0
         size = hardware.batch_size(max(input_size, self.spec.image_size))
@@ -70,7 +73,8 @@ class FeatureCache:
                 outputs = _in_full_batches(backbone(), images, rows, size, hardware).numpy()
             new = {digests[row]: each.tobytes() for row, each in zip(rows, outputs, strict=True)}
             with self._opened(file) as table:
-                table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", new.items())
+                checked = ((digest, each, _crc(digest, each)) for digest, each in new.items())
+                table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", checked)
             vectors |= new
         joined = bytearray().join(vectors[digest] for digest in digests)
         # A copy is aligned as other tensors are, and alignment can change a product's rounding.
@@ -118,6 +122,11 @@ def _in_full_batches(
         batch = np.pad(some, [(0, size - len(some)), (0, 0), (0, 0), (0, 0)])
         outputs.append(hardware.outputs(backbone, batch)[: len(some)])
     return torch.cat(outputs)
+
+
+def _crc(digest: str, vector: object) -> int:
+    """A damaged row may hold a value of any type."""
+    return zlib.crc32(digest.encode() + vector) if isinstance(vector, bytes) else -1
 
 
 def _last_use(file: Path) -> int:

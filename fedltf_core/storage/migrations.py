@@ -15,11 +15,28 @@ from fedltf_core.settings.policy import USUAL_MIN_IMAGES
 
 Tensors = dict[str, Tensor]
 
+_LAYOUTS = ("folder", "sites", "table")
 _NAMED_FILES = re.compile(
     r"(The (?:data|test set) has problems|(?:Reviews that name|Files have changed) [^.:]*"
     r"|[\d,]+ files look like masks)(?::|, such as) (.*)",
     re.DOTALL,
 )
+
+
+def migrated_data(data: dict[str, Any]) -> dict[str, Any]:
+    """Take a run's `data` settings. One that looked for no groups keeps its holdout and folds."""
+    kept = {key: data[key] for key in data if key not in ("reader_version", "decoder_version")}
+    return {"group_pattern": "none", **kept} if data["type"] in _LAYOUTS else kept
+
+
+def as_sites_recorded_it(settings: dict[str, Any], model: dict[str, Any]) -> list[dict[str, Any]]:
+    """Give a run's reading the form whose hash is in the sites' records and privacy accounts."""
+    data = {k: x for k, x in settings["data"].items() if k not in ("group_pattern", "settled")}
+    model.get("pretrained", {}).pop("revision", None)
+    return [
+        settings | {"data": data | {"reader_version": 2}},
+        {"model": model | {"decoder_version": 2}},
+    ]
 
 
 def migrated_predictions(tensors: Tensors, metadata: dict[str, str]) -> Tensors:

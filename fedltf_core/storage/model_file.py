@@ -40,7 +40,7 @@ _PREPROCESSING = (
     "window",
     "float_range",
 )
-_JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "decoder_version", "privacy")
+_JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "privacy")
 
 
 @dataclass(frozen=True)

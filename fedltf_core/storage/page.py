@@ -167,6 +167,10 @@ def write_page(folder: Path, title: str, result: str, sections: Sequence[Section
     """Write report.html, with `result` as its heading, and each chart as a file in figures/."""
     for chart in (each for section in sections for each in section.charts):
         write_text(folder / "figures" / f"{chart.name}.svg", chart.svg)
+    write_text(folder / REPORT_FILE, page_text(title, result, sections))
+
+
+def page_text(title: str, result: str, sections: Sequence[Section]) -> str:
     environment = Environment(autoescape=True, trim_blocks=True)
     # Matplotlib has escaped the text in its own output.
     as_markup = environment.filters["safe"]
@@ -179,7 +183,7 @@ def write_page(folder: Path, title: str, result: str, sections: Sequence[Section
         version=__version__,
         format_version=FORMAT_VERSION,
     )
-    write_text(folder / REPORT_FILE, printable(page))
+    return printable(page)
 
 
 def decimals_for(images: float | None) -> int:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from fedltf_core.errors import DataError
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.files import read_tensors, write_tensors
-from fedltf_core.storage.migrations import migrated_predictions
+from fedltf_core.storage.migrations import migrated_data, migrated_predictions
 
 PREDICTIONS_FILE = "predictions.safetensors"
 
@@ -89,6 +89,7 @@ class Predictions:
         try:
             tensors = migrated_predictions(tensors, metadata)
             fields = json.loads(tensors["texts"].numpy().tobytes())
+            fields["source"] = migrated_data(fields["source"])
             fields["preprocessing"] = _PREPROCESSING.validate_python(fields["preprocessing"])
             return cls(**(fields | {name: tensors[name].numpy().copy() for name in _ARRAYS}))
         except (KeyError, TypeError, ValueError) as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedltf_core.errors import DataError, readable_paths
-from fedltf_core.tables import delimited, json_records, npz, parquet, xlsx
+from fedltf_core.tables import cvat, delimited, json_records, npz, parquet, xlsx
 from fedltf_core.tables.guard import without_guard
 from fedltf_core.tables.source import Source
 from fedltf_core.tables.table import Hints, NoTableError, Table
@@ -31,6 +31,7 @@ FORMATS = (
     TableFormat((".parquet",), parquet.recognises, parquet.read, holds_images=True),
     TableFormat((".npz",), npz.recognises, npz.read, holds_images=True),
     TableFormat((".xlsx",), xlsx.recognises, xlsx.read),
+    TableFormat((".xml",), cvat.recognises, cvat.read),
     TableFormat((".json", ".jsonl", ".ndjson"), json_records.recognises, json_records.read),
     TableFormat((".csv", ".tsv", ".txt"), lambda _: True, delimited.read),
 )
@@ -50,7 +51,5 @@ def read_table(file: Path, *, encoding: str | None = None, hints: Hints | None =
     table = next(each for each in FORMATS if each.recognises(source)).read(source, hints)
     if not table.header:
         raise NoTableError(f"{file} is no table. It is empty. Add a row for each image.")
-    if hints.as_stored:
-        return table
     rows = [(line, list(map(without_guard, cells))) for line, cells in table.rows]
     return replace(table, header=list(map(without_guard, table.header)), rows=rows)

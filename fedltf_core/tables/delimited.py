@@ -24,10 +24,12 @@ from fedltf_core.tables.table import (
 
 _DELIMITERS = ",;\t|"
 _SPACE = " "
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?(e[-+]?\d+)?")
 _SUFFIX = "|".join(map(re.escape, sorted(SUPPORTED_SUFFIXES)))
 _SWALLOWED_ROW = re.compile(rf"[\r\n].*({_SUFFIX})[,;\t|]", re.IGNORECASE)
 # Either part may hold spaces, so the path ends at its suffix.
 _PATH_AND_LABEL = re.compile(rf'([^"]*?(?:{_SUFFIX}))(?:\s+([^"]*))?', re.IGNORECASE)
+_NUMBER_AND_PATH = re.compile(rf'(\d+)\s+([^"]*(?:{_SUFFIX}))', re.IGNORECASE)
 
 
 def read(source: Source, hints: Hints) -> Table:
@@ -43,7 +45,8 @@ def read(source: Source, hints: Hints) -> Table:
         lines = islice(io.StringIO(text, newline=""), skipped, None)
         if delimiter == _SPACE and len(header or ()) < 3:
             rows = ((n, _cells(line, _SPACE)) for n, line in enumerate(lines, start=skipped + 1))
-            table = from_rows(file, header, rows)
+            table = from_rows(file, header, rows if header else _with_names_whole(list(rows)))
+            table = table if header else _with_words_apart(table)
         else:
             table = from_rows(file, header, _rows(file, lines, delimiter, skipped))
         if _ends_inside_quotes(text, delimiter):
@@ -62,6 +65,38 @@ def line_break_error(file: Path, line: int) -> DataError:
     )
 
 
+def _with_names_whole(rows: list[Row]) -> list[Row]:
+    """Where many rows have one word after the id, more words are one name, as `Cessna 172` is."""
+    widths = [len(cells) for _, cells in rows if cells[1:] and not cells[0].startswith("#")]
+    if widths.count(2) < len(widths) / 10:
+        return rows
+    return [
+        (n, x if "".join(x[:1]).startswith("#") else [*x[:1], " ".join(x[1:])]) for n, x in rows
+    ]
+
+
+def _with_words_apart(table: Table) -> Table:
+    """Give a column to each word after the path, if the words are not the parts of one name.
+
+    Where they could be either, as in `red ball` and `blue ball`, the whole stays as a last column.
+    """
+    labels = {tuple(cells[1].split()) for _, cells in table.rows if cells[1:]} - {()}
+    if table.header != ["1", "2"] or len(set(map(len, labels))) != 1:
+        return table
+    varying = [words for words in map(set, zip(*labels, strict=True)) if len(words) > 1]
+    has_numbers = any(all(map(_NUMBER.fullmatch, words)) for words in varying)
+    if len(varying) < 2 or (not has_numbers and all(len(x) == len(labels) for x in varying)):
+        return table
+    width = len(min(labels))
+    names = [str(number + 2) for number in range(width)]
+    whole = not has_numbers
+    rows = [
+        (line, [path, *(label.split() or [""] * width), *[" ".join(label.split())] * whole])
+        for line, (path, label) in table.rows
+    ]
+    return replace(table, header=["1", *names, *["+".join(names)] * whole], rows=rows)
+
+
 def _delimiter(top: Sequence[str], hints: Hints) -> str:
     """Take the one that gives the header, or else the most rows of data, or else of cells."""
     for line in top:
@@ -75,6 +110,11 @@ def _delimiter(top: Sequence[str], hints: Hints) -> str:
     best = max(_DELIMITERS + _SPACE, key=lambda each: lines_that(hints.is_data, each))
     if lines_that(hints.is_data, best):
         return best
+    if (
+        lines_that(lambda cells: len(cells) == 1 and hints.names_image(cells[0]), ",")
+        > len(top) / 2
+    ):
+        return ","  # A list of paths alone, which may hold spaces.
     best = max(_DELIMITERS, key=lambda each: lines_that(lambda cells: len(cells) > 1, each))
     return best if best in "".join(top) else _SPACE
 
@@ -84,7 +124,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
         if line.startswith("# ") and len(line.split()) != 3:
             return [line]
         line = line.strip().removeprefix("# ")
-        if parts := _PATH_AND_LABEL.fullmatch(line):
+        if parts := _NUMBER_AND_PATH.fullmatch(line) or _PATH_AND_LABEL.fullmatch(line):
             return list(parts.groups(""))
     return list(next(_reader([line], delimiter)))
 

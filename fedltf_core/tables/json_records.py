@@ -9,7 +9,7 @@ from typing import Any
 
 from fedltf_core.errors import DataError
 from fedltf_core.names import format_names
-from fedltf_core.tables import label_studio
+from fedltf_core.tables import coco, label_studio
 from fedltf_core.tables.source import Source
 from fedltf_core.tables.table import (
     Hints,
@@ -62,12 +62,18 @@ def _records(file: Path, value: Any, hints: Hints) -> list[Any]:
     """Find the list of rows in a file's one value."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
+    if coco.recognises(value):
+        return coco.records_of(file, value)
     parts = list(value.values())
     if any(map(hints.names_image, map(str, list(value)[:100]))):  # {path: label}
         return [
             {"path": path, **(each if isinstance(each, dict) else {"label": each})}
             for path, each in value.items()
         ]
+    firsts = [each[0] for each in parts if isinstance(each, list) and each]
+    of_images = sum(isinstance(x, str) and hints.names_image(x) for x in firsts) == len(parts) > 1
+    if of_images and all(len(set(map(str, each))) == len(each) for each in parts):  # {label: paths}
+        return [{"path": path, "label": label} for label in value for path in value[label]]
     if parts[1:] and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts):
         return [{name: value[name][row] for name in value} for row in parts[0]]  # By pandas.
     lists = [name for name, each in value.items() if isinstance(each, list) and each]

@@ -29,7 +29,12 @@ def read(source: Source, hints: Hints) -> Table:
         features = stored.get("info", {}).get("features", {})
         for name, kind in zip(schema.names, map(str, schema.types), strict=True):
             is_pair = kind.startswith("struct") and "bytes:" in kind and "path:" in kind
-            if "binary" in kind and (is_pair or "<" not in kind):
+            is_binary = "binary" in kind and "<" not in kind
+            if is_binary and _is_text(next(filter(None, _files(source.file, name)), b"")):
+                columns[name] = [
+                    each.decode(errors="replace") for each in _files(source.file, name)
+                ]
+            elif is_binary or (is_pair and "binary" in kind):
                 files = partial(_files, source.file, name)
                 paths = _values(content, f"{name}.path") if is_pair else [{}] * count
                 columns[name] = [as_cell((each or {}).get("path")) for each in paths]
@@ -62,6 +67,11 @@ def _files(file: Path, column: str) -> Iterator[bytes]:
         for batch in content.iter_batches(_IMAGES_AT_ONCE, columns=[column]):
             for value in batch.column(0).to_pylist():
                 yield (value["bytes"] if isinstance(value, dict) else value) or b""
+
+
+def _is_text(content: bytes) -> bool:
+    """Older writers store text as bytes. No image is one printable line."""
+    return content.decode(errors="surrogateescape").isprintable()
 
 
 def _file_name(row: int, stored: str) -> str:

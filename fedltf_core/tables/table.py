@@ -8,19 +8,20 @@ from datetime import datetime, time
 from itertools import islice
 from pathlib import Path
 
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, UnexplainedError
 
 MAX_TABLE_BYTES = 512 << 20
 MAX_TABLE_ROWS = 5_000_000
 MAX_TABLE_CELLS = 200_000_000
 HEADER_WITHIN_ROWS = 100
+NOT_CALCULATED = "#NOT CALCULATED"  # The cell of a formula whose value the file does not hold.
 
 _IMAGE_HEADING = re.compile(r"(image|img|file|photo|picture)?_?(id|name|path|file)?")
 
 Row = tuple[int, list[str]]
 
 
-class NoTableError(DataError):
+class NoTableError(UnexplainedError):
     """A file is not meant as a table of images and labels."""
 
 
@@ -48,12 +49,10 @@ class Hints:
     Attributes:
         columns: A row that has all these names is the header.
         names_image: Says whether a cell names an image. Otherwise the header is above the first.
-        as_stored: Leave merged cells blank, and keep the apostrophe that guards a formula.
     """
 
     columns: Collection[str] = ("path", "label")
     names_image: Callable[[str], bool] = lambda _: False
-    as_stored: bool = False
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return set(map(column_name, self.columns)) <= set(map(column_name, cells))
@@ -73,6 +72,8 @@ def locate_header(top: Sequence[Sequence[str]], hints: Hints) -> tuple[int, bool
         if hints.is_header(cells):
             return at, True
     start = next((at for at, cells in enumerate(top) if hints.is_data(cells)), None)
+    if start is None and (listed := _bare_list(top, hints)):
+        return listed
     if start is None:
         return max(range(len(top)), key=lambda at: _filled(top[at]), default=0), True
     # Headings such as 0 and 1 can be the names of images too.
@@ -80,12 +81,39 @@ def locate_header(top: Sequence[Sequence[str]], hints: Hints) -> tuple[int, bool
         return start, True
     column = next(at for at, cell in enumerate(top[start]) if hints.names_image(cell))
     above = [at for at in range(start) if _filled(top[at]) > 1 and _filled(top[at][column:][:1])]
+    above = [at for at in above if not _is_remark(top[at], top[start], column)]
     for at in reversed(above):
-        is_heading = not re.search(r"\d", top[at][column])
-        if is_heading and (at == above[0] or not _is_like_data(top[at], top[start:], column)):
+        has_digit = bool(re.search(r"\d", top[at][column]))
+        like_data = _is_like_data(top[at], top[start:], column)
+        like_an_id = has_digit and _is_like_an_id(top[at][column], top[start:], column)
+        if not (like_an_id or (like_data and (has_digit or at != above[0]))):
             return at, True
         start = at  # A row whose file is missing.
     return start, False
+
+
+def _bare_list(top: Sequence[Sequence[str]], hints: Hints) -> tuple[int, bool] | None:
+    """Find a single column of images. A line above the first is its heading."""
+    rows = [at for at, cells in enumerate(top) if _filled(cells) and not cells[0].startswith("#")]
+    named = [at for at in rows if hints.names_image(top[at][0])]
+    return (rows[0], rows[0] not in named) if len(named) > max(1, len(rows) / 2) else None
+
+
+def _is_remark(cells: Sequence[str], first_row: Sequence[str], image_column: int) -> bool:
+    """A line that starts with # is a header only if it fits the rows, as `#file,kind` does."""
+    if not cells[0].startswith("#") or cells[0].strip() == "#":
+        return False
+    is_heading = re.search("image|img|file|photo|path|name$|id$", column_name(cells[image_column]))
+    return len(cells) != len(first_row) or not is_heading
+
+
+def _is_like_an_id(cell: str, below: Sequence[Sequence[str]], column: int) -> bool:
+    """Say whether a cell has the form of those below it, as 99 has, and `md5hash` has not."""
+
+    def form(text: str) -> str:
+        return re.sub(r"\d+", "0", re.sub(r"^[0-9a-f-]{8,}", "0", text.strip().lower()))
+
+    return "/" in cell or any(form(cell) == form(row[column]) for row in below if row[column:])
 
 
 def _is_like_data(cells: Sequence[str], below: Sequence[Sequence[str]], image_column: int) -> bool:
@@ -101,17 +129,20 @@ def from_rows(file: Path, header: Sequence[str] | None, rows: Iterable[Row]) -> 
     """Make a table of the rows below a header, refusing those that do not fit it."""
     kept = list(islice(rows, MAX_TABLE_ROWS + 1))
     if header is None:
-        width = next((len(cells) for _, cells in kept if _filled(cells) > 1), 0)
+        width = next((len(cells) for _, cells in kept if _filled(cells) > 1), int(bool(kept)))
         names = [str(number + 1) for number in range(width)]
     else:
         names = list(header) if _filled(header) else []
     require_within_limits(file, rows=len(kept), columns=len(names))
     table = Table(names, [])
     for line, cells in kept:
-        is_comment = bool(cells) and cells[0].startswith("# ") and _filled(cells) == 1
+        is_long = bool("".join(cells[len(names) :]).strip())
+        is_comment = "".join(cells[:1]).startswith("#") and (
+            is_long or _filled(cells) == 1 < len(names)
+        )
         if is_comment or cells == header or not "".join(cells).strip():
             continue
-        if "".join(cells[len(names) :]).strip():
+        if is_long:
             raise DataError(
                 f"{file}, line {line}, has {len(cells)} cells under a header of {len(names)}. "
                 "Put quotes around a path or label that holds the separator."
@@ -134,6 +165,13 @@ def as_cell(value: object) -> str:
     if isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)
+
+
+def formula_error(file: Path, line: int) -> DataError:
+    return DataError(
+        f"{file}, line {line}, has a formula whose value is not stored in the file. Open it in a "
+        "spreadsheet program, and save it again."
+    )
 
 
 def require_within_limits(file: Path, *, size: int = 0, rows: int = 0, columns: int = 1) -> None:

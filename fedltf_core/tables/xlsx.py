@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from fedltf_core.names import format_names
 from fedltf_core.tables.source import Source
 from fedltf_core.tables.table import (
     HEADER_WITHIN_ROWS,
+    NOT_CALCULATED,
     Hints,
     Row,
     Table,
@@ -25,7 +27,21 @@ from fedltf_core.tables.table import (
 
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, OSError, ValueError, SyntaxError, EOFError)
+_LOOKS = re.compile(
+    rb"<((?:\w+:)?(?:fonts|fills|borders|cellStyleXfs|cellStyles|dxfs))\b[^>]*(?<!/)>.*?</\1>",
+    re.DOTALL,
+)
+# A formula that gives an empty text has the type `str`.
+_BARE_FORMULA = re.compile(
+    rb"<((?:\w+:)?)c (?![^>]*t=.str.)[^>]*?\b(r=.\w+.)[^>]*>\s*<\1f\b(?:[^>]*/>|[^<]*</\1f>)\s*"
+    rb"(?:<\1v ?/>|<\1v></\1v>)?\s*</\1c>"
+)
+_MARKED = rb'<\1c \2 t="str"><\1v>' + NOT_CALCULATED.encode() + rb"</\1v></\1c>"
+_STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(spreadsheetml|officeDocument)/")
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, OSError, EOFError, NotImplementedError, RuntimeError),
+    *(LookupError, TypeError, ValueError, SyntaxError),
+)
 
 
 def recognises(source: Source) -> bool:
@@ -43,23 +59,39 @@ def read(source: Source, hints: Hints) -> Table:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             require_within_limits(file, size=sum(each.file_size for each in archive.infolist()))
-            book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            sheet, top = _sheet_of_labels(file, book.worksheets, hints)
-            # A read-only sheet does not give its merged cells, and any other is slow and large.
-            merged = _MERGED_RANGE.findall(archive.read(sheet._worksheet_path))
+            parts = {name: _plain(name, archive.read(name)) for name in archive.namelist()}
+        with zipfile.ZipFile(plain := io.BytesIO(), "w") as archive:
+            for name, part in parts.items():
+                archive.writestr(name, part)
+        with warnings.catch_warnings(action="ignore"):  # It misses the styles.
+            book = load_workbook(plain, read_only=True, data_only=True)
+        sheet, top = _sheet_of_labels(file, book.worksheets, hints)
+        # A read-only sheet does not give its merged cells, and any other is slow and large.
+        merged = _MERGED_RANGE.findall(parts[sheet._worksheet_path])
         if not top:
             return Table([], [])
         start, has_header = locate_header(top, hints)
         width, skipped = len(top[start]), start + has_header
         # What stands beside the table is no part of it.
         rows = [(n, (cells + [""] * width)[:width]) for n, cells in enumerate(_cells(sheet), 1)]
-        if not hints.as_stored:
-            _fill_merged(rows, [each.decode() for each in merged], skipped)
+        _fill_merged(rows, [each.decode() for each in merged], skipped)
         return from_rows(file, top[start] if has_header else None, rows[skipped:])
     except _DAMAGE as error:
         raise DataError(
             f"{file} cannot be read as an xlsx workbook ({error}). Save it as xlsx or CSV."
         ) from error
+
+
+def _plain(name: str, part: bytes) -> bytes:
+    """Rewrite a part so that openpyxl reads its values, and passes over none in silence."""
+    if not name.endswith((".xml", ".rels")):
+        return part
+    if b"<!DOCTYPE" in part.replace(b"\0", b""):
+        raise ValueError("it declares XML entities, which are never expanded")
+    part = _STRICT.sub(rb"http://schemas.openxmlformats.org/\1/2006/", part)
+    if name.endswith("styles.xml"):  # Only the formats of numbers matter, and they tell dates.
+        return _LOOKS.sub(b"", part)
+    return _BARE_FORMULA.sub(_MARKED, part) if b"f>" in part else part
 
 
 def _sheet_of_labels(file: Path, sheets: list[Any], hints: Hints) -> tuple[Any, list[list[str]]]:

@@ -59,7 +59,6 @@ def first_model(
         interpolation=preprocessing.interpolation,
         window=preprocessing.window,
         float_range=preprocessing.float_range,
-        decoder_version=preprocessing.decoder_version,
         crop=training_crop(settings.data, preprocessing.image_size),
         label_free_backbone=not any(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
@@ -76,9 +75,7 @@ def first_model(
 
 def _from_pretrained(name: str, spec: ModelSpec, settings: Settings) -> FirstModel:
     described, weights = fetch_pretrained(
-        name,
-        settings.model.input_size or spec.crop or settings.data.image_size,
-        (_reused_data(settings) or settings.data).reader_version,
+        name, settings.model.input_size or spec.crop or settings.data.image_size
     )
     spec = replace(spec, pretrained=described)
     network = Network(spec)

@@ -24,6 +24,7 @@ from fedltf_core.storage.files import (
     write_json,
     write_text,
 )
+from fedltf_core.storage.migrations import migrated_data
 from fedltf_core.storage.model_file import MODEL_FILE, Calibration, save_model
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, write_reviews
 from server_app.records.checkpoints import Checkpoints
@@ -97,7 +98,7 @@ class RunFolder:
             written = yaml.safe_load(file.read_bytes())
             if written.pop("format_version") > CONFIG_VERSION:
                 raise DataError(f"{file} is from a later FedLTF. Upgrade FedLTF.")
-            return Settings.from_written(written)
+            return Settings.from_written(written | {"data": migrated_data(written["data"])})
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataError(
                 f"{file} is missing or damaged ({error!r:.200}). Name the folder of a run."

@@ -159,7 +159,15 @@ def replies_with(run, new_site):
             (images / folder).mkdir(parents=True, exist_ok=True)
             CONTENTS[content](images / path)
             split, _, label = folder.rpartition("/")
-            rows.insert(0, {"path": path, "label": label, "group": name if name == "lone.png" else "2", "split": split})
+            rows.insert(
+                0,
+                {
+                    "path": path,
+                    "label": label,
+                    "group": name if name == "lone.png" else "2",
+                    "split": split,
+                },
+            )
             kind = "spot_check" if name < "b" else ""
             reviews.append(
                 {"path": path, "label": "sock" if name > "y" else "trouser", "kind": kind}

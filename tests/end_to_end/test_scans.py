@@ -72,7 +72,7 @@ def test_scans_train_and_predict_as_the_pictures_in_them_do(tmp_path, make, name
         found[name] = outputs(model, tmp_path / name, tmp_path / f"{name}.csv")
 
     spec = read_model(model)[1]
-    assert (spec.window, spec.float_range, spec.decoder_version) == (*stored, 2)
+    assert (spec.window, spec.float_range) == stored
     assert same_weights(weights_of(tmp_path / "png/run"), weights_of(tmp_path / "scans/run"))
     assert found["scans"] == found["png"]
 

@@ -1,7 +1,7 @@
 """List a table's or a folder's images without opening any, so that empty files will do."""
 
 from fedltf_core.data.user_data.layouts import LAYOUTS
-from fedltf_core.settings.schema import READER_VERSION, DataSettings
+from fedltf_core.settings.schema import DataSettings
 
 
 def touch(root, *paths):
@@ -16,9 +16,7 @@ def listing_of(root, content=None, *, name="labels.csv", **settings):
     if content is not None:
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
         settings |= {"type": "table", "labels": root / name}
-    data = DataSettings(
-        **{"type": "folder", "path": root, "reader_version": READER_VERSION, **settings}
-    )
+    data = DataSettings(**{"type": "folder", "path": root, **settings})
     return LAYOUTS[data.type].list_images(data, root / ".cache")
 
 

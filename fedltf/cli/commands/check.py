@@ -1,13 +1,15 @@
 """`fedltf check`: what the data holds, and what is wrong with it."""
 
 import json
+import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedltf.cli.arguments import Overrides
+from fedltf.cli.choosing import with_a_reading
 from fedltf.cli.exits import exit_codes
 from fedltf_core.errors import DataError
 from fedltf_core.events import format_table, listening, printable
@@ -16,25 +18,51 @@ _MAX_COLUMNS = 12
 
 
 def check(
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATH] [OVERRIDE]...", help="A folder or a table, as for train, and key=value."
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    page: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a page of a few images of each class and site."),
+    ] = None,
 ) -> None:
     """Count the data's images by site and class, and list its problems. Trains nothing."""
+    first, *rest = arguments or [""]
+    path = first if first and ("=" not in first or os.path.exists(first)) else None
+    options = [*["--json"] * as_json, *["--page", str(page)] * bool(page)]
     with exit_codes():
-        _check_data(overrides or [], as_json=as_json)
+        with_a_reading(
+            ["check", *([path] if path else []), *options],
+            rest if path else arguments or [],
+            partial(_check_data, path=path, as_json=as_json, page=page),
+        )
 
 
-def _check_data(overrides: Sequence[str], *, as_json: bool) -> None:
+def _check_data(
+    overrides: Sequence[str], *, path: str | None, as_json: bool, page: Path | None
+) -> None:
     """Print the findings. After that, raise DataError if a run would refuse the data."""
+    from fedltf.autoconfig.overrides import reading_overrides
     from fedltf.display import Display
+    from fedltf.review.samples import refuse_target, write_samples
     from fedltf_core.data.checks import check_dataset, per_class
     from fedltf_core.data.dataset import NO_LABEL
     from fedltf_core.data.sources import load_dataset
     from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
     from fedltf_core.storage.files import FORMAT_VERSION
 
-    settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
+    if page:
+        refuse_target(page)
     with Display(quiet=as_json) as display, listening(display.show_progress):
+        if path:
+            overrides = reading_overrides(
+                Path(os.path.realpath(os.path.expanduser(path))), overrides
+            )
+        settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
         dataset = load_dataset.__wrapped__(settings.data)
     checked = check_dataset(dataset, settings)
     findings: dict[str, Any] = {
@@ -59,6 +87,8 @@ def _check_data(overrides: Sequence[str], *, as_json: bool) -> None:
         "warnings": checked.warnings,
     }
     print(json.dumps(findings, indent=2) if as_json else printable(_as_text(findings)))
+    if page and checked.shares:
+        write_samples(page, dataset, checked.shares)
     if checked.refusal:
         raise DataError(checked.refusal)
 

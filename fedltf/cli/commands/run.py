@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedltf.cli.arguments import Overrides
+from fedltf.cli.choosing import with_a_reading
 from fedltf.cli.exits import exit_codes
 from fedltf_core.events import DRY_RUN_ENDED, printable
 
@@ -19,16 +20,20 @@ def run(
     ] = False,
 ) -> None:
     """Train. With no overrides: FedLTF on the bundled sample, half its labels wrong."""
-    with exit_codes():
+
+    def act(given: Sequence[str]) -> None:
         if dry_run:
-            print(_describe_run(overrides or []))
+            print(describe_run(given))
         else:
             from fedltf import api
 
-            api.run(*(overrides or []))
+            api.run(*given)
+
+    with exit_codes():
+        with_a_reading(["run", *["--dry-run"] * dry_run], overrides or [], act)
 
 
-def _describe_run(overrides: Sequence[str]) -> str:
+def describe_run(overrides: Sequence[str], *, with_settings: bool = True) -> str:
     """Make a run's checks, short of a download, and leave no run folder."""
     from fedltf_core.settings.resolve import resolve_settings
 
@@ -55,4 +60,5 @@ def _describe_run(overrides: Sequence[str]) -> str:
             load_dataset.cache_clear()
         settings = plan.settings
         text = plan_text(plan) + "".join(f"Warning: {each}\n" for each in plan.warnings)
-    return printable(f"{settings_yaml(settings)}\n{text}\n{DRY_RUN_ENDED}")
+    shown = f"{settings_yaml(settings)}\n" if with_settings else ""
+    return printable(f"{shown}{text}\n{DRY_RUN_ENDED}")

@@ -20,6 +20,7 @@ from fedltf_core.data.user_data.preprocessing import (
 )
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.names import ClassList, format_names
+from fedltf_core.pixels import Pixels
 from fedltf_core.settings.schema import DataSettings
 
 
@@ -52,13 +53,16 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     train, test = ([e for e in part if e.file in cached] for part in (survey.train, survey.test))
     classes = classes_of(train, test)
 
+    def pixels(entries: Sequence[Entry]) -> Pixels:
+        return cache.pixels([(digest_of[e.file], e.file) for e in entries], preprocessing)
+
     def split(entries: Sequence[Entry]) -> Split:
         def column(name: str) -> list[str]:
             return [getattr(entry, name) for entry in entries]
 
         known = any(column("true_label"))
         return Split(
-            images=cache.pixels([cached[entry.file].slot for entry in entries], preprocessing),
+            images=pixels(entries),
             labels=_numbered(column("label"), classes),
             true_labels=_numbered(column("true_label"), classes) if known else None,
             paths=texts(column("path")),
@@ -89,9 +93,8 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
         classes.names, split(train), split(test), preprocessing, findings, settings.file_by_file
     )
     if settings.near_duplicates:
-        every = [cached[entry.file] for entry in (*train, *test)]
-        images = cache.pixels([each.slot for each in every], preprocessing)
-        dataset = mark_near_duplicates(dataset, images, texts([each.pixel_hash for each in every]))
+        hashes = texts([cached[entry.file].pixel_hash for entry in (*train, *test)])
+        dataset = mark_near_duplicates(dataset, pixels([*train, *test]), hashes)
     return mark_look_alikes(dataset, cache.root) if settings.look_alikes and train else dataset
 
 

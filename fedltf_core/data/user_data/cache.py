@@ -2,6 +2,7 @@
 
 An index remembers each file's hash for as long as its size and times stay the same. Pixels are
 stored under that hash and only ever appended, so runs can share the cache while it grows.
+They are checked against their own hash when they are read.
 """
 
 import hashlib
@@ -14,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import TypeVar
@@ -23,21 +23,21 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from fedltf_core.data.dataset import Images, Selection
+from fedltf_core.data.dataset import Images, Rows
 from fedltf_core.errors import ChangedDataError, DataError
 from fedltf_core.events import Event, emit
 from fedltf_core.images.decoding import UnreadableImageError, decode, describe
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
+from fedltf_core.pixels import Pixels
 from fedltf_core.progress import report_progress
 from fedltf_core.storage.files import private_folder
 
-_VERSION = "v1"  # Of the layout. The decoder's version is in each row and file name.
+_VERSION = "v2"  # Raise it when a file gives other pixels than before.
 _CHUNK, _CHUNK_BYTES = 256, 1 << 27
 _MAX_THREADS = 8
 # `form` names a preprocessing, and `look` is a hash of the decoded pixels.
 _TABLES = """
-CREATE TABLE IF NOT EXISTS headers (file BLOB, reader INTEGER, stamp TEXT, info TEXT,
-    PRIMARY KEY (file, reader));
+CREATE TABLE IF NOT EXISTS headers (file BLOB PRIMARY KEY, stamp TEXT, info TEXT);
 CREATE TABLE IF NOT EXISTS pixels (form TEXT, digest TEXT, slot INTEGER, look TEXT,
     PRIMARY KEY (form, digest));
 CREATE INDEX IF NOT EXISTS slots ON pixels (form, slot);
@@ -77,11 +77,8 @@ class ImageCache:
     def __init__(self, folder: Path) -> None:
         self.root, self.folder = folder, folder / "images" / _VERSION
 
-    def inspect(self, files: Sequence[str], reader_version: int = 2) -> dict[str, FileInfo | str]:
-        """Hash each file and read its header, unless it is as it was last time.
-
-        With `reader_version` 1, the same files are read and refused as that version's runs saw.
-        """
+    def inspect(self, files: Sequence[str]) -> dict[str, FileInfo | str]:
+        """Hash each file and read its header, unless it is as it was last time."""
         found: dict[str, FileInfo | str] = {}
         stamps = {}
         with self._index() as index:
@@ -91,20 +88,18 @@ class ImageCache:
                 except (OSError, ValueError) as error:
                     found[file] = getattr(error, "strerror", None) or str(error)
                     continue
-                query = "SELECT info FROM headers WHERE file = ? AND reader = ? AND stamp = ?"
-                key = os.fsencode(file), reader_version, stamp
-                if row := index.execute(query, key).fetchone():
+                query = "SELECT info FROM headers WHERE file = ? AND stamp = ?"
+                if row := index.execute(query, (os.fsencode(file), stamp)).fetchone():
                     found[file] = _from_json(row[0])
                 else:
                     stamps[file] = stamp
-        inspect = partial(_inspect, reader_version=reader_version)
-        for chunk in _in_parallel(inspect, list(stamps), "Reading"):
+        for chunk in _in_parallel(_inspect, list(stamps), "Reading"):
             found |= chunk
             with self._index() as index:
                 index.executemany(
-                    "INSERT OR REPLACE INTO headers VALUES (?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO headers VALUES (?, ?, ?)",
                     [
-                        (os.fsencode(file), reader_version, stamps[file], json.dumps(astuple(info)))
+                        (os.fsencode(file), stamps[file], json.dumps(astuple(info)))
                         for file, info in chunk.items()
                         if isinstance(info, FileInfo)
                     ],
@@ -128,7 +123,7 @@ class ImageCache:
         size = max(1, min(_CHUNK, _CHUNK_BYTES // prod(preprocessing.shape)))
         for chunk in _in_parallel(decoded, missing, "Decoding", size):
             found |= {digest: why for digest, why in chunk.items() if isinstance(why, str)}
-            found |= self._append(
+            found |= self.append(
                 {d: p for d, p in chunk.items() if not isinstance(p, str)}, preprocessing
             )
         return found
@@ -151,43 +146,35 @@ class ImageCache:
         missing = len(set(digests)) - len(self.lookup(digests, preprocessing))
         return missing * prod(preprocessing.shape) <= shutil.disk_usage(self.folder).free
 
-    def restore(
-        self, files: Mapping[str, str], preprocessing: Preprocessing
-    ) -> dict[str, CachedImage]:
-        """Find images that a run has begun with, decoding again any that the cache has lost."""
-        found = self.lookup(list(files), preprocessing)
-        if lost := {digest: file for digest, file in files.items() if digest not in found}:
+    def pixels(self, files: Sequence[tuple[str, str]], preprocessing: Preprocessing) -> Pixels:
+        """Return images by their digests and files. They are read from disk as they are asked for.
+
+        Any that the cache has lost are decoded again.
+        """
+        found = self.lookup([digest for digest, _ in files], preprocessing)
+        if lost := {digest: file for digest, file in files if digest not in found}:
             for chunk in _in_parallel(_digest_if_there, list(lost.values()), "Reading"):
                 for file, digest in chunk.items():
                     if lost.get(digest) != file:
-                        raise ChangedDataError(
-                            f"{file} has changed since the run began. Put it back."
-                        )
-            self.store(lost, preprocessing)
-            found |= self.lookup(list(lost), preprocessing)
-        return found
+                        raise _changed(file)
+            for digest, stored in self.store(lost, preprocessing).items():
+                if isinstance(stored, str):
+                    raise UnreadableImageError(lost[digest], stored)
+                found[digest] = stored
+        return _CheckedPixels(self, files, [found[digest] for digest, _ in files], preprocessing)
 
-    def pixels(self, slots: Sequence[int], preprocessing: Preprocessing) -> Selection:
-        """Return the images in those slots, which are read from disk as they are asked for."""
-        rows = np.array(slots, np.int64)
-        if not len(rows):
-            return Selection(np.zeros((0, *preprocessing.shape), np.uint8), rows)
-        shape = (int(rows.max()) + 1, *preprocessing.shape)
-        return Selection(np.memmap(self._file(preprocessing), np.uint8, "r", shape=shape), rows)
-
-    def _append(
+    def append(
         self, images: Mapping[str, Images], preprocessing: Preprocessing
     ) -> dict[str, CachedImage]:
         added = {}
-        with self._index() as index, self._file(preprocessing).open("ab") as file:
+        with self._index() as index, self.pixel_file(preprocessing).open("ab") as file:
             first = self._next_slot(index, preprocessing)
             file.truncate(
                 first * prod(preprocessing.shape)
             )  # Drops what a killed run left half written.
             for slot, (digest, image) in enumerate(images.items(), start=first):
-                content = image.tobytes()
-                file.write(content)
-                added[digest] = CachedImage(slot, hashlib.sha256(content).hexdigest()[:24])
+                file.write(image.tobytes())
+                added[digest] = CachedImage(slot, _pixel_hash(image))
             file.flush()
             os.fsync(file.fileno())
             index.executemany(
@@ -201,7 +188,7 @@ class ImageCache:
 
     def _next_slot(self, index: sqlite3.Connection, preprocessing: Preprocessing) -> int:
         """Return the first free slot, forgetting any that the pixel file has lost."""
-        file, name = self._file(preprocessing), _name(preprocessing)
+        file, name = self.pixel_file(preprocessing), _name(preprocessing)
         whole = file.stat().st_size // prod(preprocessing.shape) if file.exists() else 0
         index.execute("DELETE FROM pixels WHERE form = ? AND slot >= ?", (name, whole))
         (last,) = index.execute("SELECT max(slot) FROM pixels WHERE form = ?", (name,)).fetchone()
@@ -216,7 +203,7 @@ class ImageCache:
                 "Lower data.image_size, free some space, or point FEDLTF_CACHE at a larger disk."
             )
 
-    def _file(self, preprocessing: Preprocessing) -> Path:
+    def pixel_file(self, preprocessing: Preprocessing) -> Path:
         return self.folder / f"{_name(preprocessing)}.uint8"
 
     @contextmanager
@@ -247,17 +234,66 @@ class ImageCache:
         return index
 
 
+class _CheckedPixels:
+    """Checks each image when it is first read, and decodes again one that has been damaged."""
+
+    def __init__(
+        self,
+        cache: ImageCache,
+        files: Sequence[tuple[str, str]],
+        stored: list[CachedImage],
+        preprocessing: Preprocessing,
+    ) -> None:
+        self._cache, self._files, self._stored, self._form = cache, files, stored, preprocessing
+        self._slots = np.array([each.slot for each in stored], np.int64)
+        self._is_checked = np.zeros(len(stored), np.bool_)
+        self._map = self._mapped()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self._stored), *self._form.shape
+
+    def __getitem__(self, rows: Rows, /) -> Images:
+        images = np.asarray(self._map[self._slots[rows]])
+        for at in np.flatnonzero(~self._is_checked[rows]):
+            if _pixel_hash(images[at]) != self._stored[rows[at]].pixel_hash:
+                images[at] = self._repaired(rows[at])
+        self._is_checked[rows] = True
+        return images
+
+    def _repaired(self, row: int) -> Images:
+        digest, file = self._files[row]
+        if _digest_if_there(file) != digest:
+            raise _changed(file)
+        image = decode(file, self._form)
+        self._stored[row] = self._cache.append({digest: image}, self._form)[digest]
+        self._slots[row] = self._stored[row].slot
+        self._map = self._mapped()
+        return image
+
+    def _mapped(self) -> Images:
+        shape = (int(self._slots.max(initial=-1)) + 1, *self._form.shape)
+        if not shape[0]:
+            return np.zeros(shape, np.uint8)
+        return np.memmap(self._cache.pixel_file(self._form), np.uint8, "r", shape=shape)
+
+
+def _changed(file: str) -> ChangedDataError:
+    return ChangedDataError(f"{file} has changed since the run began. Put it back.")
+
+
+def _pixel_hash(image: Images) -> str:
+    return hashlib.sha256(image.tobytes()).hexdigest()[:24]
+
+
 def _name(preprocessing: Preprocessing) -> str:
-    """Name the pixels of one preprocessing. What the first decoder always did is left out."""
+    """Name the pixels of one preprocessing."""
     channels, side, _ = preprocessing.shape
     parts = [f"{channels}x{side}-{preprocessing.fit}-{preprocessing.white_level or 0}"]
-    if preprocessing.interpolation != "bilinear":
-        parts.append(preprocessing.interpolation)
+    parts.append(preprocessing.interpolation)
     for name, pair in (("window", preprocessing.window), ("range", preprocessing.float_range)):
         if pair:
             parts.append(f"{name}_{float(pair[0])}_{float(pair[1])}")
-    if preprocessing.decoder_version > 1:
-        parts.append(f"decoder{preprocessing.decoder_version}")
     return "-".join(parts)
 
 
@@ -287,9 +323,9 @@ def _digest_if_there(file: str) -> str:
         return ""
 
 
-def _inspect(file: str, reader_version: int) -> FileInfo | str:
+def _inspect(file: str) -> FileInfo | str:
     try:
-        described = describe(file, reader_version)
+        described = describe(file)
         return FileInfo(_digest(file), described.stats, described.patient, described.frames)
     except UnreadableImageError as error:
         return error.problem

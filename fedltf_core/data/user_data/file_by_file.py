@@ -13,27 +13,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
+from fedltf_core.data.user_data.contents import Contents
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
-    SPLIT_NAMES,
     Entry,
     Listing,
     require_folder,
     split_named_in,
+    taken_from,
 )
-from fedltf_core.data.user_data.masks import masks_among
-from fedltf_core.data.user_data.table.columns import IS_SET
+from fedltf_core.data.user_data.table.columns import OPTIONAL
+from fedltf_core.data.user_data.table.traits import IS_SET
 from fedltf_core.data.user_data.table.unpack import unpack
 from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError
-from fedltf_core.images.files import images_under
 from fedltf_core.names import class_key, clean_name, format_names, name_key, naming_files
 from fedltf_core.settings.blocks import split_names
 from fedltf_core.settings.schema import DataSettings
 from fedltf_core.tables import read_table
 from fedltf_core.tables.table import Hints, Table, column_name
-
-_OPTIONAL = ("site", "split", "group", "annotator", "true_label")
 
 
 def list_file_by_file(settings: DataSettings, cache: Path) -> Listing:
@@ -41,10 +39,12 @@ def list_file_by_file(settings: DataSettings, cache: Path) -> Listing:
     assert settings.path is not None
     require_folder(settings.path, "data.path")
     listing, rules = Listing(), LabelRules(settings)
+    contents = Contents(settings.path, settings, without=settings.test)
     if settings.labels:
-        _add_rows(settings, rules, cache, listing)
+        _add_rows(settings, rules, cache, contents, listing)
     else:
-        _add_folders(settings, rules, listing)
+        _add_folders(settings, rules, contents, listing)
+    contents.report_excluded(listing)
     unknown = [e for e in listing.entries if e.label and not rules.is_named_class(e.label)]
     if unknown:
         listing.problems += [
@@ -59,35 +59,42 @@ def list_file_by_file(settings: DataSettings, cache: Path) -> Listing:
     return listing
 
 
-def _add_folders(settings: DataSettings, rules: LabelRules, listing: Listing) -> None:
+def _add_folders(
+    settings: DataSettings, rules: LabelRules, contents: Contents, listing: Listing
+) -> None:
     """Read each path as `[site/ or split/]class/.../image`."""
-    root = settings.path
-    assert root is not None
-    paths = list(images_under(root, without=settings.test, reader_version=settings.reader_version))
-    listed = set()
-    for path in sorted(paths):
+    root, listed = contents.root, set()
+    for path in sorted(each for each in contents.every_image if not contents.is_excluded(each)):
         folders, entry = path.split("/")[:-1], Entry(path, os.path.join(root, path), "")
         # Through a link to its folder, one file would be two images.
         if (real := (os.path.realpath(root.joinpath(*folders)), path.rpartition("/")[2])) in listed:
             continue
         listed.add(real)
-        may_be_split = folders[1:] and not rules.is_named_class(folders[0])
+        has_room = folders[1:] or (folders and settings.label_pattern)
+        may_be_split = has_room and not rules.is_named_class(folders[0])
         if folders and settings.type == "sites":
             entry = replace(entry, site=clean_name(folders.pop(0)))
         elif may_be_split and (split := split_named_in(folders[0])):
             entry, folders = replace(entry, split=split), folders[1:]
-        if not folders:
+        if settings.label_pattern and (entry.site or settings.type != "sites"):
+            label = taken_from(path, settings.label_pattern)
+            listing.entries.append(
+                replace(entry, label="" if rules.means_no_label(label) else label)
+            )
+        elif not folders:
             listing.problems.append(Problem(path, "skipped: it is in no class folder"))
-        elif any(rules.means_no_label(each, is_folder=True) for each in folders):
+        elif any(map(rules.means_no_label, folders)):
             listing.entries.append(entry)
         else:
             listing.entries.append(replace(entry, label=folders[0]))
-    if masks := masks_among(paths):
-        text = f"{len(masks):,} files look like masks. A private run leaves none out, so move them."
+    if masks := contents.masks:
+        text = f"{len(masks):,} files look like masks. A private run needs them in data.exclude."
         listing.warnings.append(naming_files(text, format_names(sorted(masks), 5)))
 
 
-def _add_rows(settings: DataSettings, rules: LabelRules, cache: Path, listing: Listing) -> None:
+def _add_rows(
+    settings: DataSettings, rules: LabelRules, cache: Path, contents: Contents, listing: Listing
+) -> None:
     """Read each row by the header alone. Its path must be spelt out from `data.path`."""
     file, named = settings.labels, settings.columns
     assert file is not None
@@ -96,13 +103,16 @@ def _add_rows(settings: DataSettings, rules: LabelRules, cache: Path, listing: L
     (path_column,) = _columns(table, file, "path", named.path or "path")
     optional = {
         role: _columns(table, file, role, name)
-        for role in _OPTIONAL
-        if (name := getattr(named, role) or (role if _has(table, role) else "none")) != "none"
+        for role in (*OPTIONAL, "verdict")
+        if (name := getattr(named, role) or (role in OPTIONAL and _has(table, role) and role))
+        and name != "none"
     }
+    if "verdict" in optional and not settings.accepted:
+        raise DataError("data.accepted must say which verdicts keep a label. Add it.")
     raters = optional.pop("annotator") if optional.get("annotator", [])[1:] else []
-    labels_of = _label_reader(
-        table, rules, raters or _columns(table, file, "label", named.label or "label")
-    )
+    pattern = settings.label_pattern
+    given_in = [] if pattern else raters or _columns(table, file, "label", named.label or "label")
+    labels_of = _label_reader(table, rules, given_in)
     images = table.images.get(table.header[path_column])
     unpacked = unpack(file, path_column, images, len(table.rows), cache) if images else []
     votes = defaultdict(list)
@@ -110,8 +120,8 @@ def _add_rows(settings: DataSettings, rules: LabelRules, cache: Path, listing: L
         said = defaultdict(str, {role: cells[at[0]].strip() for role, at in optional.items()})
         path = posixpath.normpath(cells[path_column].strip().replace("\\", "/"))
         on_disk = unpacked[index] if unpacked else os.path.join(settings.path or "", path)
-        split = SPLIT_NAMES.get(name_key(said["split"]) or "train")
-        if not any(map(str.strip, cells)):
+        split = rules.split(said["split"] or "train")
+        if not any(map(str.strip, cells)) or contents.is_excluded(path):
             continue
         if os.path.isabs(path) or path.startswith("../") or not os.path.isfile(on_disk):
             problem = f"line {line} of the table: a private run needs its exact path in data.path"
@@ -123,14 +133,14 @@ def _add_rows(settings: DataSettings, rules: LabelRules, cache: Path, listing: L
             truth = "" if rules.means_no_label(said["true_label"]) else said["true_label"]
             site, group = clean_name(said["site"]), rules.group(said["group"])
             entry = Entry(path, on_disk, "", split, site, group, truth)
-            labels = labels_of(cells)
+            labels = [taken_from(path, pattern)] if pattern else labels_of(cells)
+            if "verdict" in optional and not rules.accepts(said["verdict"]):
+                labels = [""] * len(labels)
             for number, label in enumerate(labels):
                 rater = f"column {number}" if labels[1:] else said.get("annotator")
                 given = replace(entry, label="" if rules.means_no_label(label) else label)
                 votes[on_disk, split, name_key(site)].append(Vote(line, given, rater))
-    listing.entries += [
-        merge_votes(each, rules.key, listing.problems, by_majority=True) for each in votes.values()
-    ]
+    listing.entries += [merge_votes(each, rules.key, listing.problems) for each in votes.values()]
 
 
 def _label_reader(
@@ -140,7 +150,7 @@ def _label_reader(
     names = {at: table.header[at].strip() for at in columns}
     if columns[1:] and all(map(rules.is_named_class, names.values())):
         return lambda cells: [
-            "|".join(names[at] for at in columns if class_key(cells[at]) in IS_SET)
+            rules.label("|".join(names[at] for at in columns if class_key(cells[at]) in IS_SET))
         ]
     return lambda cells: [rules.label(cells[at]) for at in columns]
 

@@ -1,27 +1,31 @@
 """Folders of images, whose subfolders' names are the labels unless a table there gives them."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from fedltf_core.data.dataset import Problem
+from fedltf_core.data.user_data.contents import Contents
+from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
     SPLIT_NAMES,
+    Entry,
     Listing,
     SplitName,
     require_folder,
     split_named_in,
+    taken_from,
 )
+from fedltf_core.data.user_data.patterns import label_patterns
 from fedltf_core.data.user_data.table.reader import TableReader
-from fedltf_core.data.user_data.table.search import (
-    list_tables_in,
-    tables_beside_classes,
-    unused_table_warning,
-)
+from fedltf_core.data.user_data.table.search import list_tables_in, unused_tables
 from fedltf_core.data.user_data.tree import Tree
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, Reading, UnexplainedError
 from fedltf_core.images.formats import SUPPORTED_NAMES
 from fedltf_core.names import clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
@@ -39,69 +43,35 @@ _PLAIN_NAME = re.compile(
     r"images?|imgs?|data|media|originals?|files|uploads?|jpe?g|png|dicom"
     r"|(.*[ _-])?(images?|imgs?|part|batch|folder)[ _-]?\d+"
 )
+_PARTS_OF_A_SET = re.compile(r"(jpeg)?images|imgs|annotations?|labels")
 _OVERRULE_HINT = "If they really are the classes, name them in data.classes."
+_FEW_FOLDERS = 4
 
 
 def list_folder(settings: DataSettings, cache: Path) -> Listing:
     """List `<class>/<image>`, `train/`, `val/` and `test/` of that form, or a table's images."""
-    root, listing = settings.path, Listing()
+    root, passed_over = settings.path, list[str]()
     assert root is not None
     if root.is_file() and (packed := format_by_suffix(root)) and packed.holds_images:
-        return TableReader(settings, root.parent, cache).read(root)
-    tree, reader = _tree(settings, listing), TableReader(settings, root, cache)
-    if settings.reader_version > 1 and _has_class_folders(tree, settings):
-        listing.warnings += map(unused_table_warning, tables_beside_classes(reader))
-    elif settings.reader_version > 1 and (found := list_tables_in(reader, listing.warnings)):
+        return TableReader(settings, Contents(root.parent, settings), cache).read(root)
+    reader = TableReader(settings, contents := _contents(settings), cache)
+    by_folders = settings.label_pattern or _has_class_folders(Tree.of(contents, settings), settings)
+    by_column = settings.columns.label and not (settings.test and settings.test.is_file())
+    if (by_column or not by_folders) and (found := list_tables_in(reader, passed_over)):
+        found.doubts += filter(None, [unused_tables(reader, settings, found)])
+        contents.report_excluded(found)
         return found
-    try:
-        _add_class_folders(tree, settings, listing)
-    except DataError as error:  # What was said of a table may be the real cause.
-        raise DataError(" ".join([str(error), *listing.warnings])) from None
-    return listing
+    return _by_paths(reader, settings, passed_over)
 
 
 def list_sites(settings: DataSettings, cache: Path) -> Listing:
     """List `<site>/<class>/<image>`."""
-    tree = _tree(settings, listing := Listing())
-    _require_folders(tree)
-    sites = {name: tree.inside(name) for name in tree.folders}
-    if splits := [name for name in sites if _split_of(name)]:
-        raise DataError(
-            f"{tree.root} has folders that are splits, not sites: {format_names(splits)}. Use "
-            "data=folder for train/ and test/, or name a test set among the sites with data.test."
-        )
-    if not any(site.folders for site in sites.values()):
-        raise DataError(
-            f"{tree.root} has no class folders inside its site folders. data=sites reads "
-            "<site>/<class>/<image>; for <class>/<image>, use data=folder."
-        )
-    for name, site in sites.items():
-        if _are_splits(site.folders) and not _named_as_classes(site, settings):
-            raise DataError(
-                f"{site.root} has folders that are splits, not classes: "
-                f"{format_names(site.folders)}. "
-                "Use data=table with the columns site and split, or put the class folders "
-                f"directly in each site and name the test set with data.test. {_OVERRULE_HINT}"
-            )
-        if len(sites) == 1 and _shared_subfolders(site) and not _named_as_classes(site, settings):
-            raise DataError(
-                f"{site.root} has folders that look like sites, not classes: "
-                f"{format_names(site.folders)}. Name it as data.path. {_OVERRULE_HINT}"
-            )
-        site.add_classes(listing, site=clean_name(name))
-    tree.add_the_rest(listing, "site")
-    listing.problems += [
-        Problem(entry.path, "skipped: it is in no site folder")
-        for entry in listing.entries
-        if not entry.site
-    ]
-    listing.entries = [entry for entry in listing.entries if entry.site]
-    return listing
+    return _by_paths(TableReader(settings, _contents(settings), cache), settings, [])
 
 
 def folder_kind(settings: DataSettings) -> Literal["sites", "classes", "images"]:
     """Say what the folders of `data.path` stand for. Those of `images` give no labels."""
-    tree = _tree(settings, Listing())
+    tree = Tree.of(_contents(settings), settings)
     if not _has_class_folders(tree, settings):
         return "sites" if len(tree.folders) == 1 and _shared_subfolders(tree) else "images"
     if _named_as_classes(tree, settings) or all(map(_split_of, tree.folders)):
@@ -115,26 +85,161 @@ def list_test_folder(settings: DataSettings, cache: Path) -> Listing:
     assert folder is not None
     require_folder(folder, "data.test")
     shown = folder.relative_to(root) if root and folder.is_relative_to(root) else folder
-    tree = Tree.of(folder, settings, listing, f"{shown.as_posix()}/")
-    if settings.reader_version > 1 and not _has_class_folders(tree, settings):
-        reader = TableReader(settings, folder, cache, lenient=True)
-        if found := list_tables_in(reader, listing.warnings):
-            return found.as_test_set(tree.prefix)
-    if not tree.folders or _are_splits(tree.folders):
-        raise DataError(
-            f"data.test={folder} has no class folders with images. "
-            "Name a folder of the form <class>/<image>, or a table."
-        )
-    tree.add_classes(listing, "test")
+    tree = Tree.of(contents := Contents(folder, settings), settings, f"{shown.as_posix()}/")
+    if settings.label_pattern:
+        _add_by_pattern(contents, settings, listing, tree.prefix)
+        listing.entries = [replace(entry, split="test", site="") for entry in listing.entries]
+    else:
+        if not _has_class_folders(tree, settings):
+            reader = TableReader(settings, contents, cache, lenient=True)
+            if found := list_tables_in(reader, listing.warnings):
+                return found.as_test_set(tree.prefix)
+        if not tree.folders or _are_splits(tree.folders):
+            raise DataError(
+                f"data.test={folder} has no class folders with images. "
+                "Name a folder of the form <class>/<image>, or a table."
+            )
+        tree.add_classes(listing, "test")
+    contents.report(listing, tree.prefix)
     return listing
 
 
-def _tree(settings: DataSettings, listing: Listing) -> Tree:
+def _contents(settings: DataSettings) -> Contents:
     assert settings.path is not None
     require_folder(settings.path, "data.path")
     if settings.test == settings.path:
         raise DataError("data.test is data.path itself. Name other images, or drop data.test.")
-    return Tree.of(settings.path, settings, listing)
+    return Contents(settings.path, settings, without=settings.test)
+
+
+def _by_paths(reader: TableReader, settings: DataSettings, passed_over: list[str]) -> Listing:
+    """Take the labels from the paths. Whatever does not fit gets the same other readings."""
+    contents, listing = reader.contents, Listing()
+    tree = Tree.of(contents, settings)
+    try:
+        if settings.label_pattern:
+            _add_by_pattern(contents, settings, listing)
+        elif settings.type == "sites":
+            _add_sites(tree, settings, listing)
+        else:
+            _add_class_folders(tree, settings, listing)
+    except UnexplainedError as doubt:
+        raise _with_other_readings(str(doubt), reader, settings, passed_over) from None
+    if odd := _odd_classes(listing, settings):
+        listing.doubts.append(_with_other_readings(odd, reader, settings, passed_over))
+    elif tables := unused_tables(reader, settings, listing):
+        listing.doubts.append(tables)
+    listing.warnings += passed_over
+    contents.report(listing)
+    contents.report_excluded(listing)
+    return listing
+
+
+def _with_other_readings(
+    seen: str, reader: TableReader, settings: DataSettings, passed_over: list[str]
+) -> UnexplainedError:
+    """A table that names the images is likelier to be right than any reading of their paths."""
+    others = _other_readings(reader.contents, settings)
+    if tables := unused_tables(reader, settings, None):
+        return UnexplainedError(
+            f"{seen} {tables}", tables.readings, chain(tables.fallbacks, others)
+        )
+    return UnexplainedError(" ".join([seen, *passed_over]), others)  # A table may be the cause.
+
+
+def _other_readings(contents: Contents, settings: DataSettings) -> Iterator[Reading]:
+    """Yield the other layout, each of a few folders as the root, and the labels in the paths."""
+    tree = Tree.of(contents, settings)
+    if not settings.label_pattern:
+        yield {"data": "folder" if settings.type == "sites" else "sites"}
+    splits = {name: split_named_in(name) for name in tree.folders}
+    tests = [name for split in ("test", "val") for name in splits if splits[name] == split][:1]
+    if tests and not settings.test:
+        yield {"data.test": str(tree.root / tests[0])}
+    for name in tree.folders if len(tree.folders) <= _FEW_FOLDERS else ():
+        is_a_part = splits[name] == "train" or _PLAIN_NAME.fullmatch(name_key(name))
+        if tree.inside(name).folders and (is_a_part or len(tree.folders) == 1):
+            inner = {"data": "folder", "data.path": str(tree.root / name)}
+            yield from (inner | {"data.test": str(tree.root / test)} for test in tests)
+            yield inner
+    for pattern in label_patterns(contents.images) if not settings.label_pattern else ():
+        yield {"data.label_pattern": pattern}
+
+
+def _odd_classes(listing: Listing, settings: DataSettings) -> str | None:
+    """Say why the labels that the paths gave are no classes."""
+    names = sorted({entry.label for entry in listing.entries if entry.split == "train"} - {""})
+    if len(names) == 1 and settings.type == "folder" and not settings.classes:
+        entries = (entry for entry in listing.entries if entry.label)
+        if any(entry.path.count("/") > 1 for entry in entries):
+            return f"The paths give only the class {names[0]}, and a classifier needs two."
+    if settings.label_pattern and (
+        sites := {e.site for e in listing.entries if split_named_in(e.site)}
+    ):
+        return f"{format_names(sorted(sites))} would be a site, but is named like a split."
+    rules = LabelRules(settings)
+    names = [name for name in names if not rules.is_named_class(name)]
+    parts = [name for name in names if _PARTS_OF_A_SET.fullmatch(name_key(name))]
+    splits = [name for name in names if split_named_in(name)]
+    plain = [name for name in names if _PLAIN_NAME.fullmatch(name_key(name))]
+    # A train is a vehicle, and a school's `test tube` no split. It takes two such names.
+    if (parts or len(splits) > 1) or (names[1:] and len({*splits, *plain}) == len(names)):
+        shown = format_names(sorted({*parts, *splits, *plain}))
+        return f"{shown} would be classes, but are named like parts of a data set. {_OVERRULE_HINT}"
+    return None
+
+
+def _add_by_pattern(
+    contents: Contents, settings: DataSettings, listing: Listing, prefix: str = ""
+) -> None:
+    """Any folder of a path that is named after a split gives its split, unless it is the label."""
+    rules, pattern = LabelRules(settings), settings.label_pattern or ""
+    for path in contents.images:
+        label, folders = taken_from(prefix + path, pattern), path.split("/")[:-1]
+        site = clean_name(folders.pop(0)) if settings.type == "sites" and folders else ""
+        splits = [split_named_in(name) for name in folders if clean_name(name) != label]
+        if label and rules.means_no_label(label):
+            listing.marks[label] += 1
+            label = ""
+        if settings.type == "sites" and not (site or prefix):
+            listing.problems.append(Problem(path, "skipped: it is in no site folder"))
+        else:
+            file, split = os.path.join(contents.root, path), next(filter(None, splits), None)
+            listing.entries.append(Entry(prefix + path, file, label, split or "train", site))
+    if unfit := [each.path for each in listing.entries if not each.label]:
+        if len(unfit) == len(listing.entries):
+            raise DataError(f"data.label_pattern fits no path, such as {min(unfit)}. Correct it.")
+        listing.notes.append(
+            f"data.label_pattern gives no label to {len(unfit):,} images, such as {min(unfit)}."
+        )
+
+
+def _add_sites(tree: Tree, settings: DataSettings, listing: Listing) -> None:
+    _require_folders(tree)
+    sites = {name: tree.inside(name) for name in tree.folders}
+    if splits := [name for name in sites if _split_of(name)]:
+        raise UnexplainedError(
+            f"{tree.root} has folders that are splits, not sites: {format_names(splits)}."
+        )
+    if not any(site.folders for site in sites.values()):
+        raise UnexplainedError(
+            f"{tree.root} has no class folders inside its site folders. data=sites reads "
+            "<site>/<class>/<image>; for <class>/<image>, use data=folder."
+        )
+    for name, site in sites.items():
+        shown = f"{format_names(site.folders)}. {_OVERRULE_HINT}"
+        if _are_splits(site.folders) and not _named_as_classes(site, settings):
+            raise UnexplainedError(f"{site.root} has folders that are splits, not classes: {shown}")
+        if len(sites) == 1 and _shared_subfolders(site) and not _named_as_classes(site, settings):
+            raise UnexplainedError(f"{site.root} has folders that look like sites: {shown}")
+        site.add_classes(listing, site=clean_name(name))
+    tree.add_the_rest(listing, "site")
+    listing.problems += [
+        Problem(entry.path, "skipped: it is in no site folder")
+        for entry in listing.entries
+        if not entry.site
+    ]
+    listing.entries = [entry for entry in listing.entries if entry.site]
 
 
 def _add_class_folders(tree: Tree, settings: DataSettings, listing: Listing) -> None:
@@ -153,12 +258,12 @@ def _add_class_folders(tree: Tree, settings: DataSettings, listing: Listing) -> 
 
 def _require_folders(tree: Tree) -> None:
     if tree.loose and not tree.folders:
-        raise DataError(
-            f"{tree.root} holds images but no class folders. Put each image in a folder named "
-            "after its class, or give the labels in a table with data=table data.labels=FILE."
+        raise UnexplainedError(
+            f"{tree.root} holds images but no class folders. Their labels can come from a folder "
+            "for each class, from a table in data.labels, or from data.label_pattern."
         )
     if not tree.folders:
-        raise DataError(
+        raise UnexplainedError(
             f"{tree.root} holds no class folder with a {', '.join(SUPPORTED_NAMES)} image. "
             "Name a folder that does."
         )
@@ -186,26 +291,19 @@ def _refuse_wrong_layout(tree: Tree, settings: DataSettings) -> None:
         for name in folders
     )
     if holds_the_classes:
-        raise DataError(
-            f"{tree.root} has a split among its class folders. Move the classes into train/, "
-            "or name that split with data.test."
+        seen = "has a split among its class folders"
+    elif _are_splits(folders):
+        seen = f"has folders that are splits, not classes: {format_names(folders)}"
+    elif any(_are_splits(tree.inside(name).folders) for name in folders):
+        seen = f"has splits inside {format_names(folders)}"
+    elif below := _shared_subfolders(tree):
+        seen = (
+            f"has folders that look like sites, not classes: {format_names(folders)} hold "
+            f"{format_names(below)}"
         )
-    if _are_splits(folders):
-        raise DataError(
-            f"{tree.root} has folders that are splits, not classes: {format_names(folders)}. "
-            "data=folder reads train/<class>/<image> with no other folder beside train, val and "
-            f"test. For labels in a table, use data=table. {_OVERRULE_HINT}"
-        )
-    if any(_are_splits(tree.inside(name).folders) for name in folders):
-        raise DataError(
-            f"{tree.root} has splits inside {format_names(folders)}. data=folder reads "
-            f"train/<class>/<image>; any other order needs data=table. {_OVERRULE_HINT}"
-        )
-    if below := _shared_subfolders(tree):
-        raise DataError(
-            f"{tree.root} has folders that look like sites, not classes: "
-            f"{format_names(folders)} hold {format_names(below)}. Use data=sites. {_OVERRULE_HINT}"
-        )
+    else:
+        return
+    raise UnexplainedError(f"{tree.root} {seen}. {_OVERRULE_HINT}")
 
 
 def _split_of(folder: str) -> SplitName | None:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from fedltf_core.data.dataset import Problem
-from fedltf_core.errors import DataError
+from fedltf_core.errors import DataError, UnexplainedError
+from fedltf_core.names import clean_name
 
 SplitName = Literal["train", "val", "test"]
 
+MAX_UNREADABLE = 0.05
 SPLIT_NAMES: dict[str, SplitName] = {
     "train": "train", "training": "train",
     "val": "val", "valid": "val", "validation": "val",
@@ -31,6 +33,7 @@ class Entry:
     true_label: str = ""
     votes: str = ""
     ballots: tuple[str, ...] = ()  # One label for each vote, the commonest first.
+    likely_group: str = ""  # Its cell in the table's column that looks like a patient's id.
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Listing:
         marks: How many images bore each mark that means no label.
         several_labels: The labels that look like several in one cell.
         tables: Those that were found in a folder, and give its labels.
+        group_columns: The name of the column behind `likely_group`, in each table that has one.
+        doubts: What this reading leaves unexplained.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -51,6 +56,8 @@ class Listing:
     marks: Counter[str] = field(default_factory=Counter)
     several_labels: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
+    group_columns: list[str] = field(default_factory=list)
+    doubts: list[UnexplainedError] = field(default_factory=list)
 
     def extend(self, other: "Listing") -> None:
         for each in fields(self):
@@ -60,7 +67,7 @@ class Listing:
         """Take the test split if there is one, and otherwise all. `prefix` starts each path."""
         chosen = [entry for entry in self.entries if entry.split == "test"] or self.entries
         entries = [replace(each, path=prefix + each.path, split="test") for each in chosen]
-        return replace(self, entries=entries, tables=[])
+        return replace(self, entries=entries, tables=[], group_columns=[])
 
 
 def split_named_in(name: str) -> SplitName | None:
@@ -68,6 +75,12 @@ def split_named_in(name: str) -> SplitName | None:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     splits = {SPLIT_NAMES[word] for word in map(str.lower, words) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
+
+
+def taken_from(path: str, pattern: str) -> str:
+    """Return what a pattern's first group takes from a path, or ""."""
+    found = re.search(pattern, clean_name(path))
+    return (found and found[1]) or ""
 
 
 def require_folder(path: Path, key: str) -> None:

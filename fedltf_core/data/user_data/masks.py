@@ -2,15 +2,31 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
-_KIND = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
+import numpy as np
+
+from fedltf_core.images.decoding import UnreadableImageError, decode
+from fedltf_core.images.preprocessing import Preprocessing
+
+_KIND = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?|trimaps?"
 _ENDING = re.compile(rf"[ _.-]({_KIND})([ _-]?\d+)?$")
-_MASK_FOLDER = re.compile(rf"(.*[ _-])?({_KIND})")
+MASK_FOLDER = re.compile(rf"(.*[ _-])?({_KIND})")
 _SCAN_FOLDER = re.compile(r"images?|imgs?|scans?|originals?|raw|photos?")
+_GLIMPSE = Preprocessing(1, 48, interpolation="nearest")
+_FEW_TONES, _RINGING, _SAMPLED_PAIRS = 8, 24, 32
 
 
-def masks_among(paths: Sequence[str]) -> set[str]:
+def masks_among(root: Path, paths: Sequence[str]) -> set[str]:
+    """Pick the files that are masks by their names, or by their pixels."""
+    named = _named_as_masks(paths)
+    return named | _outlines(root, [path for path in paths if path not in named])
+
+
+def _named_as_masks(paths: Sequence[str]) -> set[str]:
     """Pick the files that are named as masks, and have their scan beside or above them.
 
     A class may be called `mask`, so a file of the same name in another class does not count.
@@ -20,7 +36,7 @@ def masks_among(paths: Sequence[str]) -> set[str]:
         folder, name = posixpath.split(path.casefold())
         stem, (above, own) = posixpath.splitext(name)[0], posixpath.split(folder)
         base = _ENDING.sub("", stem)
-        if _MASK_FOLDER.fullmatch(own):
+        if MASK_FOLDER.fullmatch(own):
             named[path] = {(above, base), *([(folder, base)] if base != stem else [])}
         elif base != stem:
             named[path] = {(folder, base)}
@@ -29,3 +45,36 @@ def masks_among(paths: Sequence[str]) -> set[str]:
             if _SCAN_FOLDER.fullmatch(own):
                 scans.add((above, stem))
     return {path for path, places in named.items() if places & scans}
+
+
+def _outlines(root: Path, paths: Sequence[str]) -> set[str]:
+    """Pick the black-and-white files that differ from a photograph's name only in the suffix."""
+    suffixes, stems = defaultdict(list), defaultdict(list)
+    for stem, suffix in map(posixpath.splitext, paths):
+        if not suffix[1:].isdigit():  # Else it is the end of a DICOM file's id.
+            suffixes[stem].append(suffix)
+    for stem in sorted(stem for stem, own in suffixes.items() if own[1:]):
+        stems[tuple(sorted(suffixes[stem]))].append(stem)
+
+    @cache
+    def masks_of(stem: str) -> tuple[str, ...]:
+        flat = {suffix: _is_flat(root / (stem + suffix)) for suffix in sorted(suffixes[stem])}
+        return tuple(each for each in flat if flat[each] and False in flat.values())
+
+    masks = set()
+    for alike in stems.values():
+        # If a sample all have the same file as their mask, the rest need not be decoded.
+        usual, *others = set(map(masks_of, alike[:: max(1, len(alike) // _SAMPLED_PAIRS)]))
+        for stem in alike:
+            masks |= {stem + suffix for suffix in (masks_of(stem) if others else usual)}
+    return masks
+
+
+def _is_flat(file: Path) -> bool | None:
+    """Say whether an image has only a few tones. JPEG blurs them, so near black or white counts."""
+    try:
+        pixels = decode(file, _GLIMPSE)
+    except UnreadableImageError:
+        return None
+    between = (pixels > _RINGING) & (pixels < 255 - _RINGING)
+    return bool(len(np.unique(pixels)) <= _FEW_TONES or between.mean() < 0.01)

@@ -34,7 +34,7 @@ def choose_preprocessing(settings: DataSettings, stats: ImageStats) -> Preproces
         stats = ImageStats(0, False, 0)
     size = max(SMALLEST_IMAGE, min(LARGEST_DEFAULT_IMAGE, stats.longer_side))
     float_range = stats.float_range
-    if settings.decoder_version:  # A saved model's range is in the settings, if it has one.
+    if settings.range_is_fixed:
         float_range = None
     elif float_range and settings.white_level:
         float_range = 0.0, float(settings.white_level)
@@ -46,7 +46,6 @@ def choose_preprocessing(settings: DataSettings, stats: ImageStats) -> Preproces
         interpolation=settings.interpolation,
         window=settings.window,
         float_range=settings.float_range or float_range,
-        decoder_version=settings.decoder_version or settings.reader_version,
     )
 
 

@@ -1,6 +1,6 @@
 """List a source and read its files' headers: all that is known before decoding."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,13 +9,15 @@ from fedltf_core.data.subset import subset_rows
 from fedltf_core.data.user_data.cache import FileInfo, ImageCache
 from fedltf_core.data.user_data.file_by_file import list_file_by_file
 from fedltf_core.data.user_data.folders import list_test_folder
+from fedltf_core.data.user_data.groups import private_group_warnings, with_groups
 from fedltf_core.data.user_data.layouts import LAYOUTS
-from fedltf_core.data.user_data.listing import Entry, Listing
+from fedltf_core.data.user_data.listing import Entry, Listing, taken_from
+from fedltf_core.data.user_data.offers import Outcome, with_offers
 from fedltf_core.data.user_data.preprocessing import combined_stats, median_white_level
 from fedltf_core.data.user_data.table.reader import list_test_table
-from fedltf_core.errors import readable_paths
+from fedltf_core.errors import Reading, UnexplainedError, readable_paths
 from fedltf_core.images.preprocessing import ImageStats
-from fedltf_core.names import format_names, name_key
+from fedltf_core.names import class_key, format_names, name_key, naming_files
 from fedltf_core.settings.schema import DataSettings
 
 
@@ -32,6 +34,7 @@ class Survey:
     warnings: list[str]
     several_labels: list[str]
     tables: list[str]
+    grouped_by: Reading  # The override that would name the groups that were found.
 
     def stats(self) -> ImageStats:
         """Sum up the training images' size, colour and bit depth."""
@@ -50,7 +53,23 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     """List the training and test images, and read their headers.
 
     With `site`, pass over the test images, and the rows that a table gives to other sites.
+
+    Raises:
+        ChoiceError: Something is unexplained. It offers the readings that explain all.
     """
+
+    def tried(other: DataSettings) -> Outcome:
+        survey = _survey(other, cache, site)
+        unreadable = sum(problem.unreadable for problem in survey.problems)
+        return Outcome(survey.train, survey.test, unreadable / max(1, survey.tried))
+
+    try:
+        return _survey(settings, cache, site)
+    except UnexplainedError as doubt:
+        raise with_offers(doubt, settings, tried, at_a_site=bool(site)) from None
+
+
+def _survey(settings: DataSettings, cache: ImageCache, site: str) -> Survey:
     list_images = list_file_by_file if settings.file_by_file else LAYOUTS[settings.type].list_images
     listing = list_images(settings, cache.root) if settings.path else Listing()
     if listing.tables:
@@ -59,6 +78,7 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         wanted = ("", name_key(site))
         listing.entries = [entry for entry in listing.entries if name_key(entry.site) in wanted]
     train, test = _train_and_test(listing, settings, cache.root)
+    _stop_at_a_doubt(listing, settings)
     if site and test:
         listing.problems.append(
             Problem(
@@ -71,7 +91,7 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     if test:
         test = [test[row] for row in subset_rows(len(test), settings.test_images, "test_images")]
     tried = len(train) + len(test) + sum(problem.unreadable for problem in listing.problems)
-    found = cache.inspect([entry.file for entry in (*train, *test)], settings.reader_version)
+    found = cache.inspect([entry.file for entry in (*train, *test)])
     inspected = {file: info for file, info in found.items() if isinstance(info, FileInfo)}
     listing.problems += [
         Problem(entry.path, f"unreadable: {found[entry.file]}", unreadable=True)
@@ -79,14 +99,16 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         if entry.file not in inspected
     ]
     train, test = ([e for e in part if e.file in inspected] for part in (train, test))
+    grouped_by: Reading = {}
     if settings.file_by_file:
         train, test = (
             [replace(e, group=e.group or inspected[e.file].group) for e in part]
             for part in (train, test)
         )
-        listing.warnings += _group_warnings(train, test)
-    elif not any(entry.group for entry in train):
-        train = _grouped_by_patient(train, test, inspected, listing)
+        listing.warnings += private_group_warnings(train, test)
+    else:
+        train, grouped_by = with_groups(train, test, inspected, listing, settings)
+        _stop_at_a_doubt(listing, settings)
     if several := [e.path for e in (*train, *test) if inspected[e.file].frames > 1]:
         listing.notes.append(
             f"Only the first frame is read of {len(several):,} files that have several, such as "
@@ -109,49 +131,26 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         listing.warnings,
         joined,
         listing.tables,
+        grouped_by,
     )
 
 
-def _group_warnings(train: list[Entry], test: list[Entry]) -> list[str]:
-    """Say what a private run leaves undone for a table's groups, or for DICOM's patients."""
-    trained, tested = (Counter(e.group for e in part if e.group) for part in (train, test))
-    warnings = []
-    if (largest := max(trained.values(), default=0)) > max(len(train) / 2, 1):
-        warnings.append(
-            f"One group or PatientID has {largest:,} of the {len(train):,} images, and with "
-            "privacy.epsilon they count as one. If they are of several patients, give a table "
-            "with a group for each."
-        )
-    if shared := trained.keys() & tested.keys():
-        warnings.append(
-            f"{len(shared):,} groups have both training and test images, which flatters the score. "
-            "A private run leaves none of them out, so put each group on one side."
-        )
-    return warnings
+def _stop_at_a_doubt(listing: Listing, settings: DataSettings) -> None:
+    if listing.doubts and not (settings.settled or settings.file_by_file):
+        raise listing.doubts[0]
 
 
-def _grouped_by_patient(
-    train: list[Entry], test: list[Entry], inspected: dict[str, FileInfo], listing: Listing
-) -> list[Entry]:
-    """Make DICOM's PatientID the group. No message may quote it."""
-    counts = Counter(inspected[entry.file].group for entry in (*train, *test))
-    if not (patients := counts.keys() - {""}):
-        return train
-    if max(counts[each] for each in patients) > max(counts.total() / 2, 1):
-        listing.warnings.append(
-            "Most of the DICOM files have the same PatientID, so it is not taken as the group. A "
-            "patient's images can then be on both sides of a split. Give a table with a group."
-        )
-        return train
-    listing.notes.append(f"PatientID is the group. There are {len(patients):,} patients.")
-    tested = {inspected[entry.file].group for entry in test} - {""}
-    listing.problems += [
-        Problem(entry.path, "its patient has test images too; left out of training")
-        for entry in train
-        if inspected[entry.file].group in tested
-    ]
-    grouped = (replace(entry, group=inspected[entry.file].group) for entry in train)
-    return [entry for entry in grouped if entry.group not in tested]
+def _by_group_pattern(listing: Listing, pattern: str) -> Listing:
+    if pattern not in ("auto", "none") and listing.entries:
+        groups = [class_key(taken_from(entry.path, pattern)) for entry in listing.entries]
+        if not any(groups):
+            text = "data.group_pattern fits no path, and so makes no group."
+            listing.warnings.append(naming_files(text, listing.entries[0].path))
+        listing.entries = [
+            replace(entry, group=group or entry.group)
+            for entry, group in zip(listing.entries, groups, strict=True)
+        ]
+    return listing
 
 
 def _train_and_test(
@@ -159,14 +158,18 @@ def _train_and_test(
 ) -> tuple[list[Entry], list[Entry]]:
     """Take `data.test` as the test set, or else the test split, or else the val split."""
     splits = defaultdict(list)
-    for entry in listing.entries:
+    for entry in _by_group_pattern(listing, settings.group_pattern).entries:
         splits[entry.split].append(entry)
     if settings.test:
         named = (list_test_table if settings.test.is_file() else list_test_folder)(settings, cache)
+        test, source = _by_group_pattern(named, settings.group_pattern).entries, "data.test"
+        test = named.entries = _labelled_as_in(listing, test)
         listing.extend(named)
-        test, source = named.entries, "data.test"
     else:
-        source = "test" if splits["test"] else "val"
+        is_scored = (
+            settings.file_by_file or not splits["val"] or any(e.label for e in splits["test"])
+        )
+        source = "test" if splits["test"] and is_scored else "val"
         test = splits[source]  # type: ignore[index]
     tested = {entry.file for entry in test}
     for split in ("val", "test"):
@@ -184,6 +187,14 @@ def _train_and_test(
         if not entry.label
     ]
     return sorted(train, key=_order), sorted((e for e in test if e.label), key=_order)
+
+
+def _labelled_as_in(listing: Listing, test: list[Entry]) -> list[Entry]:
+    """Move the images that a test list names without a label from `listing` to the test set."""
+    bare = {entry.file for entry in test if not entry.label}
+    moved = {e.file: replace(e, split="test", site="") for e in listing.entries if e.file in bare}
+    listing.entries = [entry for entry in listing.entries if entry.file not in moved]
+    return [moved.get(entry.file, entry) for entry in test]
 
 
 def _apart_from(listing: Listing, tested: set[str], *, by_group: bool) -> list[Entry]:

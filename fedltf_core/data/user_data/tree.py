@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from fedltf_core.data.dataset import Problem
+from fedltf_core.data.user_data.contents import Contents
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import Entry, Listing, SplitName
-from fedltf_core.data.user_data.masks import masks_among
 from fedltf_core.images.files import images_under, is_clutter
 from fedltf_core.settings.schema import DataSettings
 
@@ -27,18 +27,8 @@ class Tree:
                 self._inside[folder].append(rest)
 
     @classmethod
-    def of(cls, root: Path, settings: DataSettings, listing: Listing, prefix: str = "") -> Self:
-        """Find the images, without `data.test`. Masks are left out, with a note in `listing`."""
-        version, without = settings.reader_version, settings.test if root != settings.test else None
-        images = list(images_under(root, without=without, reader_version=version))
-        if masks := masks_among(images) if version > 1 else set():
-            listing.notes.append(
-                f"{len(masks):,} files are left out as masks, such as {prefix}{min(masks)}. To "
-                "train on them, list them in a table."
-            )
-        return cls(
-            root, [each for each in images if each not in masks], LabelRules(settings), prefix
-        )
+    def of(cls, contents: Contents, settings: DataSettings, prefix: str = "") -> Self:
+        return cls(contents.root, contents.images, LabelRules(settings), prefix)
 
     @property
     def folders(self) -> list[str]:
@@ -67,13 +57,13 @@ class Tree:
             for image in sorted(self.loose)
         ]
         with os.scandir(self.root) as scan:
-            others = [e.name for e in scan if e.is_dir() and e.name not in self._inside]
+            others = [e.name for e in scan if os.path.isdir(e) and e.name not in self._inside]
         listing.problems += [
             Problem(self.prefix + name, f"empty {kind}: the folder holds no image")
             for name in sorted(others)
             if not is_clutter(name)
             and not self._is_mark(name)
-            and next(images_under(self.root / name), None) is None  # Else it is data.test.
+            and next(images_under(self.root / name), None) is None  # Else it is left out.
         ]
 
     def _add(self, listing: Listing, folder: str, split: SplitName, site: str) -> None:
@@ -85,4 +75,4 @@ class Tree:
             listing.entries.append(Entry(path, file, "" if marks else folder, split, site))
 
     def _is_mark(self, folder: str) -> bool:
-        return self._rules.means_no_label(folder, is_folder=True)
+        return self._rules.means_no_label(folder)

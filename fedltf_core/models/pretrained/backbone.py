@@ -32,8 +32,9 @@ class PretrainedSpec:
     Attributes:
         config: The library's own description of the network, as JSON.
         input_size: The side that the network is given, whatever the images' is.
-        first_token: Take the class token, because the checkpoint has no pooling layer.
+        first_token: Take the class token, as the network's own classifier does.
         bgr: The channels are reversed, before `mean` and `std` apply.
+        revision: The commit on the hub. A folder has none.
     """
 
     name: str
@@ -45,6 +46,7 @@ class PretrainedSpec:
     features: int = 0
     first_token: bool = False
     bgr: bool = False
+    revision: str | None = None
 
 
 class PretrainedBackbone(nn.Module):

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from fedltf_core.extras import import_extra
 from fedltf_core.images.preprocessing import Interpolation
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
 from fedltf_core.models.pretrained.processor import Normalisation, measure_normalisation
-from fedltf_core.settings.schema import READER_VERSION
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_DEFAULT_INPUT = 224
 _HUB_SECONDS = 8
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _FILTERS: dict[str, Interpolation] = {
     "nearest": "nearest",
     "bicubic": "bicubic",
@@ -28,20 +29,51 @@ _FILTERS: dict[str, Interpolation] = {
 }
 
 
-def fetch_pretrained(
-    name: str, input_size: int | None, reader_version: int = READER_VERSION
-) -> tuple[PretrainedSpec, dict[str, Tensor]]:
-    """Return a backbone's description and weights. Its native size is the default, up to 224.
+@dataclass(frozen=True)
+class _Source:
+    """A name on the hub, or a folder. `folder` holds its config.json in either case."""
 
-    `reader_version` is `data.reader_version`: a run keeps the preprocessing that it began with.
+    name: str
+    folder: Path
+    revision: str | None = None  # The commit, so that all its files are of one.
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / "config.json").read_bytes()))
+
+
+def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
+    """Return a backbone's description and weights.
+
+    The default size is its own, but at most 224 px if it can take that.
     """
     with _loading(name):
         source = _source(name)
-        config = _json_file(source, "config.json")
-        if "architecture" in config:
-            spec, network = _from_timm(source, config, input_size)
-        else:
-            spec, network = _from_transformers(source, input_size, reader_version)
+        is_timm = "architecture" in (config := source.config)
+        native = (
+            config.get("pretrained_cfg", config).get("input_size", [None])[-1] if is_timm else None
+        )
+    size = input_size or (native and min(_LARGEST_DEFAULT_INPUT, native))
+    try:
+        return _built(name, source, size)
+    except FedLTFError as error:
+        if not native or size == native:
+            raise
+        at_its_own = _built(name, source, native)  # It raises if the size was not the cause.
+        if input_size:
+            raise SettingsError(
+                f"model.name={name} cannot take images of {size} px. It was trained at {native} "
+                f"px, so set model.input_size={native}."
+            ) from error
+        return at_its_own
+
+
+def _built(
+    name: str, source: _Source, size: int | None
+) -> tuple[PretrainedSpec, dict[str, Tensor]]:
+    with _loading(name):
+        build = _from_timm if "architecture" in source.config else _from_transformers
+        spec, network = build(source, size)
     backbone = PretrainedBackbone(spec, network).eval()
     try:
         with torch.no_grad():
@@ -52,16 +84,16 @@ def fetch_pretrained(
             "Set data.image_size to the size that it was trained at, or name an image model."
         ) from error
     # A folder's path is no business of the sites, nor of whoever gets the model file.
-    shown = Path(source).name if Path(source).is_absolute() else source
-    return replace(spec, name=shown, features=features), backbone.state_dict()
+    shown = source.name if source.revision else source.folder.name
+    described = replace(spec, name=shown, revision=source.revision, features=features)
+    return described, backbone.state_dict()
 
 
 def processor_interpolation(name: str) -> Interpolation:
     """Return the filter that a backbone's own processor resizes with, or the nearest of ours."""
     with _loading(name):
         source = _source(name)
-        config = _json_file(source, "config.json")
-        if "architecture" in config:
+        if "architecture" in (config := source.config):
             named = config.get("pretrained_cfg", config).get("interpolation", "bicubic")
         else:
             resample = getattr(_processor(source), "resample", None)
@@ -73,7 +105,7 @@ def processor_warnings(name: str) -> list[str]:
     """Warn of a backbone that does not say how its images were prepared."""
     with _loading(name):
         source = _source(name)
-        if "architecture" in _json_file(source, "config.json") or _processor(source):
+        if "architecture" in source.config or _processor(source):
             return []
     return [
         f"model.name={name} has no image processor, so ImageNet's normalisation is a guess, and a "
@@ -88,45 +120,66 @@ def _loading(name: str) -> Iterator[None]:
     except FedLTFError:
         raise
     except Exception as error:  # The libraries and the hub's client share no base class.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cause = " ".join(str(error).split()) or type(error).__name__  # Its end may say to log in.
         raise DataError(
-            f"model.name={name} cannot be loaded ({cause:.300}). Give an image model's name on "
+            f"model.name={name} cannot be loaded ({cause:.700}). Give an image model's name on "
             "the Hugging Face hub, such as timm/resnet18.a1_in1k, or, without a network, a "
             "folder with its config.json and model.safetensors."
         ) from error
 
 
-def _source(name: str) -> str:
-    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    if "/" in name or Path(name).is_absolute():
-        return name
-    timm = import_extra("timm", "pretrained")
-    known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    return str(known.hf_hub_id) if known and known.hf_hub_id else f"timm/{name}"
+def _on_the_hub(name: str) -> tuple[str, str | None]:
+    """Split `name@revision`, and give a name of timm's its owner."""
+    name, _, revision = name.removeprefix("hf-hub:").removeprefix("hf_hub:").partition("@")
+    if "/" not in name:
+        timm = import_extra("timm", "pretrained")
+        known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+        name = str(known.hf_hub_id) if known and known.hf_hub_id else f"timm/{name}"
+    return name, revision or None
 
 
-def _json_file(source: str, name: str) -> dict[str, Any]:
-    if Path(source).is_absolute():
-        file = Path(source, name)
-    else:
-        file = Path(import_extra("huggingface_hub", "pretrained").hf_hub_download(source, name))
-    return dict(json.loads(file.read_bytes()))
+def _source(name: str) -> _Source:
+    if Path(name).is_absolute():
+        return _Source(name, Path(name))
+    name, revision = _on_the_hub(name)
+    hub = import_extra("huggingface_hub", "pretrained")
+    folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+    return _Source(name, folder, folder.name)
 
 
-def _processor(source: str) -> Any:
+def _processor(source: _Source) -> Any:
     """Return the library's own image processor, or None for a model that came without one."""
-    transformers = _transformers()
-    # Without a network, the hub's client would retry for a minute on a file that it never had.
-    offline = Path(source).is_absolute() or not hub_answers(source)
+    unknown = source.revision and _unanswered_for_processor(source)
+    transformers, folder = _transformers(), str(source.folder)
     try:
-        transformers.ImageProcessingMixin.get_image_processor_dict(source, local_files_only=offline)
+        transformers.ImageProcessingMixin.get_image_processor_dict(folder)
     except OSError as error:
         if error.__context__:  # A file is there, and cannot be read.
             raise
+        if unknown:
+            raise DataError(
+                f"The hub did not say whether {source.name} has an image processor, and without "
+                "it the images would be scaled wrongly. Try again, with a network."
+            ) from None
         return None
-    return transformers.AutoImageProcessor.from_pretrained(
-        source, local_files_only=offline, trust_remote_code=False
-    )
+    return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+
+
+def _unanswered_for_processor(source: _Source) -> bool:
+    """Fetch the processor's files. Only the hub's own "no such file" means that one is absent."""
+    hub = import_extra("huggingface_hub", "pretrained")
+
+    def unknown() -> list[str]:
+        cached = partial(hub.try_to_load_from_cache, source.name, revision=source.revision)
+        return [file for file in _PROCESSOR_FILES if cached(file) is None]
+
+    # Without a network, the hub's client would retry for a minute on a file that it never had.
+    if unknown() and hub_answers(f"{source.name}@{source.revision}"):
+        for file in unknown():
+            with suppress(hub.errors.RemoteEntryNotFoundError):
+                hub.hf_hub_download(source.name, file, revision=source.revision)
+        return False
+    return bool(unknown())
 
 
 def _transformers() -> Any:
@@ -136,49 +189,40 @@ def _transformers() -> Any:
     return transformers
 
 
-def _normalisation(source: str, channels: int, reader_version: int) -> Normalisation:
-    written: dict[str, Any] = {}
-    if reader_version == 1:  # Those runs went by two keys of one file.
-        with suppress(FileNotFoundError):
-            written = _json_file(source, "preprocessor_config.json")
-    elif processor := _processor(source):
+def _normalisation(source: _Source, channels: int) -> Normalisation:
+    if processor := _processor(source):
         return measure_normalisation(processor, channels)
-    return Normalisation(
-        tuple(written.get("image_mean", _IMAGENET_MEAN)),
-        tuple(written.get("image_std", _IMAGENET_STD)),
-    )
+    return Normalisation(_IMAGENET_MEAN, _IMAGENET_STD)
 
 
-def _from_timm(
-    source: str, config: dict[str, Any], input_size: int | None
-) -> tuple[PretrainedSpec, nn.Module]:
-    timm = import_extra("timm", "pretrained")
-    trained_with = config.get("pretrained_cfg", config)
-    size = input_size or min(_LARGEST_DEFAULT_INPUT, trained_with.get("input_size", [224])[-1])
+def _from_timm(source: _Source, input_size: int | None) -> tuple[PretrainedSpec, nn.Module]:
+    timm, config = import_extra("timm", "pretrained"), source.config
+    trained_with, size = config.get("pretrained_cfg", config), input_size or _LARGEST_DEFAULT_INPUT
     arguments = {
         "num_classes": 0,
         **({"img_size": size} if trained_with.get("fixed_input_size") else {}),
     }
-    prefix = "local-dir" if Path(source).is_absolute() else "hf-hub"
-    network = timm.create_model(f"{prefix}:{source}", pretrained=True, **arguments)
+    name = (
+        f"hf-hub:{source.name}@{source.revision}" if source.revision else f"local-dir:{source.name}"
+    )
+    network = timm.create_model(name, pretrained=True, **arguments)
     described = {
         "architecture": config["architecture"],
         "arguments": {**(config.get("model_args") or {}), **arguments},
     }
     mean, std = (tuple(network.pretrained_cfg[key]) for key in ("mean", "std"))
-    return PretrainedSpec(source, "timm", json.dumps(described), size, mean, std), network
+    return PretrainedSpec(source.name, "timm", json.dumps(described), size, mean, std), network
 
 
-def _from_transformers(
-    source: str, input_size: int | None, reader_version: int
-) -> tuple[PretrainedSpec, nn.Module]:
+def _from_transformers(source: _Source, input_size: int | None) -> tuple[PretrainedSpec, nn.Module]:
     transformers = _transformers()
-    full_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    full_config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     config = getattr(full_config, "vision_config", full_config)
-    if reader_version > 1 and hasattr(config, "mask_ratio"):
+    if hasattr(config, "mask_ratio"):
         config.mask_ratio = 0.0  # Masking is for its pretraining, yet stays on in eval mode.
     network, loading = transformers.AutoModel.from_pretrained(
-        source,
+        source.name,
+        revision=source.revision or "main",
         config=config,
         dtype=torch.float32,
         output_loading_info=True,
@@ -187,7 +231,7 @@ def _from_transformers(
     )
     if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
         raise ValueError(f"its weights lack {min(missing)}")
-    normalisation = _normalisation(source, getattr(config, "num_channels", 3), reader_version)
+    normalisation = _normalisation(source, getattr(config, "num_channels", 3))
     native_size = getattr(network.config, "image_size", None)
     described = {
         key: value
@@ -195,7 +239,7 @@ def _from_transformers(
         if not key.startswith("_") and key not in ("id2label", "label2id")
     }
     spec = PretrainedSpec(
-        name=source,
+        name=source.name,
         library="transformers",
         config=json.dumps(described),
         input_size=input_size
@@ -203,16 +247,24 @@ def _from_transformers(
         mean=normalisation.mean,
         std=normalisation.std,
         bgr=normalisation.bgr,
-        first_token=bool(loading["missing_keys"]),
+        first_token=bool(loading["missing_keys"]) or _classifies_by_first_token(network),
     )
     return spec, network
+
+
+def _classifies_by_first_token(network: Any) -> bool:
+    """No classifier uses a ViT's dense pooler, so it is often saved as it was initialised."""
+    has_dense_pooler = hasattr(getattr(network, "pooler", None), "dense")
+    return has_dense_pooler or network.config.model_type == "vit_msn"
 
 
 def is_cached(name: str, files: Iterable[str] = ("config.json",)) -> bool:
     """Say whether the hub's cache holds those files of a model."""
     with suppress(SettingsError, ValueError):
         hub = import_extra("huggingface_hub", "pretrained")
-        return all(isinstance(hub.try_to_load_from_cache(_source(name), f), str) for f in files)
+        name, revision = _on_the_hub(name)
+        found = (hub.try_to_load_from_cache(name, file, revision=revision) for file in files)
+        return all(isinstance(each, str) for each in found)
     return False
 
 
@@ -220,7 +272,9 @@ def hub_answers(name: str) -> bool:
     """Say whether a model can be downloaded now. A download itself would retry for minutes."""
     hub = import_extra("huggingface_hub", "pretrained")
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_SECONDS)
+        name, revision = _on_the_hub(name)
+        url = hub.hf_hub_url(name, "config.json", revision=revision)
+        hub.get_hf_file_metadata(url, timeout=_HUB_SECONDS)
     except Exception:  # The hub's errors and its HTTP client's share no base class.
         return False
     return True

@@ -55,7 +55,7 @@ def order_for(nodes, *overrides, change=None, **fields):
         **(change or {}),
     }
     usual = {"task": "prepare", "site": "north", "run_id": "run", "code": code_fingerprint()}
-    model = ModelSpec("lenet5", 1, 28, values["data.classes"], decoder_version=2)
+    model = ModelSpec("lenet5", 1, 28, values["data.classes"])
     options = {"options": {"kind": "prepare", "server_device": "cpu"}, "model": model}
     return protocol.Order(settings=run.with_values(values), **usual | options | fields)
 

@@ -108,26 +108,31 @@ def test_a_quoted_list_of_names_is_read_back(names):
 @pytest.mark.parametrize(
     ("folders", "data", "message"),
     [
-        (["north/cat", "north/dog", "south/cat", "south/dog"], "folder", "Use data=sites"),
-        (["site1/cat", "site2/dog"], "folder", "Use data=sites"),
-        (["a/case", "a/control", "b/case", "b/control"], "folder", "Use data=sites"),
-        (["cat", "dog", "test/cat"], "folder", "a split among its class folders"),
-        (["training_set/cat", "test_set/cat"], "sites", "Use data=folder"),
-        (["all/a/cat", "all/a/dog", "all/b/cat", "all/b/dog"], "sites", "Name it as data.path"),
+        (
+            ["north/cat", "north/dog", "south/cat", "south/dog"],
+            "folder",
+            "check data.path=. data=sites",
+        ),
+        (["site1/cat", "site2/dog"], "folder", "check data.path=. data=sites"),
+        (["a/case", "a/control", "b/case", "b/control"], "folder", "check data.path=. data=sites"),
+        (["cat", "dog", "test/cat"], "folder", "data=folder data.test=test"),
+        (["training_set/cat", "training_set/dog", "test_set/cat"], "sites", "=. data=folder\n"),
+        (["all/a/cat", "all/a/dog", "all/b/cat", "all/b/dog"], "sites", "data=sites data.path=all"),
         (["train", "test"], "folder", "splits, not classes"),
         (["train/cat", "test/cat", "more/cat"], "folder", "splits, not classes"),
-        (["cat/train", "cat/test", "dog/train", "dog/test"], "folder", "data=table"),
-        (["train/cat", "train/dog", "test/cat"], "sites", "Use data=folder"),
-        (["cat", "dog"], "sites", "use data=folder"),
-        (["north/train/cat", "north/test/cat"], "sites", "Use data=table"),
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "folder", "=^([^/]+)/"),
+        (["train/cat", "train/dog", "test/cat"], "sites", "=. data=folder\n"),
+        (["cat", "dog"], "sites", "=. data=folder\n"),
+        (["north/train/cat", "north/train/dog", "north/test/cat"], "sites", "=([^/]+)/[^/]+$"),
         (["."], "folder", "no class folders"),
         (["cat"], "folder", "only the class cat"),
     ],
 )
-def test_a_misread_tree_is_refused_with_what_fits(tmp_path, folders, data, message):
+def test_a_misread_tree_is_refused_with_what_fits(tmp_path, monkeypatch, folders, data, message):
     for number, folder in enumerate(folders):
         save(tmp_path / folder / "a.png", pictures("bag")[number])
-    assert message in refusal("check", f"data={data}", f"data.path={tmp_path}")
+    monkeypatch.chdir(tmp_path)
+    assert message in refusal("check", f"data={data}", "data.path=.")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.support.user_data import check, make_classes, refusal, rows_for, writ
 
 
 def settings(**values):
-    return DataSettings(**{"type": "table", "reader_version": 2, **values})
+    return DataSettings(**{"type": "table", **values})
 
 
 def classes_of(labels, **values):
@@ -71,6 +71,8 @@ def test_classes_that_differ_by_case_keep_their_own_images(tmp_path):
         (["Mass", "No Finding", "Mass|Edema"], ["Mass|Edema"]),
         (["cat", "dog", "cat, dog", "dog;cat"], ["cat, dog", "dog;cat"]),
         (["0", "16", "16 0"], ["16 0"]),
+        (["sea", "lion", "sea lion"], []),
+        (["scab", "rust", "rot", "scab rust", "rot rust"], ["rot rust", "scab rust"]),
         (
             ['["oak", "elm"]', '{"choices": ["a", "b"]}'],
             ['["oak", "elm"]', '{"choices": ["a", "b"]}'],
@@ -92,25 +94,8 @@ def test_several_labels_in_a_cell_are_refused_unless_they_are_named_as_a_class(t
     assert check(*data, "data.classes=bag,boot,bag|boot")["sites"][0]["per_class"]["bag|boot"] == 1
 
 
-def test_masks_are_those_that_have_their_scan():
+def test_masks_are_those_that_have_their_scan(tmp_path):
     masks = ["a/1_mask.png", "a/1_mask_2.png", "b/masks/2.png", "c/Mask/3_seg.tif"]
     scans = ["a/1.jpg", "b/images/2.png", "c/3.png", "a/9_mask.png"]
     classes = ["train/mask/5.png", "train/no_mask/5.png", "with/6_mask.png", "without/6.png"]
-    assert masks_among([*masks, *scans, *classes]) == set(masks)
-
-
-def test_a_run_that_began_with_the_first_rules_keeps_them(tmp_path):
-    touch(tmp_path, "a/1.png", "a/1_mask.png", "unlabeled/2.png", "_unlabelled/3.png")
-    rows = [("a/1.png", label, "NA") for label in "xxy"]
-    content = csv_of("path,label,group", *rows, ("unlabeled/2.png", "'=#", ""), ("3.png", "x", ""))
-
-    def read(version):
-        table = listing_of(tmp_path, content, reader_version=version).entries
-        return (
-            sorted(entry.label for entry in listing_of(tmp_path, reader_version=version).entries),
-            [(entry.label, entry.group) for entry in table],
-            classes_of(["1", "1.0"], reader_version=version),
-        )
-
-    assert read(1) == (["", "a", "a", "unlabeled"], [("", "na"), ("'=#", "")], ("1", "1.0"))
-    assert read(2)[1:] == ([("x", ""), ("=#", ""), ("x", "")], ("1",))
+    assert masks_among(tmp_path, [*masks, *scans, *classes]) == set(masks)

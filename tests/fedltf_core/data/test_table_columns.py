@@ -98,18 +98,17 @@ def test_a_stray_cell_among_one_hot_columns_is_named(root, columns):
     [
         (
             table("file,tree kind,soil", lambda n, y: (n, y, ("clay", "sand")[n % 2])),
-            "'tree kind' (oak, elm, ash), 'soil' (clay, sand). Add one of "
-            "'data.columns.label=tree kind', data.columns.label=soil",
+            "'tree kind' (oak, elm, ash), 'soil' (clay, sand)",
             {"label": "Tree Kind"},
         ),
         (
             table("front,back,label", lambda n, y: (n, 23 - n, y)),
-            "data.columns.path=front, data.columns.path=back",
+            "could name the images: 'front'",
             {"path": "front"},
         ),
         (
             table("file,oak,elm,ash,soil", lambda n, y: (n, *one_hot(n), ("clay", "sand")[n % 2])),
-            "data.columns.label=oak,elm,ash",
+            "'ash' (0, 1), 'soil' (clay, sand)",
             {"label": "oak,elm,ash"},
         ),
         (
@@ -155,7 +154,7 @@ def test_every_role_can_be_named_or_turned_off(root):
         listing_of(root, content, columns=named | {"site": "wart"})
 
 
-def test_a_column_of_patients_or_splits_that_is_not_used_gets_a_warning(root):
+def test_a_column_of_patients_that_cuts_across_the_groups_gets_a_warning(root):
     content = table(
         "PatientID,lesion_id,file,dx,set",
         lambda n, y: (f"P{n // 4}", f"L{n // 2}", n, y, ("train", "test")[n > 19]),
@@ -164,10 +163,9 @@ def test_a_column_of_patients_or_splits_that_is_not_used_gets_a_warning(root):
     def advice(**columns):
         return [w.split("Add ")[1] for w in listing_of(root, content, columns=columns).warnings]
 
-    assert advice() == [
+    assert advice(group="none") == [
         "data.columns.group=PatientID.",
         "data.columns.group=lesion_id.",
-        "data.columns.split=set.",
     ]
     assert advice(group="lesion_id", split="set") == ["data.columns.group=PatientID."]
     assert advice(group="PatientID", split="set") == []

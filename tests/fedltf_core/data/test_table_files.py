@@ -101,14 +101,17 @@ def test_tables_that_disagree_or_cannot_be_used_are_named(tmp_path):
         listing_of(tmp_path)
 
 
-def test_a_table_beside_class_folders_is_pointed_to(tmp_path):
+def test_a_table_beside_class_folders_is_asked_about(tmp_path):
     touch(tmp_path, "cat/1.png", "dog/2.png")
     (tmp_path / "fixed.csv").write_text(csv_of("file,kind", (1, "dog"), (2, "cat")))
 
     listing = listing_of(tmp_path)
 
     assert labels_of(listing) == {"cat/1.png": "cat", "dog/2.png": "dog"}
-    assert f"data=table data.labels={tmp_path / 'fixed.csv'}" in listing.warnings[0]
+    assert listing.doubts[0].readings == [
+        {"data": "table", "data.labels": str(tmp_path / "fixed.csv")},
+        {"data.exclude": "./fixed.csv"},
+    ]
 
 
 def test_the_test_set_can_be_a_table_whose_ids_recur_in_training(tmp_path):

@@ -62,11 +62,10 @@ def colour_tiff(order, compressed):
     ],
     ids=range(5),
 )
-@pytest.mark.parametrize(("version", "peak"), [(1, 4095), (2, DEEP.max())])
-def test_twelve_bit_colour_keeps_its_low_bits(tmp_path, content, version, peak):
+def test_twelve_bit_colour_keeps_its_low_bits(tmp_path, content):
     (file := tmp_path / "deep").write_bytes(content)
-    assert describe(file, version).stats.peak == peak
-    pixels = decode(file, Preprocessing(3, 8, white_level=4095, decoder_version=version))
+    assert describe(file).stats.peak == DEEP.max()
+    pixels = decode(file, Preprocessing(3, 8, white_level=4095))
     assert np.array_equal(pixels.transpose(1, 2, 0), (DEEP / 4095 * 255).round())
 
 
@@ -139,7 +138,7 @@ def all_pixels(dataset):
 def test_a_second_reading_opens_only_what_changed(read, tmp_path):
     file = save(tmp_path / "images/bag/a.bmp", pictures("bag")[50])
     first, _ = read()
-    assert isinstance(first.train.images.source, np.memmap)
+    assert not isinstance(first.train.images, np.ndarray)
     assert read()[1] == set()
 
     before = file.stat()

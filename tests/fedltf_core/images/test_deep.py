@@ -42,7 +42,7 @@ def deepened(levels, dtype, ends=None):
 def as_trained(*files, **named):
     """Decode as a run on these files would. Returns the first, and the run's warnings."""
     stats = [describe(file).stats for file in files]
-    data = DataSettings(type="folder", reader_version=2, **named)
+    data = DataSettings(type="folder", **named)
     preprocessing = choose_preprocessing(data, combined_stats(stats))
     images = np.stack([decode(file, preprocessing) for file in files])
     return images[0].transpose(1, 2, 0).squeeze(), contrast_warnings(images, stats, preprocessing)

@@ -62,10 +62,10 @@ def test_the_decoder_and_the_backbone_both_enlarge_as_pillow_does():
 
 def test_the_cache_keeps_the_two_filters_apart(tmp_path):
     cache, image = ImageCache(tmp_path), pictures("boot")[0]
-    files = {"digest": str(save(tmp_path / "boot.png", image))}
+    file = str(save(tmp_path / "boot.png", image))
 
     bilinear, bicubic = (
-        cache.pixels([cache.store(files, each)["digest"].slot], each)[np.array([0])][0, 0]
+        cache.pixels([(cache.inspect([file])[file].digest, file)], each)[np.array([0])][0, 0]
         for each in (Preprocessing(1, 48), BICUBIC)
     )
 

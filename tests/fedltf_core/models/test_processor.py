@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-import yaml
 from PIL import Image
 
 import fedltf
@@ -18,7 +17,7 @@ from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.models.pretrained.fetch import fetch_pretrained, processor_interpolation
 from fedltf_core.storage.model_file import read_model, save_model
 from tests.support.backbones import MEAN, STD
-from tests.support.runs import TINY, stopped
+from tests.support.runs import TINY
 
 SIDE = 32
 SQUARE = {"height": SIDE, "width": SIDE}
@@ -30,6 +29,7 @@ _VIT = {
 NETWORKS = {
     "ViT": _VIT,
     "ViTMAE": _VIT,
+    "ViTMSN": _VIT,
     "MobileViT": {
         "hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 2,
     },
@@ -68,6 +68,8 @@ def photo(side=SIDE):
 
 def by_pipeline(name, image, *, pool=True, **model_kwargs):
     extract = transformers.pipeline("image-feature-extraction", name, model_kwargs=model_kwargs)
+    if pool and extract.model.config.model_type == "vit":  # As its classifier pools.
+        return extract(image, return_tensors=True)[:, 0]
     return extract(image, pool=pool, return_tensors=True)
 
 
@@ -130,8 +132,18 @@ def test_a_grey_network_gets_one_channel(tmp_path):
     name = saved(tmp_path, "ViT", channels=1, image_mean=[0.2], image_std=[0.3])
     image = photo().convert("L")
     inputs = transformers.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt")
-    theirs = transformers.AutoModel.from_pretrained(name)(**inputs).pooler_output
+    theirs = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state[:, 0]
     assert_same(by_us(name, image, channels=1), theirs)
+
+
+@pytest.mark.parametrize("kind", ["ViT", "ViTMSN"])
+def test_a_vit_gives_what_its_classifier_is_given(tmp_path, kind):
+    name, given = saved(tmp_path, kind, "ViT"), []
+    network = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+    network.classifier.register_forward_pre_hook(lambda _, inputs: given.extend(inputs))
+    network(**transformers.AutoImageProcessor.from_pretrained(name)(photo(), return_tensors="pt"))
+
+    assert_same(by_us(name, photo()), given[0])
 
 
 def test_vit_mae_sees_every_patch_and_draws_nothing(tmp_path):
@@ -182,20 +194,3 @@ def test_a_backbone_without_a_processor_is_warned_of(tmp_path):
     (tmp_path / "backbone/preprocessor_config.json").unlink()
     summary = fedltf.run(*FROZEN, f"model.name={name}", f"output_dir={tmp_path / 'run'}").summary
     assert any("has no image processor" in warning for warning in summary["warnings"])
-
-
-@pytest.mark.slow
-def test_a_run_of_an_earlier_release_keeps_its_normalisation(tmp_path, monkeypatch):
-    name = saved(tmp_path / "backbone", "MobileViT")
-    folder = stopped(tmp_path / "run", monkeypatch, *FROZEN, f"model.name={name}", before=1)
-    config = yaml.safe_load((folder / "config.yaml").read_text())
-    del config["data"]["reader_version"]
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    for checkpoint in folder.glob("checkpoints/round-*"):  # These would describe the backbone.
-        checkpoint.unlink()
-
-    fedltf.resume(folder)
-
-    kept, now = read_model(folder)[1].pretrained, fetch_pretrained(name, None)[0]
-    assert (kept.mean, kept.bgr) == ((0.5, 0.5, 0.5), False)
-    assert (now.mean, now.std, now.bgr) == ((0, 0, 0), (1, 1, 1), True)

@@ -2,46 +2,40 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Literal, cast
 
-from fedltf_core.data.user_data.listing import SPLIT_NAMES
-from fedltf_core.errors import DataError, suggestion
+from fedltf_core.data.user_data.labels import LabelRules
+from fedltf_core.data.user_data.listing import split_named_in
+from fedltf_core.data.user_data.patterns import label_patterns
+from fedltf_core.data.user_data.table.traits import BOOKKEEPING, IS_NOT_SET, IS_SET, ColumnTraits
+from fedltf_core.errors import DataError, Reading, UnexplainedError, suggestion
 from fedltf_core.images.formats import format_by_suffix
-from fedltf_core.names import class_key, format_names
-from fedltf_core.settings.blocks import split_names
-from fedltf_core.settings.schema import ColumnSettings
-from fedltf_core.tables.table import NoTableError, Table, column_name
+from fedltf_core.names import class_key
+from fedltf_core.probe.folds import FOLDS
+from fedltf_core.settings.blocks import joined_names, split_names
+from fedltf_core.settings.schema import DataSettings
+from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, column_name, formula_error
 
-IS_SET = {"1", "true", "yes", "x"}
-_IS_NOT_SET = {"0", "false", "no", ""}
-_OPTIONAL = ("site", "split", "group", "annotator", "true_label")
-_SAMPLED_ROWS = 200
-_FEW_VALUES = 10
+OPTIONAL = ("site", "split", "group", "annotator", "true_label")
 
 _PERSON = r"annotator|rater|reader|label+er|worker|expert|grader|observer|reviewer|radiologist"
 _ANNOTATOR = re.compile(rf"({_PERSON})(_?id|_?name)?")
 _RATER = re.compile(rf"(label_)?({_PERSON})(_?\d+|_\w+)")
-_PATIENT = re.compile(
-    r"(.*_)?(patient|lesion|subject|case|study|slide|person|participant|specimen|pat)"
-    r"_?(id|uid|instanceuid|no|nr|num|number|code|name)|"
-    r"patient|subject|lesion|slide|participant|pid|mrn"
-)
-_BOOKKEEPING = re.compile(
-    r"|id|index|idx|row|unnamed.*|width|height|annotation_id|lead_time|agreement|\w+ed_at"
-)
 _MASK = re.compile(r"mask|seg|thumb")
-_FRACTION_OR_DATE = re.compile(r"-?\d*[.,]\d+(e-?\d+)?|\d{4}-\d\d-\d\d.*")
+_MOST_SPLIT_VALUES = 10
 
 LabelForm = Literal["one_column", "one_hot", "raters"]
 
 
 @dataclass
 class Columns:
-    """Positions in a table's rows. `optional` has those of site, split and so on that it has."""
+    """Positions in a table's rows. `optional` has those of site, split and so on that it has.
+
+    Without `labels`, `data.label_pattern` gives them, or for a test list the training data.
+    """
 
     path: int
     labels: list[int]
@@ -49,24 +43,34 @@ class Columns:
     optional: dict[str, int]
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    doubts: list[UnexplainedError] = field(default_factory=list)
 
 
 class ColumnChooser:
     """Takes the columns that are named, or that have our names, and infers the path and label."""
 
-    def __init__(self, file: Path, table: Table, files_for: Callable[[str], Sequence[str]]) -> None:
+    def __init__(
+        self,
+        file: Path,
+        table: Table,
+        files_for: Callable[[str], Sequence[str]],
+        settings: DataSettings,
+    ) -> None:
         """`files_for` gives the image files that fit a cell."""
-        self._file, self._table, self._files_for = file, table, files_for
-        self._names, self._rows = list(map(column_name, table.header)), table.rows
-        self._values = cache(self._read_values)
+        self._file, self._table, self._files_for, self._settings = file, table, files_for, settings
+        self._traits = ColumnTraits(table)
+        self._names = self._traits.names
         self._taken: set[int] = set()
+        self._doubts: list[UnexplainedError] = []
 
-    def choose(self, named: ColumnSettings, root: Path, *, lenient: bool = False) -> Columns:
+    def choose(self, root: Path, *, lenient: bool = False) -> Columns:
         """With `lenient`, the table may lack any named column but the path and the label."""
         found: dict[str, list[int]] = {}
-        for role, text in named.model_dump(exclude_none=True).items():
-            found[role] = self._named(role, text, lenient and role in _OPTIONAL)
-        for role in ("path", "label", *_OPTIONAL):
+        for role, text in self._settings.columns.model_dump(exclude_none=True).items():
+            found[role] = self._named(
+                role, text, lenient and (role != "label" or not self._names[1:]) and role != "path"
+            )
+        for role in ("path", "label", *OPTIONAL):
             if role not in found and (at := self._find(role)) is not None and at not in self._taken:
                 found[role] = [at]
         self._taken.update(*found.values())
@@ -76,23 +80,20 @@ class ColumnChooser:
         if "annotator" not in found and len(self._free()) + ("label" in found) > 1:
             found["annotator"] = self._matching(_ANNOTATOR, self._free())[:1]
             self._taken.update(found["annotator"])
-        form: LabelForm
-        if len(raters := found.get("annotator", [])) > 1:
-            labels, form = raters, "raters"
-        elif labels := found.get("label", []):
-            form = self._form_of(labels)
-        else:
-            labels, form = self._infer_labels()
+        is_bare = lenient and len(self._names) == 1  # A list that only says which are for testing.
+        labels, form = self._labels(found, path, is_bare=is_bare)
         self._taken.update(labels)
-        optional = {role: found[role][0] for role in _OPTIONAL if len(found.get(role, ())) == 1}
-        columns = Columns(path, labels, form, optional)
-        if [self._names[at] for at in (path, *labels)] != ["path", "label"]:
+        optional = {x: found[x][0] for x in (*OPTIONAL, "verdict") if len(found.get(x, ())) == 1}
+        columns = Columns(path, labels, form, optional, doubts=self._doubts)
+        if labels and [self._names[at] for at in (path, *labels)] != ["path", "label"]:
             how = {"one_column": "", "one_hot": ", one for each class", "raters": ", by majority"}
             columns.notes.append(
-                f"{self._file.name} gives the images in the column {self._quoted([path])}, and "
-                f"the labels in {self._quoted(labels)}{how[form]}."
+                f"{self._file.name} gives the images in the column {self._traits.quoted([path])}, "
+                f"and the labels in {self._traits.quoted(labels)}{how[form]}."
             )
-        columns.warnings += self._warnings(columns)
+        self._explain_verdicts(columns, is_named="verdict" in found)
+        self._explain_splits(columns, is_named="split" in found)
+        self._explain_patients(columns)
         return columns
 
     def _named(self, role: str, text: str, may_lack: bool) -> list[int]:
@@ -101,11 +102,11 @@ class ColumnChooser:
         for name in cast(list[str], split_names(text)) if is_list else [text]:
             if (at := self._find(name)) is not None:
                 positions.append(at)
-            elif not (may_lack or (role in _OPTIONAL and name.lower() == "none")):
+            elif not (may_lack or (role != "path" and name.lower() == "none")):
                 raise NoTableError(
                     f"{self._file} has no column {name!r}, which data.columns.{role} names. "
                     f"{suggestion(name, self._table.header, list_all=False)} Its columns are "
-                    f"{self._described(range(len(self._names)))}."
+                    f"{self._traits.described()}."
                 )
         self._taken.update(positions)
         return positions
@@ -118,8 +119,7 @@ class ColumnChooser:
 
     def _infer_path(self, root: Path) -> int:
         """Take the column that names the most files. A class 0 can name the file 0.png too."""
-        rows = self._table.rows[:: max(1, len(self._table.rows) // _SAMPLED_ROWS)]
-        cells = {at: [cells[at] for _, cells in rows] for at in self._free()}
+        cells = {at: self._traits.sample(at) for at in self._free()}
         inside = [at for at in cells if self._table.header[at] in self._table.images]
         counts = dict.fromkeys(inside, 1) or {
             at: sum(bool(self._files_for(cell)) for cell in set(cells[at])) for at in cells
@@ -127,55 +127,94 @@ class ColumnChooser:
         if not any(counts.values()):  # Then the rows are reported as missing files.
             counts = {at: sum(bool(format_by_suffix(c)) for c in set(cells[at])) for at in cells}
         fitting = [at for at, count in counts.items() if count > max(counts.values()) / 2]
-        for unlikely in (_MASK.search, _BOOKKEEPING.fullmatch):
+        for unlikely in (_MASK.search, BOOKKEEPING.fullmatch):
             fitting = [at for at in fitting if not unlikely(self._names[at])] or fitting
         if not fitting:
+            self._refuse_formulas(self._free())
             raise NoTableError(
                 f"No column of {self._file} names an image in {root}. Its columns are "
-                f"{self._described(range(len(self._names)))}. Name the folder of the images with "
-                "data.path, or their column with data.columns.path."
+                f"{self._traits.described()}. Name the folder of the images with data.path, or "
+                "their column with data.columns.path."
             )
         first, *others = ([self._files_for(cell) for cell in cells[at]] for at in fitting)
         if inside[1:] or any(each != first for each in others):
-            raise self._several("path", "name the images", fitting)
+            raise UnexplainedError(
+                f"Several columns of {self._file} could name the images: "
+                f"{self._traits.described(fitting)}. data.columns.path names one.",
+                [self._reading("path", [at]) for at in fitting],
+            )
         return fitting[0]
 
     def _ignore_units_and_totals(self, path: int) -> None:
         """Judge the columns without a first or last row that names no image."""
         if self._table.header[path] not in self._table.images:
-            first, last = (not self._files_for(self._rows[end][1][path]) for end in (0, -1))
-            self._rows = self._rows[first : len(self._rows) - last] or self._rows
+            rows = self._traits.rows
+            first, last = (not self._files_for(rows[end][1][path]) for end in (0, -1))
+            self._traits.rows = rows[first : len(rows) - last] or rows
 
-    def _infer_labels(self) -> tuple[list[int], LabelForm]:
-        free = [
-            at
-            for at in self._free()
-            if not (_BOOKKEEPING.fullmatch(self._names[at]) or self._is_patient(at))
-            and not self._is_split(at)
-        ]
+    def _labels(
+        self, found: dict[str, list[int]], path: int, *, is_bare: bool
+    ) -> tuple[list[int], LabelForm]:
+        if self._settings.label_pattern or is_bare:
+            if found.get("label"):
+                raise DataError(
+                    f"Both data.label_pattern and a column of {self._file} give the labels. Drop "
+                    "the pattern, or set data.columns.label=none."
+                )
+            return [], "one_column"
+        if len(raters := found.get("annotator", [])) > 1:
+            return raters, "raters"
+        if labels := found.get("label", []):
+            return labels, self._form_of(labels)
+        unnamed = [] if self._settings.columns.group else found.get("group", [])
+        return self._infer_labels(path, [at for at in unnamed if not self._traits.has_ids(at)])
+
+    def _infer_labels(self, path: int, rivals: list[int]) -> tuple[list[int], LabelForm]:
+        """`rivals` have another role by their names alone, and may hold the labels after all."""
+        traits = self._traits
+        self._refuse_formulas(self._free())
+        free = [at for at in self._free() if not traits.is_aside(at)]
         if len(raters := self._matching(_RATER, free)) > 1:
             return raters, "raters"
-        plausible = [at for at in free if self._could_be_classes(at)]
+        plausible = [at for at in free if traits.could_be_classes(at)]
         self._refuse_stray_cell(plausible)
-        binary = [at for at in plausible if self._is_binary(at) and self._values(at) - IS_SET]
-        if len(binary) > 1 and not self._first_with_several(binary):
-            others = [at for at in plausible if at not in binary and len(self._values(at)) > 1]
+        binary = [at for at in plausible if traits.is_binary(at) and traits.values(at) - IS_SET]
+        if len(binary) > 1 and not traits.first_with_several(binary):
+            others = [at for at in plausible if at not in binary and len(traits.values(at)) > 1]
             if others:
-                raise self._several("label", "hold the labels", [*binary, *others], binary)
+                raise self._several_labels([binary, *([at] for at in others)])
             return binary, "one_hot"
-        plausible = [at for at in plausible if len(self._values(at) - {""}) > 1] or plausible
-        if len(plausible) == 2 and self._pair_one_to_one(*plausible):  # A number, and its name.
-            named = [at for at in plausible if not all(map(str.isdigit, self._values(at) - {""}))]
+        plausible = [at for at in plausible if len(traits.values(at) - {""}) > 1] or plausible
+        if len(plausible) == 2 and traits.pair_one_to_one(*plausible):  # A number, and its name.
+            named = [at for at in plausible if not all(map(str.isdigit, traits.values(at) - {""}))]
             plausible = named or plausible
+        rivals = [at for at in rivals if len(traits.values(at) - {""}) > 1]
         if not plausible:
+            paths = [each for cell in traits.sample(path) for each in self._files_for(cell)[:1]]
             raise NoTableError(
                 f"No column of {self._file} looks like labels. Its columns are "
-                f"{self._described(range(len(self._names)))}. Name one with data.columns.label."
+                f"{traits.described()}. Name one with data.columns.label.",
+                [
+                    *(self._reading("label", [at]) for at in rivals),
+                    *({"data.label_pattern": each} for each in label_patterns(paths)),
+                ],
             )
+        if plausible[1:] and plausible == binary:
+            raise self._not_one_hot(binary)
+        choices = [[at] for at in sorted([*plausible, *rivals])]
         if plausible[1:]:
-            if plausible == binary:
-                raise self._not_one_hot(binary)
-            raise self._several("label", "hold the labels", plausible)
+            raise self._several_labels(choices)
+        if rivals:
+            self._doubts.append(self._several_labels(choices))
+        elif traits.is_circumstance(plausible[0]):
+            self._doubts.append(
+                UnexplainedError(
+                    f"The only column of {self._file} that could hold the labels is "
+                    f"{traits.described(plausible)}, which is seldom what is to be learnt. Its "
+                    f"columns are {traits.described()}.",
+                    [self._reading("label", plausible)],
+                )
+            )
         return plausible, "one_column"
 
     def _form_of(self, labels: list[int]) -> LabelForm:
@@ -183,51 +222,122 @@ class ColumnChooser:
             return "one_column"
         if self._matching(_RATER, labels) == labels:
             return "raters"
-        if not all(map(self._is_binary, labels)):
+        if not all(map(self._traits.is_binary, labels)):
             self._refuse_stray_cell(labels)
             return "raters"
-        if self._first_with_several(labels):
+        if self._traits.first_with_several(labels):
             raise self._not_one_hot(labels)
         return "one_hot"
 
+    def _refuse_formulas(self, positions: list[int]) -> None:
+        for line, cells in self._table.rows:
+            if NOT_CALCULATED in cells and any(cells[at] == NOT_CALCULATED for at in positions):
+                raise formula_error(self._file, line)
+
     def _refuse_stray_cell(self, positions: list[int]) -> None:
         """Refuse columns that would be one-hot but for a few cells."""
-        if not positions[1:] or self._first_with_several(positions):
+        traits = self._traits
+        if not positions[1:] or traits.first_with_several(positions):
             return
         stray = [
             (line, at, cells[at])
             for at in positions
-            if not self._is_binary(at) and self._values(at) & IS_SET
-            for line, cells in self._rows
-            if class_key(cells[at]) not in IS_SET | _IS_NOT_SET
+            if not traits.is_binary(at) and traits.values(at) & IS_SET
+            for line, cells in traits.rows
+            if class_key(cells[at]) not in IS_SET | IS_NOT_SET
         ]
-        if 0 < len(stray) <= 1 + len(self._rows) // 20:
+        if 0 < len(stray) <= 1 + len(traits.rows) // 20:
             line, at, cell = min(stray)
             raise DataError(
-                f"{self._file}, line {line}, has {cell!r} in the column {self._quoted([at])}. "
+                f"{self._file}, line {line}, has {cell!r} in the column {traits.quoted([at])}. "
                 "With a column for each class, each cell must be 0 or 1. Correct it, or name one "
                 "column with data.columns.label."
             )
 
-    def _warnings(self, columns: Columns) -> Iterable[str]:
-        for at in self._free():
-            name = self._table.header[at]
-            if self._is_patient(at) and self._spans_groups(at, columns):
-                yield (
-                    f"The column {name!r} looks like the id of a patient or a lesion, but is not "
-                    "the group. Its images can then be on both sides of a split, which makes the "
-                    f"score too high. Add {self._override('group', [at])}."
-                )
-            elif self._is_split(at) and "split" not in columns.optional:
-                yield (
-                    f"The column {name!r} looks like a split, but every row is used for training. "
-                    f"Add {self._override('split', [at])}."
+    def _explain_verdicts(self, columns: Columns, *, is_named: bool) -> None:
+        """Doubt labels that a column says were rejected."""
+        traits, at = self._traits, columns.optional.get("verdict")
+        if at is not None and not self._settings.accepted:
+            raise UnexplainedError(
+                f"data.accepted must say which values of {traits.described([at])} keep a label.",
+                [{"data.accepted": joined_names(traits.accepted(at))}],
+            )
+        for at in [] if is_named else self._free():
+            if not (accepted := traits.accepted(at)):
+                continue
+            rules = LabelRules(self._settings.model_copy(update={"accepted": accepted}))
+            rows = (cells for _, cells in traits.rows if not rules.accepts(cells[at]))
+            if any(all(cells[each].strip() for each in columns.labels[:1]) for cells in rows):
+                reading = self._reading("verdict", [at]) | {"data.accepted": joined_names(accepted)}
+                columns.doubts.append(
+                    UnexplainedError(
+                        f"The column {traits.described([at])} of {self._file.name} reads like a "
+                        "verdict on each label, and would be ignored.",
+                        [reading, {"data.columns.verdict": "none"}],
+                    )
                 )
 
-    def _spans_groups(self, at: int, columns: Columns) -> bool:
-        group = columns.optional.get("group", columns.path)
-        pairs = {(cells[at], cells[group]) for _, cells in self._rows if cells[at].strip()}
-        return len(pairs) > len({value for value, _ in pairs})
+    def _explain_splits(self, columns: Columns, *, is_named: bool) -> None:
+        """Doubt a split column that is not used, and refuse one whose values are not known."""
+        traits, ignored = self._traits, {"data.columns.split": "none"}
+        if (at := columns.optional.get("split")) is not None and (odd := self._odd_splits(at)):
+            line = next(n for n, cells in traits.rows if cells[at].strip() == odd[0])
+            raise UnexplainedError(
+                f"{self._file}, line {line}, has the split {odd[0]!r}. "
+                f"{suggestion(odd[0], ('train', 'val', 'test'))} data.splits says which is which.",
+                [*self._meanings_of_splits(at), ignored],
+            )
+        for at in [] if is_named else filter(traits.is_split, self._free()):
+            meanings = list(self._meanings_of_splits(at)) or [{}]
+            columns.doubts.append(
+                UnexplainedError(
+                    f"The column {traits.described([at])} of {self._file.name} reads like a "
+                    "split, and every row would be trained on.",
+                    [*(self._reading("split", [at]) | each for each in meanings), ignored],
+                )
+            )
+
+    def _odd_splits(self, at: int) -> list[str]:
+        """Return a column's values that stand for no split, the commonest first."""
+        rules, counts = LabelRules(self._settings), self._traits.counts(at)
+        spelt = {class_key(cell): cell.strip() for cell in {x[at] for _, x in self._traits.rows}}
+        return [spelt[key] for key, _ in counts.most_common() if key and not rules.split(key)]
+
+    def _meanings_of_splits(self, at: int) -> Iterator[Reading]:
+        """The commonest value is trained on unless another says so, and each may be the test."""
+        odd, rules = self._odd_splits(at), LabelRules(self._settings)
+        known = {rules.split(key) if key else "train" for key in self._traits.values(at)}
+        meant: dict[str, str] = {x: to for x in odd if (to := split_named_in(x))}
+        rest = [value for value in odd if value not in meant]
+        if rest and "train" not in {*known, *meant.values()}:
+            meant[rest.pop(0)] = "train"
+        others = "val" if len(rest) < 3 else "train"  # Many values are the folds of a validation.
+        has_test = "test" in {*known, *meant.values()}
+        tests = [""] if has_test or not rest else rest
+        for test in tests if 0 < len(odd) <= _MOST_SPLIT_VALUES else ():
+            pairs = meant | {value: "test" if value == test else others for value in rest}
+            given = [*(self._settings.splits or ()), *(f"{x}:{to}" for x, to in pairs.items())]
+            yield {"data.splits": joined_names(given)}
+
+    def _explain_patients(self, columns: Columns) -> None:
+        """Suggest the column with the largest groups, and warn of any that cuts across those."""
+        traits, group = self._traits, columns.optional.get("group", columns.path)
+        spanning = [at for at in self._free() if traits.is_patient(at) and traits.spans(at, group)]
+        settings = self._settings
+        is_open = settings.group_pattern == "auto" and not settings.columns.group
+        if spanning and is_open and group == columns.path:
+            sizes = {at: len(traits.values(at)) for at in spanning}
+            group = min(spanning, key=lambda at: (sizes[at] < 2 * FOLDS, sizes[at]))
+            columns.optional["likely_group"] = group
+        columns.warnings += [
+            f"The column {self._table.header[at]!r} looks like the id of a patient or a lesion, "
+            "but is not the group. Its images can then be on both sides of a split, which makes "
+            "the score too high. Add "
+            + shlex.quote(f"data.columns.group={self._table.header[at].strip()}")
+            + "."
+            for at in spanning
+            if traits.spans(at, group)
+        ]
 
     def _free(self) -> list[int]:
         return [at for at in range(len(self._names)) if at not in self._taken]
@@ -235,73 +345,23 @@ class ColumnChooser:
     def _matching(self, pattern: re.Pattern[str], positions: Iterable[int]) -> list[int]:
         return [at for at in positions if pattern.fullmatch(self._names[at])]
 
-    def _read_values(self, at: int) -> set[str]:
-        return set(map(class_key, {cells[at] for _, cells in self._rows}))
-
-    def _could_be_classes(self, at: int) -> bool:
-        """Classes recur, and are neither measurements nor dates."""
-        values = self._values(at) - {""}
-        filled = sum(bool(cells[at].strip()) for _, cells in self._rows)
-        recur = 0 < len(values) <= max(filled / 2, _FEW_VALUES)
-        measured = sum(bool(_FRACTION_OR_DATE.fullmatch(each)) for each in values)
-        return recur and (len(values) <= _FEW_VALUES < filled / 2 or measured <= len(values) / 2)
-
-    def _is_patient(self, at: int) -> bool:
-        """A column called `lesion` or `subject` with a few words in it holds classes."""
-        values = self._values(at)
-        has_ids = len(values) > _FEW_VALUES or bool(re.search(r"\d", "".join(values)))
-        return bool(_PATIENT.fullmatch(self._names[at])) and has_ids
-
-    def _is_split(self, at: int) -> bool:
-        values = self._values(at) - {""}
-        return len(values) > 1 and values <= SPLIT_NAMES.keys()
-
-    def _is_binary(self, at: int) -> bool:
-        return self._values(at) <= IS_SET | _IS_NOT_SET
-
-    def _pair_one_to_one(self, one: int, other: int) -> bool:
-        pairs = {(class_key(cells[one]), class_key(cells[other])) for _, cells in self._rows}
-        return len(pairs) == len(self._values(one)) == len(self._values(other))
-
-    def _first_with_several(self, positions: list[int]) -> tuple[int, list[int]] | None:
-        """Return the first line on which several of those columns are set, and which they are."""
-        for line, cells in self._rows:
-            if len(marked := [at for at in positions if class_key(cells[at]) in IS_SET]) > 1:
-                return line, marked
-        return None
-
-    def _not_one_hot(self, positions: list[int]) -> DataError:
-        line, marked = self._first_with_several(positions) or (0, [])
-        return DataError(
-            f"{self._file}, line {line}, has several labels: {self._quoted(marked)}. An image can "
-            f"have only one class. Learn one column, as with {self._override('label', marked[:1])}"
-            f", or list those that exclude one another there. If each column is a rater, add "
-            f"{self._override('annotator', positions)}."
+    def _not_one_hot(self, positions: list[int]) -> UnexplainedError:
+        line, marked = self._traits.first_with_several(positions) or (0, [])
+        return UnexplainedError(
+            f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. An "
+            "image can have only one class. data.columns.label names one column, or those that "
+            "exclude one another. If each column is a rater, list them in data.columns.annotator.",
+            [self._reading("label", [at]) for at in positions],
         )
 
-    def _several(
-        self, role: str, job: str, positions: list[int], one_hot: list[int] | None = None
-    ) -> DataError:
-        choices = [one_hot] if one_hot else []
-        choices += [[at] for at in positions if at not in (one_hot or ())]
-        raters = " If each is a rater, list them all there, with commas." if role == "label" else ""
-        return DataError(
-            f"Several columns of {self._file} could {job}: {self._described(positions)}. Add one "
-            f"of {format_names([self._override(role, each) for each in choices])}.{raters}"
+    def _several_labels(self, choices: list[list[int]]) -> UnexplainedError:
+        return UnexplainedError(
+            f"Several columns of {self._file} could hold the labels: "
+            f"{self._traits.described(at for each in choices for at in each)}. If each is a "
+            "rater, list them all in data.columns.label, with commas.",
+            [self._reading("label", each) for each in choices],
         )
 
-    def _override(self, role: str, positions: list[int]) -> str:
+    def _reading(self, role: str, positions: list[int]) -> Reading:
         names = [self._table.header[at].strip() for at in positions]
-        listed = ",".join(f'"{name}"' if "," in name and names[1:] else name for name in names)
-        return shlex.quote(f"data.columns.{role}={listed}")
-
-    def _quoted(self, positions: Iterable[int]) -> str:
-        return format_names([repr(self._table.header[at]) for at in positions], 12)
-
-    def _described(self, positions: Iterable[int]) -> str:
-        def samples(at: int) -> str:
-            cells = dict.fromkeys(cells[at].strip()[:30] for _, cells in self._rows[:1000])
-            return ", ".join([cell for cell in cells if cell][:3])
-
-        described = [f"{self._table.header[at][:40]!r} ({samples(at)})" for at in positions]
-        return format_names(described, 12)
+        return {f"data.columns.{role}": joined_names(names) if names[1:] else names[0]}

@@ -1,16 +1,17 @@
 """Find the image file that a table's cell means."""
 
+import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from fedltf_core.data.user_data.contents import Contents, pattern_for
 from fedltf_core.data.user_data.listing import split_named_in
-from fedltf_core.data.user_data.masks import masks_among
-from fedltf_core.images.files import images_under
 from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import format_names, name_key
 
@@ -18,6 +19,7 @@ from fedltf_core.names import format_names, name_key
 _ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+://|/?data/(upload|local-files)/)", re.IGNORECASE)
 _LOCAL_FILE = re.compile(r"[?&]d=([^&#]*)")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_FEW = 6
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(\.0+)?")
 
 
@@ -40,22 +42,21 @@ class Index:
 class FileFinder:
     """Gives paths from the root, in POSIX form. It lists the whole folder once, if it has to."""
 
-    def __init__(self, root: Path, *, search: bool = True) -> None:
-        """Without `search`, a cell must spell out its file's path."""
-        self._root, self._search = root.as_posix(), search
+    def __init__(self, contents: Contents) -> None:
+        self._root, self._contents = contents.root.as_posix(), contents
         self._names_in = cache(self._list)
 
     def at_path(self, written: str, folder: str = "") -> str | None:
         """Take a cell as a path from the root or from `folder`, perhaps typed on another system."""
         found = self._at_path(written)
-        if found is None and folder and self._search:
+        if found is None and folder:
             return self._at_path(posixpath.join(folder, written.strip()))
         return found
 
     def by_name(self, written: str) -> list[str]:
         """Return the images that an id, a bare name, an address or another machine's path fits."""
         text = written.strip().replace("\\", "/")
-        if not (self._search and text) or self._lies_outside(text):
+        if not text or self._lies_outside(text):
             return []
         if is_address := bool(_ADDRESS.match(text)):
             local = _LOCAL_FILE.search(text)
@@ -70,6 +71,17 @@ class FileFinder:
         if not found and (number := _WHOLE_NUMBER.fullmatch(text)):  # A spreadsheet drops zeros.
             found = self._numbers.get(number[1])
         return found
+
+    def in_folder(self, written: str) -> list[list[str]]:
+        """Return the images of each folder that a cell fits, perhaps from another machine."""
+        by_ending, inside = self._folders
+        whole, *shorter = _endings(
+            name_key(written).replace("\\", "/").removeprefix("./").strip("/")
+        )
+        found = by_ending.get(whole)
+        for end in shorter:
+            found = found or [each for each in by_ending.get(end) if name_key(each) == end]
+        return [inside[each] for each in found]
 
     def why_not(self, written: str, fitting: list[str]) -> str:
         """Say why a cell has no file, given the files that fit it."""
@@ -98,7 +110,7 @@ class FileFinder:
 
     def _from_root(self, written: str) -> str | None:
         path = posixpath.normpath(written.replace("\\", "/"))
-        if self._search and path.startswith("../"):  # It may lead back in.
+        if path.startswith("../"):  # It may lead back in.
             path = posixpath.normpath(posixpath.join(self._root, path))
         if os.path.isabs(path) and "\0" not in path:
             if not path.startswith(f"{self._root}/"):  # The root has had its links resolved.
@@ -120,19 +132,23 @@ class FileFinder:
 
     @cached_property
     def _images(self) -> list[str]:
-        images = list(images_under(Path(self._root)))
-        masks = masks_among(images)
-        return [image for image in images if image not in masks]
+        """With those that are excluded, whose rows must not seem to lack their files."""
+        return [image for image in self._contents.every_image if image not in self._contents.masks]
+
+    @cached_property
+    def _folders(self) -> tuple[Index, dict[str, list[str]]]:
+        """The folders by the last parts of their paths, and the images at any depth in each."""
+        inside = defaultdict(list)
+        for image in self._images:
+            for cut in re.finditer("/", image):
+                inside[image[: cut.start()]].append(image)
+        return Index((end, each) for each in inside for end in _endings(name_key(each))), inside
 
     @cached_property
     def _indexes(self) -> tuple[Index, Index]:
         """The images by the last parts of their paths and by whole path, with or without suffix."""
         spellings = [(s, path) for path in self._images for s in {name_key(path), _stem(path)}]
-        endings = (
-            (spelling[cut.end() :], path)
-            for spelling, path in spellings
-            for cut in re.finditer("^|/", spelling)
-        )
+        endings = ((end, path) for spelling, path in spellings for end in _endings(spelling))
         return Index(endings), Index(spellings)
 
     @cached_property
@@ -147,16 +163,34 @@ class FileFinder:
         return Index((number[1], path) for number, path in stems if number)
 
 
-def narrow(fitting: list[str], *, folder: str, split: str, site: str) -> list[str]:
-    """Of several files, prefer those in the table's own folder, the row's split and its site."""
+def narrow(fitting: list[str], *, split: str, site: str) -> list[str]:
+    """Of several files, prefer those in a folder of the row's split and of its site."""
     for suits in (
-        lambda path: path.startswith(f"{folder}/"),
         lambda path: any(split_named_in(each) == split for each in path.split("/")[:-1]),
         lambda path: name_key(site) in name_key(path).split("/")[:-1],
     ):
         if len(fitting) > 1:
             fitting = list(filter(suits, fitting)) or fitting
     return fitting
+
+
+def ways_to_tell_apart(rivals: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Return lists of patterns, each of which might leave at most one of every set of files."""
+    kinds = set()
+    for paths in rivals:
+        shared = posixpath.commonpath(paths)
+        for path in paths:
+            own, is_below, _ = path[len(shared) :].lstrip("/").partition("/")
+            kind = f"{glob.escape(own)}/*" if is_below else f"*{posixpath.splitext(own)[1]}"
+            kinds.add(posixpath.join(glob.escape(shared), kind))
+    ways = [sorted(kinds - {kept}) for kept in sorted(kinds)] if len(kinds) <= _FEW else []
+    return ways + [[pattern_for(path) for paths in rivals for path in paths]] * (
+        len(rivals) <= _FEW
+    )
+
+
+def _endings(path: str) -> list[str]:
+    return [path[cut.end() :] for cut in re.finditer("^|/", path)]
 
 
 def _stem(path: str) -> str:

@@ -3,34 +3,41 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
+from fedltf_core.data.user_data.contents import Contents, excluding
 from fedltf_core.data.user_data.labels import LabelRules, several_labels
 from fedltf_core.data.user_data.listing import (
-    SPLIT_NAMES,
     Entry,
     Listing,
     SplitName,
     require_folder,
     split_named_in,
+    taken_from,
 )
-from fedltf_core.data.user_data.table.columns import IS_SET, ColumnChooser, Columns
-from fedltf_core.data.user_data.table.finder import FileFinder, narrow
+from fedltf_core.data.user_data.masks import MASK_FOLDER
+from fedltf_core.data.user_data.table.columns import ColumnChooser, Columns
+from fedltf_core.data.user_data.table.finder import FileFinder, narrow, ways_to_tell_apart
+from fedltf_core.data.user_data.table.side_lists import with_side_lists
+from fedltf_core.data.user_data.table.traits import IS_SET, ColumnTraits
 from fedltf_core.data.user_data.table.unpack import unpack
 from fedltf_core.data.user_data.table.votes import Vote, merge_votes
-from fedltf_core.errors import DataError, suggestion
+from fedltf_core.errors import DataError, FedLTFError, UnexplainedError
 from fedltf_core.images.files import is_clutter
 from fedltf_core.images.formats import format_by_suffix
-from fedltf_core.names import class_key, clean_name, name_key
+from fedltf_core.names import class_key, clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
 from fedltf_core.tables import read_table
 from fedltf_core.tables.delimited import line_break_error
-from fedltf_core.tables.table import Hints, NoTableError, Table
+from fedltf_core.tables.table import NOT_CALCULATED, Hints, NoTableError, Table, formula_error
+
+_SAMPLED_ROWS = 2000
+Places = list[tuple[str, str]]  # Each image's path and its file.
 
 
 def list_table(settings: DataSettings, cache_folder: Path) -> Listing:
@@ -42,7 +49,10 @@ def list_table(settings: DataSettings, cache_folder: Path) -> Listing:
             f"data.labels={settings.labels} is not a file. Name a table, such as a CSV file."
         )
     require_folder(settings.path, "data.path")
-    return TableReader(settings, settings.path, cache_folder).read(settings.labels)
+    contents = Contents(settings.path, settings)
+    listing = TableReader(settings, contents, cache_folder).read(settings.labels)
+    contents.report_excluded(listing)
+    return listing
 
 
 def list_test_table(settings: DataSettings, cache_folder: Path) -> Listing:
@@ -53,8 +63,8 @@ def list_test_table(settings: DataSettings, cache_folder: Path) -> Listing:
         raise DataError("data.test is data.labels itself. Name other images, or drop data.test.")
 
     def listed(folder: Path) -> Listing:
-        found = TableReader(settings, folder, cache_folder, lenient=True).read(table, None, "test")
-        return found.as_test_set()
+        reader = TableReader(settings, Contents(folder, settings), cache_folder, lenient=True)
+        return reader.read(table, None, "test").as_test_set()
 
     if not (root and root.is_dir()):
         return listed(table.parent)
@@ -82,14 +92,13 @@ class TableReader:
     """Reads the tables of one folder of images, which it lists at most once."""
 
     def __init__(
-        self, settings: DataSettings, root: Path, cache_folder: Path, *, lenient: bool = False
+        self, settings: DataSettings, contents: Contents, cache_folder: Path, lenient: bool = False
     ) -> None:
         """With `lenient`, as for a test set, only the path and the label must be there."""
-        self._settings, self.root, self._cache = settings, root, cache_folder
-        self._lenient, self._is_first = lenient, settings.reader_version == 1
-        self._finder = FileFinder(root, search=not self._is_first)
-        self._rules = LabelRules(settings)
-        self.open = cache(self._open)
+        self._settings, self.contents, self.root = settings, contents, contents.root
+        self._cache, self._lenient = cache_folder, lenient
+        self._finder, self._rules = FileFinder(contents), LabelRules(settings)
+        self._cells, self.open = cache(self._read_cells), cache(self._open)
 
     def read(
         self, file: Path, split: SplitName | None = None, near: SplitName | None = None
@@ -100,21 +109,33 @@ class TableReader:
         """
         table, columns = self.open(file)
         listing = Listing(notes=[*table.notes, *columns.notes], warnings=list(columns.warnings))
-        votes = defaultdict(list)
+        listing.doubts += columns.doubts
+        if "likely_group" in columns.optional:
+            listing.group_columns.append(table.header[columns.optional["likely_group"]].strip())
+        votes, pattern, refused = defaultdict(list), self._settings.label_pattern, 0
         for row, entry in self._entries(file, split, near or split, listing):
-            rater = None if self._is_first else row.optional.get("annotator")
-            for number, label in enumerate(row.labels):
+            is_refused = "verdict" in row.optional and not self._rules.accepts(
+                row.optional["verdict"]
+            )
+            refused += is_refused
+            for number, given in enumerate(row.labels or [taken_from(entry.path, pattern or "()")]):
+                label = "" if is_refused else given
                 if label and self._rules.means_no_label(label):
                     listing.marks[label] += 1
                     label = ""
-                name = f"column {number}" if columns.form == "raters" else rater
-                vote = Vote(row.line, replace(entry, label=label), name)
+                name = f"column {number}" if columns.form == "raters" else None
+                vote = Vote(
+                    row.line, replace(entry, label=label), name or row.optional.get("annotator")
+                )
                 votes[entry.path, entry.split, entry.site].append(vote)
         listing.entries = [
-            merge_votes(each, self._rules.key, listing.problems, by_majority=not self._is_first)
-            for each in votes.values()
+            merge_votes(x, self._rules.key, listing.problems) for x in votes.values()
         ]
         listing.several_labels = several_labels({each.label for each in listing.entries} - {""})
+        if refused:
+            listing.notes.append(
+                f"{refused:,} rows give no label, as their verdict is not accepted."
+            )
         if rated := [each for each in listing.entries if each.votes]:
             listing.notes.append(
                 f"{len(rated):,} images take the label of most of their raters. Ties leave "
@@ -123,27 +144,75 @@ class TableReader:
         if columns.form == "one_hot" and (none := sum(not e.label for e in listing.entries)):
             listing.warnings.append(
                 f"{none:,} rows of {file.name} have no column set, and so no label. If they are a "
-                "class of their own, add a column for it."
+                "class of their own, name it in data.blank_label."
             )
         return listing
 
-    def _open(self, file: Path) -> tuple[Table, Columns]:
-        named = self._settings.columns
-        files_for = cache(partial(self._files_for, self._folder_of(file)))
-        hints = Hints(
-            (named.path or "path", named.label or "label"),
-            lambda cell: bool(format_by_suffix(cell.strip()) or files_for(cell)),
-            as_stored=self._is_first,
+    def names_folders(self, file: Path) -> bool:
+        return self._cells(file)[1] == self._in_folders
+
+    def images_named_in(self, file: Path) -> dict[int, str]:
+        """Return an image for some of a file's rows; nothing unless most rows name one."""
+        try:
+            table, files_for = self._cells(file)
+        except (FedLTFError, OSError):
+            return {}
+        if (at := ColumnTraits(table).column_of_images(files_for)) is None:
+            return {}
+        rows = range(0, len(table.rows), max(1, len(table.rows) // _SAMPLED_ROWS))
+        cells = {row: table.rows[row][1][at] for row in rows}
+        # Any few numbers, such as counts, fit files that are called 1.png and so on.
+        is_few = len(table.rows) < len(self.contents.images) / 5 and not split_named_in(file.name)
+        if is_few and all(map(str.isdigit, cells.values())):
+            return {}
+        named = {row: paths[0] for row, cell in cells.items() if (paths := files_for(cell))}
+        return named if len(set(named.values())) > max(1, len(rows) / 20) else {}
+
+    def says_more(
+        self, file: Path, labels: Mapping[int, str], classes: set[str], *, has_splits: bool
+    ) -> bool:
+        """Tell whether a table has other labels than those, by row, or splits or verdicts."""
+        table, files_for = self._cells(file)
+        traits = ColumnTraits(table)
+        return traits.say_more(
+            traits.column_of_images(files_for), labels, classes, has_splits=has_splits
         )
-        table = read_table(file, encoding=self._settings.encoding, hints=hints)
+
+    def _read_cells(self, file: Path) -> tuple[Table, Callable[[str], list[str]]]:
+        """Also return what finds a cell's images. Rows name folders if they name no files."""
+        named, encoding = self._settings.columns, self._settings.encoding
+
+        def read(find: Callable[[str], list[str]]) -> Table:
+            hints = Hints(
+                (named.path or "path", named.label or "label"),
+                lambda cell: bool(format_by_suffix(cell.strip()) or find(cell)),
+            )
+            return read_table(file, encoding=encoding, hints=hints)
+
+        files_for = cache(partial(self._files_for, self._folder_of(file)))
+        table = read(files_for)
+        if not table.images and ColumnTraits(table).column_of_images(files_for) is None:
+            by_folders = read(self._in_folders)
+            traits = ColumnTraits(by_folders)
+            at = traits.column_of_images(self._in_folders)
+            # A column of labels names the class folders too, but each of them many times.
+            if at is not None and len(traits.values(at)) > max(1, len(by_folders.rows) / 4):
+                return by_folders, self._in_folders
+        return with_side_lists(file, table, encoding), files_for
+
+    def _open(self, file: Path) -> tuple[Table, Columns]:
+        table, files_for = self._cells(file)
         if not table.rows:
             raise NoTableError(f"{file} has a header but no rows. Add a row for each image.")
-        chooser = ColumnChooser(file, table, files_for)
-        return table, chooser.choose(named, self.root, lenient=self._lenient)
+        chooser = ColumnChooser(file, table, files_for, self._settings)
+        return table, chooser.choose(self.root, lenient=self._lenient)
 
     def _files_for(self, folder: str, cell: str) -> list[str]:
         path = self._finder.at_path(cell, folder)
         return [path] if path else self._finder.by_name(cell)
+
+    def _in_folders(self, cell: str) -> list[str]:
+        return [path for paths in self._finder.in_folder(cell) for path in paths]
 
     def _folder_of(self, file: Path) -> str:
         """Return the table's folder from the root, or "" if it is not below the root."""
@@ -156,12 +225,13 @@ class TableReader:
         for index, (line, cells) in enumerate(table.rows):
             if columns.form == "one_hot":
                 marked = [at for at in columns.labels if class_key(cells[at]) in IS_SET]
-                labels = ["".join(table.header[at].strip() for at in marked)]
+                labels = [self._rules.label("".join(table.header[at].strip() for at in marked))]
             else:
                 labels = [self._rules.label(cells[at]) for at in columns.labels]
-            texts = [cells[at].strip() for at in used]
-            if not any(texts) or (cells[0].startswith("# ") and not any(labels)):
+            if not any(texts := [cells[at].strip() for at in used]):
                 continue
+            if NOT_CALCULATED in texts:
+                raise formula_error(file, line)
             if any("\n" in text or "\r" in text for text in texts):
                 raise line_break_error(file, line)
             optional = {role: cells[at].strip() for role, at in columns.optional.items()}
@@ -170,76 +240,98 @@ class TableReader:
     def _entries(
         self, file: Path, split: SplitName | None, near: SplitName | None, listing: Listing
     ) -> Iterator[tuple[_Row, Entry]]:
-        """Give each row its file, split, site and group. One without a file becomes a problem."""
-        rows = list(self._rows(file))
+        """Give each row its files, split, site and group. One without a file becomes a problem."""
+        rows, rules = list(self._rows(file)), self._rules
         has_sites = any(row.optional.get("site") for row in rows)
         sites: dict[str, str] = {}
-        for row, place in zip(rows, self._locate(file, rows, near), strict=True):
-            own_split, site = _split_of(file, row), clean_name(row.optional.get("site", ""))
-            own_split = own_split or split or "train"
-            if isinstance(place, str):
-                problem = f"line {row.line} of the table: {place}"
-                listing.problems.append(Problem(row.written.strip(), problem, unreadable=True))
-            elif has_sites and not site and own_split == "train" and not self._lenient:
+        for row, places in zip(rows, self._locate(file, rows, near, listing), strict=True):
+            said = defaultdict(str, row.optional)
+            own_split, site = (
+                rules.split(said["split"]) or split or "train",
+                clean_name(said["site"]),
+            )
+            if isinstance(places, str):
+                if not row.written.startswith("#"):  # Else it is a remark.
+                    problem = f"line {row.line} of the table: {places}"
+                    listing.problems.append(Problem(row.written.strip(), problem, unreadable=True))
+                continue
+            if has_sites and not site and own_split == "train" and not self._lenient:
                 raise DataError(
                     f"{file}, line {row.line}, names no site. Fill the site in on every row."
                 )
-            elif not is_clutter(posixpath.basename(place[0])):
-                true_label = row.optional.get("true_label", "")
-                yield (
-                    row,
-                    Entry(
+            for place in places:
+                if not is_clutter(posixpath.basename(place[0])):
+                    entry = Entry(
                         *place,
                         label="",
                         split=own_split,
                         site=sites.setdefault(name_key(site), site),
-                        group=self._rules.group(row.optional.get("group", "")),
-                        true_label="" if self._rules.means_no_label(true_label) else true_label,
-                    ),
-                )
+                        group=rules.group(said["group"]),
+                        true_label=""
+                        if rules.means_no_label(said["true_label"])
+                        else said["true_label"],
+                        likely_group=rules.group(said["likely_group"]),
+                    )
+                    yield row, entry
 
     def _locate(
-        self, file: Path, rows: list[_Row], near: SplitName | None
-    ) -> list[tuple[str, str] | str]:
-        """Return each row's path and file, or the reason that it has none."""
+        self, file: Path, rows: list[_Row], near: SplitName | None, listing: Listing
+    ) -> list[Places | str]:
+        """Return each row's images, or the reason that it has none."""
         table, columns = self.open(file)
-        folder = self._folder_of(file)
+        folder, is_excluded = self._folder_of(file), self.contents.is_excluded
         if images := table.images.get(table.header[columns.path]):
             files = unpack(file, columns.path, images, len(table.rows), self._cache)
-            return [(posixpath.join(folder, file.name, r.written), files[r.index]) for r in rows]
+            paths = [posixpath.join(folder, file.name, row.written) for row in rows]
+            return [
+                [] if is_excluded(path) else [(path, files[row.index])]
+                for path, row in zip(paths, rows, strict=True)
+            ]
+        names_folders = self.names_folders(file)
         usual = near or split_named_in(file.name) or "train"
-        exact = [self._finder.at_path(row.written, folder) for row in rows]
-        fitting = [
-            [path]
-            if path
-            else narrow(
-                self._finder.by_name(row.written),
-                folder=folder,
-                split=_split_of(file, row) or usual,
-                site=row.optional.get("site", ""),
-            )
-            for row, path in zip(rows, exact, strict=True)
-        ]
+        exact = [None if names_folders else self._finder.at_path(r.written, folder) for r in rows]
+
+        def fitting(row: _Row, path: str | None) -> tuple[bool, dict[str, list[str]]]:
+            """Say whether anything fits. Each file or folder that is kept has its first image."""
+            if names_folders:
+                found = self._finder.in_folder(row.written)
+            else:
+                found = [[each] for each in ([path] if path else self._finder.by_name(row.written))]
+            kept = {x[0]: x for each in found if (x := [p for p in each if not is_excluded(p)])}
+            split = self._rules.split(row.optional.get("split", "")) or usual
+            best = narrow(list(kept), split=split, site=row.optional.get("site", ""))
+            return bool(found), {first: kept[first] for first in best}
+
+        fits = list(map(fitting, rows, exact))
         # train/1.png and test/1.png must not both become 1.png.
         folders = defaultdict(set)
-        for row, paths in zip(rows, fitting, strict=True):
-            if len(paths) == 1:
-                folders[paths[0]].add(posixpath.dirname(name_key(row.written).replace("\\", "/")))
-        places: list[tuple[str, str] | str] = []
-        for row, path, paths in zip(rows, exact, fitting, strict=True):
-            if len(paths) != 1:
-                places.append(self._finder.why_not(row.written.strip(), paths))
-            elif not path and len(folders[paths[0]]) > 1:
-                places.append(f"no such file, and {paths[0]} fits another row as well")
+        for row, (_, kept) in zip(rows, fits, strict=True):
+            if len(kept) == 1:
+                folders[min(kept)].add(posixpath.dirname(name_key(row.written).replace("\\", "/")))
+        places: list[Places | str] = []
+        for row, path, (is_found, kept) in zip(rows, exact, fits, strict=True):
+            if len(kept) > 1 or not is_found:
+                places.append(self._finder.why_not(row.written.strip(), list(kept)))
+            elif kept and not path and len(folders[min(kept)]) > 1:
+                places.append(f"no such file, and {min(kept)} fits another row as well")
             else:
-                places.append((paths[0], os.path.join(self.root, paths[0])))
+                places.append([(p, os.path.join(self.root, p)) for x in kept.values() for p in x])
+        searched = [list(kept) for path, (_, kept) in zip(exact, fits, strict=True) if not path]
+        listing.doubts += self._doubts_of_files(file, searched)
         return places
 
-
-def _split_of(file: Path, row: _Row) -> SplitName | None:
-    if (name := name_key(row.optional.get("split", ""))) and name not in SPLIT_NAMES:
-        raise DataError(
-            f"{file}, line {row.line}, has the split {row.optional['split']!r}. "
-            + suggestion(name, ("train", "val", "test"))
-        )
-    return SPLIT_NAMES.get(name)
+    def _doubts_of_files(self, file: Path, found: list[list[str]]) -> Iterator[UnexplainedError]:
+        """`found` has the files that fit each row which does not spell out its path."""
+        if rivals := [paths for paths in found if paths[1:]]:
+            yield UnexplainedError(
+                f"Two or more files fit each of {len(rivals):,} rows of {file.name}, as "
+                f"{format_names(sorted(rivals[0]), 3)} do. data.exclude leaves the wrong ones out.",
+                [excluding(self._settings, each) for each in ways_to_tell_apart(rivals)],
+            )
+        folders = {posixpath.dirname(paths[0]) for paths in found if paths}
+        if len(folders) == 1 and MASK_FOLDER.fullmatch(name_key(posixpath.basename(min(folders)))):
+            yield UnexplainedError(
+                f"The rows of {file.name} fit only files in {min(folders)}, which is named like a "
+                "folder of masks. data.path must hold the images, or be that very folder.",
+                [{"data.path": str(self.root.parent)}],
+            )

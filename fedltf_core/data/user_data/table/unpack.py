@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from filelock import FileLock
 from fedltf_core.errors import DataError
 from fedltf_core.events import Event, emit
 from fedltf_core.storage.files import private_folder
+
+_CHECKSUM = "crc32"
 
 
 def unpack(
@@ -23,12 +26,14 @@ def unpack(
     try:
         private_folder(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
+            if not _is_whole(folder, count):
+                shutil.rmtree(folder, ignore_errors=True)
                 partial.mkdir(exist_ok=True)
                 for row, content in enumerate(images()):
                     (partial / str(row)).write_bytes(content)
                     if row % 256 == 0:
                         emit(Event("tick", "Unpacking", row / count))
+                (partial / _CHECKSUM).write_text(_checksum(partial, count))
                 partial.rename(folder)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
@@ -37,3 +42,17 @@ def unpack(
             "there, or set FEDLTF_CACHE to another folder."
         ) from error
     return [f"{folder}/{row}" for row in range(count)]
+
+
+def _is_whole(folder: Path, count: int) -> bool:
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder, count).encode()
+    except FileNotFoundError:
+        return False
+
+
+def _checksum(folder: Path, count: int) -> str:
+    checksum = 0
+    for row in range(count):
+        checksum = zlib.crc32((folder / str(row)).read_bytes(), checksum)
+    return str(checksum)

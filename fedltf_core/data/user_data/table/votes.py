@@ -18,10 +18,8 @@ class Vote:
     rater: str | None
 
 
-def merge_votes(
-    votes: Sequence[Vote], key: Callable[[str], str], problems: list[Problem], *, by_majority: bool
-) -> Entry:
-    """Take the commonest label, and none on a tie. Without `by_majority`, any dispute is a tie."""
+def merge_votes(votes: Sequence[Vote], key: Callable[[str], str], problems: list[Problem]) -> Entry:
+    """Take the commonest label, and none on a tie."""
     entry = votes[0].entry
     if len(votes) == 1:
         return entry
@@ -30,7 +28,7 @@ def merge_votes(
     # A rater whose row is repeated has still one vote.
     cast = dict.fromkeys((vote.rater or vote.line, key(vote.entry.label)) for vote in given)
     ranked = Counter(label for _, label in cast).most_common()
-    is_tie = len(ranked) > 1 and (ranked[0][1] == ranked[1][1] or not by_majority)
+    is_tie = len(ranked) > 1 and ranked[0][1] == ranked[1][1]
     label = "" if is_tie or not ranked else spelling[ranked[0][0]]
     if votes[0].rater is None:
         lines = f"lines {format_names([str(vote.line) for vote in votes])} of the table"
@@ -38,7 +36,7 @@ def merge_votes(
         used = f"used as {label!r}" if label else "used without a label"
         how = f"{lines} label it {names}; {used}" if ranked[1:] else f"it is on {lines}; used once"
         problems.append(Problem(entry.path, f"duplicate: {how}"))
-    shown = by_majority and (votes[0].rater is not None or len(ranked) > 1)
+    shown = votes[0].rater is not None or len(ranked) > 1
     tally = "; ".join(f"{spelling[each]}: {count}" for each, count in ranked) if shown else ""
     ballots = tuple(spelling[each] for each, count in ranked for _ in range(count) if shown)
     return replace(entry, label=label, votes=tally, ballots=ballots)
