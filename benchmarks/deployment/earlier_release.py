@@ -41,7 +41,8 @@ def main() -> int:
         keys = {
             file: file.read_bytes()
             for file in deployment.folder.rglob("*key*")
-            if "work" not in file.relative_to(out).parts  # A round's keys are erased after use.
+            # A round's keys are erased after use.
+            if file.is_file() and "work" not in file.relative_to(out).parts
         }
 
         deployment.release = None

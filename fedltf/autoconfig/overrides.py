@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedltf.autoconfig.layout import data_overrides, layout_text
-from fedltf.autoconfig.private_run import require_named, without_epsilon
+from fedltf.autoconfig.private_run import require_named, require_the_same_reading, without_epsilon
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
@@ -41,6 +41,7 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
         require_named(chosen, typed, public.resolved(chosen), survey)
         if chosen["data"] == "folder" and len(survey.tables) == 1:  # A private run looks for none.
             chosen |= {"data": "table", "data.labels": str(path / survey.tables[0])}
+        require_the_same_reading(given.resolved(chosen), survey)
     return given.joined(chosen)
 
 
@@ -48,6 +49,8 @@ def reading_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
     """Return those that read the images as `train` would, and then the user's."""
     given = Given(split_overrides([NO_RUN_FOLDER, *overrides]), Path.cwd())
     chosen = data_overrides(path, without_epsilon(given.overrides))
+    if given.is_private:  # The usual method would be refused.
+        chosen = given.with_any_backbone({"method": METHOD, **chosen})
     return given.joined(chosen | _one_site(surveyed(given.resolved(chosen)), given.overrides))
 
 

@@ -3,10 +3,13 @@
 import shlex
 from collections.abc import Mapping
 
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.data.user_data.labels import class_list
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
-from fedltf_core.data.user_data.survey import Survey
-from fedltf_core.errors import SettingsError
+from fedltf_core.data.user_data.survey import Survey, survey_data
+from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.names import class_key
 from fedltf_core.settings.blocks import joined_names
 from fedltf_core.settings.schema import Settings
 
@@ -47,4 +50,20 @@ def require_named(
             "With privacy.epsilon, the classes, the groups, the preprocessing and the backbone "
             "are not taken from the images. If these give nothing away, add them:\n  "
             + shlex.join(missing)
+        )
+
+
+def require_the_same_reading(settings: Settings, usual: Survey) -> None:
+    """Refuse a private run that would train on test images, or on other labels than were shown."""
+    labels = {entry.file: class_key(entry.label) for entry in usual.train}
+    tested = {entry.file for entry in usual.test}
+    if differing := [
+        entry.path
+        for entry in survey_data(settings.data, ImageCache(cache_folder())).train
+        if entry.file in tested or labels.get(entry.file) not in (None, class_key(entry.label))
+    ]:
+        raise DataError(
+            f"With privacy.epsilon each file is read by itself, which gives {len(differing):,} "
+            f"images another label or split, such as {differing[0]}. Give one table with the "
+            "columns path, label and split."
         )

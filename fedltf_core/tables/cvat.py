@@ -34,22 +34,20 @@ def read(source: Source, hints: Hints) -> Table:
             f"{file} is XML without a tag on any image. Export it as CVAT for images, with tags, "
             "or as CSV; boxes and outlines are not read."
         )
-    # Where tags have attributes, those may be the labels, and so no column is called `label`.
-    tag = "label" if root.find("image/tag/attribute") is None else "tag"
-    records = [_record(image, tag) for image in images]
+    records = list(map(_record, images))
     header = list(dict.fromkeys(key for record in records for key in record))
     require_within_limits(file, rows=len(records), columns=len(header))
     rows = ((n, [each.get(key, "") for key in header]) for n, each in enumerate(records, start=1))
     return replace(from_rows(file, header, rows), notes=source.notes)
 
 
-def _record(image: Element, tag: str) -> dict[str, str]:
+def _record(image: Element) -> dict[str, str]:
     labels = dict.fromkeys(each.get("label", "") for each in image.findall("tag"))
     return {
         **{each.get("name", ""): (each.text or "") for each in image.findall("tag/attribute")},
         **({"subset": image.attrib["subset"]} if "subset" in image.attrib else {}),
         "path": image.get("name", ""),
-        tag: as_cell(list(labels)),
+        "label": as_cell(list(labels)),
     }
 
 

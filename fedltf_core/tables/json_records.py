@@ -72,8 +72,9 @@ def _records(file: Path, value: Any, hints: Hints) -> list[Any]:
         ]
     firsts = [each[0] for each in parts if isinstance(each, list) and each]
     of_images = sum(isinstance(x, str) and hints.names_image(x) for x in firsts) == len(parts) > 1
-    if of_images and all(len(set(map(str, each))) == len(each) for each in parts):  # {label: paths}
-        return [{"path": path, "label": label} for label in value for path in value[label]]
+    if of_images and all(len(set(map(str, each))) == len(each) for each in parts):  # {key: paths}
+        # The keys may be splits, so their column is not called `label`.
+        return [{"path": path, "key": key} for key in value for path in value[key]]
     if parts[1:] and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts):
         return [{name: value[name][row] for name in value} for row in parts[0]]  # By pandas.
     lists = [name for name, each in value.items() if isinstance(each, list) and each]

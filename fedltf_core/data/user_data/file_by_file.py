@@ -19,6 +19,7 @@ from fedltf_core.data.user_data.listing import (
     Entry,
     Listing,
     require_folder,
+    split_among,
     split_named_in,
     taken_from,
 )
@@ -70,16 +71,16 @@ def _add_folders(
         if (real := (os.path.realpath(root.joinpath(*folders)), path.rpartition("/")[2])) in listed:
             continue
         listed.add(real)
-        has_room = folders[1:] or (folders and settings.label_pattern)
-        may_be_split = has_room and not rules.is_named_class(folders[0])
+        may_be_split = folders[1:] and not rules.is_named_class(folders[0])
         if folders and settings.type == "sites":
             entry = replace(entry, site=clean_name(folders.pop(0)))
-        elif may_be_split and (split := split_named_in(folders[0])):
+        elif may_be_split and not settings.label_pattern and (split := split_named_in(folders[0])):
             entry, folders = replace(entry, split=split), folders[1:]
         if settings.label_pattern and (entry.site or settings.type != "sites"):
             label = taken_from(path, settings.label_pattern)
+            entry = replace(entry, split=split_among(folders, label))
             listing.entries.append(
-                replace(entry, label="" if rules.means_no_label(label) else label)
+                entry if rules.means_no_label(label) else replace(entry, label=label)
             )
         elif not folders:
             listing.problems.append(Problem(path, "skipped: it is in no class folder"))

@@ -1,5 +1,6 @@
 """Folders of images, whose subfolders' names are the labels unless a table there gives them."""
 
+import glob
 import os
 import re
 from collections import Counter
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedltf_core.data.dataset import Problem
-from fedltf_core.data.user_data.contents import Contents
+from fedltf_core.data.user_data.contents import Contents, excluding
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
     SPLIT_NAMES,
@@ -18,9 +19,12 @@ from fedltf_core.data.user_data.listing import (
     Listing,
     SplitName,
     require_folder,
+    split_among,
     split_named_in,
+    splits_named_in,
     taken_from,
 )
+from fedltf_core.data.user_data.masks import outline_folders
 from fedltf_core.data.user_data.patterns import label_patterns
 from fedltf_core.data.user_data.table.reader import TableReader
 from fedltf_core.data.user_data.table.search import list_tables_in, unused_tables
@@ -125,10 +129,15 @@ def _by_paths(reader: TableReader, settings: DataSettings, passed_over: list[str
             _add_class_folders(tree, settings, listing)
     except UnexplainedError as doubt:
         raise _with_other_readings(str(doubt), reader, settings, passed_over) from None
+    classes = {entry.label for entry in listing.entries} - {""}
+    if len(classes) == 1 and not settings.classes:
+        seen = f"The paths give only the class {min(classes)}, and a classifier needs two."
+        listing.one_class.append(_with_other_readings(seen, reader, settings, passed_over))
     if odd := _odd_classes(listing, settings):
         listing.doubts.append(_with_other_readings(odd, reader, settings, passed_over))
     elif tables := unused_tables(reader, settings, listing):
         listing.doubts.append(tables)
+    listing.doubts += _doubt_outlines(contents, settings)
     listing.warnings += passed_over
     contents.report(listing)
     contents.report_excluded(listing)
@@ -167,45 +176,49 @@ def _other_readings(contents: Contents, settings: DataSettings) -> Iterator[Read
 
 
 def _odd_classes(listing: Listing, settings: DataSettings) -> str | None:
-    """Say why the labels that the paths gave are no classes."""
-    names = sorted({entry.label for entry in listing.entries if entry.split == "train"} - {""})
-    if len(names) == 1 and settings.type == "folder" and not settings.classes:
-        entries = (entry for entry in listing.entries if entry.label)
-        if any(entry.path.count("/") > 1 for entry in entries):
-            return f"The paths give only the class {names[0]}, and a classifier needs two."
-    if settings.label_pattern and (
-        sites := {e.site for e in listing.entries if split_named_in(e.site)}
-    ):
-        return f"{format_names(sorted(sites))} would be a site, but is named like a split."
-    rules = LabelRules(settings)
-    names = [name for name in names if not rules.is_named_class(name)]
+    """Say why the labels or the sites that the paths gave are none."""
+    sites, rules = {entry.site for entry in listing.entries}, LabelRules(settings)
+    if len(splits_named_in(sites)) > 1:
+        return f"{format_names(sorted(sites))} would be sites, but are named like splits."
+    labels = {entry.label for entry in listing.entries if entry.split == "train"} - {""}
+    names = [name for name in labels if not rules.is_named_class(name)]
     parts = [name for name in names if _PARTS_OF_A_SET.fullmatch(name_key(name))]
-    splits = [name for name in names if split_named_in(name)]
-    plain = [name for name in names if _PLAIN_NAME.fullmatch(name_key(name))]
-    # A train is a vehicle, and a school's `test tube` no split. It takes two such names.
-    if (parts or len(splits) > 1) or (names[1:] and len({*splits, *plain}) == len(names)):
+    splits = list(filter(split_named_in, names))
+    plain = [name for name in names if _PLAIN_NAME.fullmatch(name_key(name)) or _split_of(name)]
+    if parts or len(splits_named_in(splits)) > 1 or len(plain) == len(names) > 1:
         shown = format_names(sorted({*parts, *splits, *plain}))
         return f"{shown} would be classes, but are named like parts of a data set. {_OVERRULE_HINT}"
     return None
 
 
+def _doubt_outlines(contents: Contents, settings: DataSettings) -> Iterator[UnexplainedError]:
+    rules = LabelRules(settings)
+    if names := [
+        x for x in outline_folders(contents.root, contents.images) if not rules.is_named_class(x)
+    ]:
+        yield UnexplainedError(
+            f"The files in {format_names(names)} have only a few tones, and the names of "
+            f"photographs elsewhere, so they may be masks. {_OVERRULE_HINT}",
+            [excluding(settings, map(glob.escape, names))],
+        )
+
+
 def _add_by_pattern(
     contents: Contents, settings: DataSettings, listing: Listing, prefix: str = ""
 ) -> None:
-    """Any folder of a path that is named after a split gives its split, unless it is the label."""
     rules, pattern = LabelRules(settings), settings.label_pattern or ""
     for path in contents.images:
         label, folders = taken_from(prefix + path, pattern), path.split("/")[:-1]
         site = clean_name(folders.pop(0)) if settings.type == "sites" and folders else ""
-        splits = [split_named_in(name) for name in folders if clean_name(name) != label]
+        split = split_among(folders, label)
         if label and rules.means_no_label(label):
             listing.marks[label] += 1
             label = ""
         if settings.type == "sites" and not (site or prefix):
             listing.problems.append(Problem(path, "skipped: it is in no site folder"))
         else:
-            file, split = os.path.join(contents.root, path), next(filter(None, splits), None)
-            listing.entries.append(Entry(prefix + path, file, label, split or "train", site))
+            file = os.path.join(contents.root, path)
+            listing.entries.append(Entry(prefix + path, file, label, split, site))
     if unfit := [each.path for each in listing.entries if not each.label]:
         if len(unfit) == len(listing.entries):
             raise DataError(f"data.label_pattern fits no path, such as {min(unfit)}. Correct it.")

@@ -88,9 +88,15 @@ def _sources(
     yield "A patient's or a case's number in the paths", *by(_PATIENT)
     pairs = {(entry.path.rpartition("/")[0], entry.label) for entry in train if entry.label}
     folders = [(folder.split("/"), class_key(label)) for folder, label in pairs if folder]
-    for depth in range(1, max((len(parts) for parts, _ in folders), default=0) + 1):
+    by_class = {(entry.site, entry.label) for entry in train if entry.label}
+    # From just below the class folders, if the labels have any.
+    above = [n for parts, label in folders for n, x in enumerate(parts, 1) if class_key(x) == label]
+    for depth in range(
+        1 + min(above, default=0), max((len(parts) for parts, _ in folders), default=0) + 1
+    ):
         below = {(tuple(parts[:depth]), label) for parts, label in folders if parts[depth - 1 :]}
-        if len(below) == len(dict(below)):  # A folder of several classes is only a part of the set.
+        # A folder of several classes, or of a site's whole class, is only a part of the set.
+        if len(below) == len(dict(below)) > len(by_class):
             yield "The level of folders below the classes", *by(rf"^((?:[^/]+/){{{depth}}})")
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
@@ -15,8 +16,8 @@ SplitName = Literal["train", "val", "test"]
 MAX_UNREADABLE = 0.05
 SPLIT_NAMES: dict[str, SplitName] = {
     "train": "train", "training": "train",
-    "val": "val", "valid": "val", "validation": "val",
-    "test": "test", "testing": "test",
+    "val": "val", "valid": "val", "validation": "val", "dev": "val", "eval": "val",
+    "test": "test", "testing": "test", "holdout": "test",
 }  # fmt: skip
 
 
@@ -47,6 +48,7 @@ class Listing:
         tables: Those that were found in a folder, and give its labels.
         group_columns: The name of the column behind `likely_group`, in each table that has one.
         doubts: What this reading leaves unexplained.
+        one_class: The doubt about paths that give a single class, as only a deployed site's may.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -58,6 +60,7 @@ class Listing:
     tables: list[str] = field(default_factory=list)
     group_columns: list[str] = field(default_factory=list)
     doubts: list[UnexplainedError] = field(default_factory=list)
+    one_class: list[UnexplainedError] = field(default_factory=list)
 
     def extend(self, other: "Listing") -> None:
         for each in fields(self):
@@ -73,8 +76,20 @@ class Listing:
 def split_named_in(name: str) -> SplitName | None:
     """Find the one split that a file or folder is named after, as trainLabels.csv is."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    splits = {SPLIT_NAMES[word] for word in map(str.lower, words) if word in SPLIT_NAMES}
+    stems = (re.sub("(list|set|data|labels|images)$", "", word.lower()) for word in words)
+    splits = {SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
+
+
+def splits_named_in(names: Iterable[str]) -> set[SplitName]:
+    """It takes two to tell that names are of splits, since `train` is also a vehicle."""
+    return {split for name in names if (split := split_named_in(name))}
+
+
+def split_among(folders: Sequence[str], label: str) -> SplitName:
+    """Return the split of the first of an image's folders that names one, and is not its label."""
+    splits = (split_named_in(name) for name in folders if clean_name(name) != label)
+    return next(filter(None, splits), "train")
 
 
 def taken_from(path: str, pattern: str) -> str:

@@ -17,13 +17,33 @@ _ENDING = re.compile(rf"[ _.-]({_KIND})([ _-]?\d+)?$")
 MASK_FOLDER = re.compile(rf"(.*[ _-])?({_KIND})")
 _SCAN_FOLDER = re.compile(r"images?|imgs?|scans?|originals?|raw|photos?")
 _GLIMPSE = Preprocessing(1, 48, interpolation="nearest")
-_FEW_TONES, _RINGING, _SAMPLED_PAIRS = 8, 24, 32
+_FEW_TONES, _RINGING, _SAMPLED_PAIRS, _FEW_TWINS = 8, 24, 32, 8
 
 
 def masks_among(root: Path, paths: Sequence[str]) -> set[str]:
     """Pick the files that are masks by their names, or by their pixels."""
     named = _named_as_masks(paths)
     return named | _outlines(root, [path for path in paths if path not in named])
+
+
+def outline_folders(root: Path, paths: Sequence[str]) -> list[str]:
+    """Name the folders whose files are flat, and have the stems of photographs in others."""
+    by_stem, by_folder = defaultdict(list), defaultdict(list)
+    for path in paths:
+        folder, name = posixpath.split(path)
+        by_stem[stem := posixpath.splitext(name)[0]].append(path)
+        by_folder[posixpath.basename(folder)].append((path, stem))
+
+    def outlines(path: str, stem: str) -> bool:
+        twins = [each for each in by_stem[stem][:_FEW_TWINS] if each != path]
+        is_flat = twins and _is_flat(root / path)
+        return bool(is_flat) and any(_is_flat(root / each) is False for each in twins)
+
+    return sorted(
+        name
+        for name, files in by_folder.items()
+        if name and all(outlines(*each) for each in files[:: max(1, len(files) // _SAMPLED_PAIRS)])
+    )
 
 
 def _named_as_masks(paths: Sequence[str]) -> set[str]:

@@ -49,6 +49,8 @@ def with_offers(
     found: dict[frozenset[tuple[object, ...]], tuple[Offer, list[str]]] = {}
 
     def works(reading: Reading, doubts: list[str]) -> bool:
+        if reading.get("data") == "sites":
+            reading = {key: text for key, text in reading.items() if key != "data.columns.label"}
         is_beyond_a_site = reading.get("data") == "sites" or "data.test" in reading
         if (at_a_site and is_beyond_a_site) or next(trials, None) is None:
             return False
@@ -74,7 +76,9 @@ def with_offers(
         )
 
     # `fedltf train` must not choose another layout once a key is added.
-    if not settle(doubt, {} if settings.labels else {"data": settings.type}, []):
+    kept_as_it_is = {"data": settings.type, "data.columns.label": settings.columns.label}
+    start = {} if settings.labels else {key: x for key, x in kept_as_it_is.items() if x}
+    if not settle(doubt, start, []):
         return DataError(str(doubt))
     kept = [offer for offer, _ in found.values()][:_MOST_OFFERS]
     seen = "\n".join(next(iter(found.values()))[1])

@@ -78,6 +78,7 @@ def _survey(settings: DataSettings, cache: ImageCache, site: str) -> Survey:
         wanted = ("", name_key(site))
         listing.entries = [entry for entry in listing.entries if name_key(entry.site) in wanted]
     train, test = _train_and_test(listing, settings, cache.root)
+    listing.doubts += [] if site else listing.one_class
     _stop_at_a_doubt(listing, settings)
     if site and test:
         listing.problems.append(

@@ -114,6 +114,29 @@ WHOLE = EVEN, 0, 0
         ("{n}.png", {"a_csv": rows("{n},{y},{half}", "file,Group,Sex")}, "set", WHOLE),
         ("{n}.png", {"a_txt": rows("{n}.png  {y}  {half}")}, "set/a.txt", WHOLE),
         ("{y}_{n}.png", {}, "set", WHOLE),
+        ("scans_{split}/{y}/{n}.png", {}, "set", SPLIT),
+        (
+            "{split}/{n}.png",
+            {"a_csv": rows("{split}/{n}.png,{y}", "path,label")},
+            "set/a.csv",
+            SPLIT,
+        ),
+        (
+            "{y}/x{n}.png",
+            {"s_json": [json.dumps({"train": rows("x{n}")[:24], "test": rows("x{n}")[24:]})]},
+            "set",
+            SPLIT,
+        ),
+        ("{y}/x{n}.png", {"bad_txt": rows("x{n}.png")[:3]}, "set", (dict.fromkeys(TREES, 9), 0, 0)),
+        (
+            "{split}/{y}/x{n}.png",
+            {
+                "train_csv": rows("x{n},{y},{half}", "path,label,approved", numbers=N[:24]),
+                "test_csv": rows("x{n},{y},1", "path,label,approved", numbers=N[24:]),
+            },
+            "set",
+            (dict.fromkeys(TREES, 4), 12, 6),
+        ),
         ("{split}1/{y}.{n}.png", {}, "set", SPLIT),
         ("{y}/{split}/{n}.png", {}, "set", SPLIT),
         ("images/{y}/{n}.png", {}, "set", WHOLE),
@@ -144,7 +167,7 @@ WHOLE = EVEN, 0, 0
             SPLIT,
         ),
     ],
-    ids=range(18),
+    ids=range(23),
 )
 def test_what_is_unexplained_stops_and_the_first_offer_is_right(
     make, images, tables, arguments, first
@@ -169,6 +192,13 @@ def test_what_is_unexplained_stops_and_the_first_offer_is_right(
             WHOLE,
         ),
         ("{y}/{n}.ppm", {}, "set", WHOLE),
+        ("train_{y}/{n}.png", {}, "set", ({f"train_{y}": 10 for y in TREES}, 0, 0)),
+        (
+            "{p}/{half}.png",
+            {"a_csv": rows("{p},{y}", "who,kind", numbers=N[:15])},
+            "set/a.csv",
+            WHOLE,
+        ),
         ("x{n}.png", {"a_csv": rows("x{n},{y},{n}", "sha256,kind,size")}, "set", WHOLE),
         (
             "x{n}.png",
@@ -216,7 +246,7 @@ def test_what_is_unexplained_stops_and_the_first_offer_is_right(
             (SPLIT[0], 0, 0),
         ),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_is_explained_is_read_with_no_question(make, images, tables, arguments, expected):
     make(images, **tables)
@@ -239,6 +269,7 @@ def test_of_two_files_for_each_id_either_can_be_taken(make):
         ("{y}/kind/{p}/zoom{n}/1.png", None, "seed=0", 15),
         ("{y}/kind/{p}/zoom{n}/1.png", None, "data.group_pattern=none", 1),
         ("{y}/{half}/{n}.png", None, "data.classes=ash,elm,oak", 1),  # Too few for the folds.
+        ("{y}/{n}.png", None, "seed=0", 1),
         ("{y}/Patient{p}_{n}.png", None, "seed=0", 15),
         ("{y}/{n}-{half}.png", None, "data.group_pattern=-(.)", 2),
         ("part{p}/{n}.png", rows("{n},{half}", "id,label"), "seed=0", 1),  # Each has both classes.
@@ -250,6 +281,36 @@ def test_groups_are_found_in_paths_and_columns(make, images, table, override, ex
     make(images, **({"a_csv": table} if table else {}))
     source = ("data=table", "data.labels=set/a.csv") if table else ("data=folder", "data.path=set")
     assert groups(*source, override) == expected
+
+
+def test_a_sites_class_folder_is_no_group(make):
+    make("site{p}/{y}/{n}.png")
+    assert groups("data=sites", "data.path=set") == 1
+
+
+def test_a_folder_of_outlines_is_asked_about_whatever_its_name(make, tmp_path):
+    make("{y}/photos/{n}.png")
+    for n in N:
+        save(tmp_path / "set" / filled("{y}/edges/{n}.png", n), np.tri(8, dtype=np.uint8))
+
+    assert offered("set", "data=folder")[0] == WHOLE
+
+
+def test_a_private_run_that_would_train_on_the_test_set_is_refused(make):
+    make(
+        "{n}.png",
+        a_csv=rows("{n}.png,{y}", "path,label"),
+        split_csv=rows("{n}.png,{split}", "id,x"),
+    )
+    named = (
+        "data.classes=ash,elm,oak",
+        "data.channels=3",
+        "data.image_size=8",
+        "model=wavelet_cnn",
+    )
+
+    assert counts("set/a.csv") == SPLIT
+    assert "gives 6 images another" in refusal("train", "set/a.csv", "privacy.epsilon=3", *named)
 
 
 def test_a_patient_on_both_sides_of_the_split_is_asked_about(make):

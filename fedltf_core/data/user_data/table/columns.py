@@ -1,21 +1,17 @@
 """Work out which of a table's columns holds what."""
 
 import re
-import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
-from fedltf_core.data.user_data.labels import LabelRules
-from fedltf_core.data.user_data.listing import split_named_in
 from fedltf_core.data.user_data.patterns import label_patterns
+from fedltf_core.data.user_data.table.other_columns import Columns, LabelForm, OtherColumns
 from fedltf_core.data.user_data.table.traits import BOOKKEEPING, IS_NOT_SET, IS_SET, ColumnTraits
-from fedltf_core.errors import DataError, Reading, UnexplainedError, suggestion
+from fedltf_core.errors import DataError, UnexplainedError, suggestion
 from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import class_key
-from fedltf_core.probe.folds import FOLDS
-from fedltf_core.settings.blocks import joined_names, split_names
+from fedltf_core.settings.blocks import split_names
 from fedltf_core.settings.schema import DataSettings
 from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, column_name, formula_error
 
@@ -25,25 +21,6 @@ _PERSON = r"annotator|rater|reader|label+er|worker|expert|grader|observer|review
 _ANNOTATOR = re.compile(rf"({_PERSON})(_?id|_?name)?")
 _RATER = re.compile(rf"(label_)?({_PERSON})(_?\d+|_\w+)")
 _MASK = re.compile(r"mask|seg|thumb")
-_MOST_SPLIT_VALUES = 10
-
-LabelForm = Literal["one_column", "one_hot", "raters"]
-
-
-@dataclass
-class Columns:
-    """Positions in a table's rows. `optional` has those of site, split and so on that it has.
-
-    Without `labels`, `data.label_pattern` gives them, or for a test list the training data.
-    """
-
-    path: int
-    labels: list[int]
-    form: LabelForm
-    optional: dict[str, int]
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    doubts: list[UnexplainedError] = field(default_factory=list)
 
 
 class ColumnChooser:
@@ -65,11 +42,11 @@ class ColumnChooser:
 
     def choose(self, root: Path, *, lenient: bool = False) -> Columns:
         """With `lenient`, the table may lack any named column but the path and the label."""
+        is_bare = lenient and len(self._names) == 1  # A list that only says which are for testing.
         found: dict[str, list[int]] = {}
         for role, text in self._settings.columns.model_dump(exclude_none=True).items():
-            found[role] = self._named(
-                role, text, lenient and (role != "label" or not self._names[1:]) and role != "path"
-            )
+            may_lack = is_bare if role == "label" else lenient and role != "path"
+            found[role] = self._named(role, text, may_lack)
         for role in ("path", "label", *OPTIONAL):
             if role not in found and (at := self._find(role)) is not None and at not in self._taken:
                 found[role] = [at]
@@ -80,7 +57,6 @@ class ColumnChooser:
         if "annotator" not in found and len(self._free()) + ("label" in found) > 1:
             found["annotator"] = self._matching(_ANNOTATOR, self._free())[:1]
             self._taken.update(found["annotator"])
-        is_bare = lenient and len(self._names) == 1  # A list that only says which are for testing.
         labels, form = self._labels(found, path, is_bare=is_bare)
         self._taken.update(labels)
         optional = {x: found[x][0] for x in (*OPTIONAL, "verdict") if len(found.get(x, ())) == 1}
@@ -91,9 +67,10 @@ class ColumnChooser:
                 f"{self._file.name} gives the images in the column {self._traits.quoted([path])}, "
                 f"and the labels in {self._traits.quoted(labels)}{how[form]}."
             )
-        self._explain_verdicts(columns, is_named="verdict" in found)
-        self._explain_splits(columns, is_named="split" in found)
-        self._explain_patients(columns)
+        others = OtherColumns(self._file, self._traits, self._free(), self._settings)
+        others.explain_verdicts(columns, is_named="verdict" in found)
+        others.explain_splits(columns, is_named="split" in found or lenient)
+        others.explain_patients(columns)
         return columns
 
     def _named(self, role: str, text: str, may_lack: bool) -> list[int]:
@@ -141,7 +118,7 @@ class ColumnChooser:
             raise UnexplainedError(
                 f"Several columns of {self._file} could name the images: "
                 f"{self._traits.described(fitting)}. data.columns.path names one.",
-                [self._reading("path", [at]) for at in fitting],
+                [self._traits.reading("path", [at]) for at in fitting],
             )
         return fitting[0]
 
@@ -195,7 +172,7 @@ class ColumnChooser:
                 f"No column of {self._file} looks like labels. Its columns are "
                 f"{traits.described()}. Name one with data.columns.label.",
                 [
-                    *(self._reading("label", [at]) for at in rivals),
+                    *(self._traits.reading("label", [at]) for at in rivals),
                     *({"data.label_pattern": each} for each in label_patterns(paths)),
                 ],
             )
@@ -212,7 +189,7 @@ class ColumnChooser:
                     f"The only column of {self._file} that could hold the labels is "
                     f"{traits.described(plausible)}, which is seldom what is to be learnt. Its "
                     f"columns are {traits.described()}.",
-                    [self._reading("label", plausible)],
+                    [self._traits.reading("label", plausible)],
                 )
             )
         return plausible, "one_column"
@@ -254,91 +231,6 @@ class ColumnChooser:
                 "column with data.columns.label."
             )
 
-    def _explain_verdicts(self, columns: Columns, *, is_named: bool) -> None:
-        """Doubt labels that a column says were rejected."""
-        traits, at = self._traits, columns.optional.get("verdict")
-        if at is not None and not self._settings.accepted:
-            raise UnexplainedError(
-                f"data.accepted must say which values of {traits.described([at])} keep a label.",
-                [{"data.accepted": joined_names(traits.accepted(at))}],
-            )
-        for at in [] if is_named else self._free():
-            if not (accepted := traits.accepted(at)):
-                continue
-            rules = LabelRules(self._settings.model_copy(update={"accepted": accepted}))
-            rows = (cells for _, cells in traits.rows if not rules.accepts(cells[at]))
-            if any(all(cells[each].strip() for each in columns.labels[:1]) for cells in rows):
-                reading = self._reading("verdict", [at]) | {"data.accepted": joined_names(accepted)}
-                columns.doubts.append(
-                    UnexplainedError(
-                        f"The column {traits.described([at])} of {self._file.name} reads like a "
-                        "verdict on each label, and would be ignored.",
-                        [reading, {"data.columns.verdict": "none"}],
-                    )
-                )
-
-    def _explain_splits(self, columns: Columns, *, is_named: bool) -> None:
-        """Doubt a split column that is not used, and refuse one whose values are not known."""
-        traits, ignored = self._traits, {"data.columns.split": "none"}
-        if (at := columns.optional.get("split")) is not None and (odd := self._odd_splits(at)):
-            line = next(n for n, cells in traits.rows if cells[at].strip() == odd[0])
-            raise UnexplainedError(
-                f"{self._file}, line {line}, has the split {odd[0]!r}. "
-                f"{suggestion(odd[0], ('train', 'val', 'test'))} data.splits says which is which.",
-                [*self._meanings_of_splits(at), ignored],
-            )
-        for at in [] if is_named else filter(traits.is_split, self._free()):
-            meanings = list(self._meanings_of_splits(at)) or [{}]
-            columns.doubts.append(
-                UnexplainedError(
-                    f"The column {traits.described([at])} of {self._file.name} reads like a "
-                    "split, and every row would be trained on.",
-                    [*(self._reading("split", [at]) | each for each in meanings), ignored],
-                )
-            )
-
-    def _odd_splits(self, at: int) -> list[str]:
-        """Return a column's values that stand for no split, the commonest first."""
-        rules, counts = LabelRules(self._settings), self._traits.counts(at)
-        spelt = {class_key(cell): cell.strip() for cell in {x[at] for _, x in self._traits.rows}}
-        return [spelt[key] for key, _ in counts.most_common() if key and not rules.split(key)]
-
-    def _meanings_of_splits(self, at: int) -> Iterator[Reading]:
-        """The commonest value is trained on unless another says so, and each may be the test."""
-        odd, rules = self._odd_splits(at), LabelRules(self._settings)
-        known = {rules.split(key) if key else "train" for key in self._traits.values(at)}
-        meant: dict[str, str] = {x: to for x in odd if (to := split_named_in(x))}
-        rest = [value for value in odd if value not in meant]
-        if rest and "train" not in {*known, *meant.values()}:
-            meant[rest.pop(0)] = "train"
-        others = "val" if len(rest) < 3 else "train"  # Many values are the folds of a validation.
-        has_test = "test" in {*known, *meant.values()}
-        tests = [""] if has_test or not rest else rest
-        for test in tests if 0 < len(odd) <= _MOST_SPLIT_VALUES else ():
-            pairs = meant | {value: "test" if value == test else others for value in rest}
-            given = [*(self._settings.splits or ()), *(f"{x}:{to}" for x, to in pairs.items())]
-            yield {"data.splits": joined_names(given)}
-
-    def _explain_patients(self, columns: Columns) -> None:
-        """Suggest the column with the largest groups, and warn of any that cuts across those."""
-        traits, group = self._traits, columns.optional.get("group", columns.path)
-        spanning = [at for at in self._free() if traits.is_patient(at) and traits.spans(at, group)]
-        settings = self._settings
-        is_open = settings.group_pattern == "auto" and not settings.columns.group
-        if spanning and is_open and group == columns.path:
-            sizes = {at: len(traits.values(at)) for at in spanning}
-            group = min(spanning, key=lambda at: (sizes[at] < 2 * FOLDS, sizes[at]))
-            columns.optional["likely_group"] = group
-        columns.warnings += [
-            f"The column {self._table.header[at]!r} looks like the id of a patient or a lesion, "
-            "but is not the group. Its images can then be on both sides of a split, which makes "
-            "the score too high. Add "
-            + shlex.quote(f"data.columns.group={self._table.header[at].strip()}")
-            + "."
-            for at in spanning
-            if traits.spans(at, group)
-        ]
-
     def _free(self) -> list[int]:
         return [at for at in range(len(self._names)) if at not in self._taken]
 
@@ -351,7 +243,7 @@ class ColumnChooser:
             f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. An "
             "image can have only one class. data.columns.label names one column, or those that "
             "exclude one another. If each column is a rater, list them in data.columns.annotator.",
-            [self._reading("label", [at]) for at in positions],
+            [self._traits.reading("label", [at]) for at in positions],
         )
 
     def _several_labels(self, choices: list[list[int]]) -> UnexplainedError:
@@ -359,9 +251,5 @@ class ColumnChooser:
             f"Several columns of {self._file} could hold the labels: "
             f"{self._traits.described(at for each in choices for at in each)}. If each is a "
             "rater, list them all in data.columns.label, with commas.",
-            [self._reading("label", each) for each in choices],
+            [self._traits.reading("label", each) for each in choices],
         )
-
-    def _reading(self, role: str, positions: list[int]) -> Reading:
-        names = [self._table.header[at].strip() for at in positions]
-        return {f"data.columns.{role}": joined_names(names) if names[1:] else names[0]}

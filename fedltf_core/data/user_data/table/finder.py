@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fedltf_core.data.user_data.contents import Contents, pattern_for
-from fedltf_core.data.user_data.listing import split_named_in
+from fedltf_core.data.user_data.listing import splits_named_in
 from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import format_names, name_key
 
@@ -45,6 +45,10 @@ class FileFinder:
     def __init__(self, contents: Contents) -> None:
         self._root, self._contents = contents.root.as_posix(), contents
         self._names_in = cache(self._list)
+
+    def files_for(self, written: str, folder: str = "") -> list[str]:
+        path = self.at_path(written, folder)
+        return [path] if path else self.by_name(written)
 
     def at_path(self, written: str, folder: str = "") -> str | None:
         """Take a cell as a path from the root or from `folder`, perhaps typed on another system."""
@@ -165,13 +169,12 @@ class FileFinder:
 
 def narrow(fitting: list[str], *, split: str, site: str) -> list[str]:
     """Of several files, prefer those in a folder of the row's split and of its site."""
-    for suits in (
-        lambda path: any(split_named_in(each) == split for each in path.split("/")[:-1]),
-        lambda path: name_key(site) in name_key(path).split("/")[:-1],
-    ):
-        if len(fitting) > 1:
-            fitting = list(filter(suits, fitting)) or fitting
-    return fitting
+    if len(fitting) < 2:
+        return fitting
+    splits = {path: splits_named_in(path.split("/")[:-1]) for path in fitting}
+    if all(splits.values()):  # Else train_outlines/ would win over images/.
+        fitting = [path for path in fitting if split in splits[path]] or fitting
+    return [path for path in fitting if name_key(site) in name_key(path).split("/")[:-1]] or fitting
 
 
 def ways_to_tell_apart(rivals: Sequence[Sequence[str]]) -> list[list[str]]:

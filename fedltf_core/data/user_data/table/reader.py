@@ -3,10 +3,10 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
@@ -21,22 +21,20 @@ from fedltf_core.data.user_data.listing import (
     taken_from,
 )
 from fedltf_core.data.user_data.masks import MASK_FOLDER
-from fedltf_core.data.user_data.table.columns import ColumnChooser, Columns
+from fedltf_core.data.user_data.table.cells import Cells, read_cells
+from fedltf_core.data.user_data.table.columns import ColumnChooser
 from fedltf_core.data.user_data.table.finder import FileFinder, narrow, ways_to_tell_apart
-from fedltf_core.data.user_data.table.side_lists import with_side_lists
-from fedltf_core.data.user_data.table.traits import IS_SET, ColumnTraits
+from fedltf_core.data.user_data.table.other_columns import Columns
+from fedltf_core.data.user_data.table.traits import IS_SET
 from fedltf_core.data.user_data.table.unpack import unpack
 from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError, FedLTFError, UnexplainedError
 from fedltf_core.images.files import is_clutter
-from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import class_key, clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
-from fedltf_core.tables import read_table
 from fedltf_core.tables.delimited import line_break_error
-from fedltf_core.tables.table import NOT_CALCULATED, Hints, NoTableError, Table, formula_error
+from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, formula_error
 
-_SAMPLED_ROWS = 2000
 Places = list[tuple[str, str]]  # Each image's path and its file.
 
 
@@ -98,7 +96,7 @@ class TableReader:
         self._settings, self.contents, self.root = settings, contents, contents.root
         self._cache, self._lenient = cache_folder, lenient
         self._finder, self._rules = FileFinder(contents), LabelRules(settings)
-        self._cells, self.open = cache(self._read_cells), cache(self._open)
+        self.cells, self.open = cache(self._read_cells), cache(self._open)
 
     def read(
         self, file: Path, split: SplitName | None = None, near: SplitName | None = None
@@ -114,19 +112,17 @@ class TableReader:
             listing.group_columns.append(table.header[columns.optional["likely_group"]].strip())
         votes, pattern, refused = defaultdict(list), self._settings.label_pattern, 0
         for row, entry in self._entries(file, split, near or split, listing):
-            is_refused = "verdict" in row.optional and not self._rules.accepts(
-                row.optional["verdict"]
-            )
+            verdict = row.optional.get("verdict")
+            is_refused = verdict is not None and not self._rules.accepts(verdict)
             refused += is_refused
-            for number, given in enumerate(row.labels or [taken_from(entry.path, pattern or "()")]):
+            labels = [taken_from(entry.path, pattern)] if pattern else row.labels or [""]
+            for number, given in enumerate(labels):
                 label = "" if is_refused else given
                 if label and self._rules.means_no_label(label):
                     listing.marks[label] += 1
                     label = ""
-                name = f"column {number}" if columns.form == "raters" else None
-                vote = Vote(
-                    row.line, replace(entry, label=label), name or row.optional.get("annotator")
-                )
+                rater = f"column {number}" if labels[1:] else row.optional.get("annotator")
+                vote = Vote(row.line, replace(entry, label=label), rater)
                 votes[entry.path, entry.split, entry.site].append(vote)
         listing.entries = [
             merge_votes(x, self._rules.key, listing.problems) for x in votes.values()
@@ -148,71 +144,22 @@ class TableReader:
             )
         return listing
 
-    def names_folders(self, file: Path) -> bool:
-        return self._cells(file)[1] == self._in_folders
-
     def images_named_in(self, file: Path) -> dict[int, str]:
-        """Return an image for some of a file's rows; nothing unless most rows name one."""
+        """Return an image for some rows of any file; nothing unless most rows name one."""
         try:
-            table, files_for = self._cells(file)
+            return self.cells(file).images_by_row(len(self.contents.images))
         except (FedLTFError, OSError):
             return {}
-        if (at := ColumnTraits(table).column_of_images(files_for)) is None:
-            return {}
-        rows = range(0, len(table.rows), max(1, len(table.rows) // _SAMPLED_ROWS))
-        cells = {row: table.rows[row][1][at] for row in rows}
-        # Any few numbers, such as counts, fit files that are called 1.png and so on.
-        is_few = len(table.rows) < len(self.contents.images) / 5 and not split_named_in(file.name)
-        if is_few and all(map(str.isdigit, cells.values())):
-            return {}
-        named = {row: paths[0] for row, cell in cells.items() if (paths := files_for(cell))}
-        return named if len(set(named.values())) > max(1, len(rows) / 20) else {}
 
-    def says_more(
-        self, file: Path, labels: Mapping[int, str], classes: set[str], *, has_splits: bool
-    ) -> bool:
-        """Tell whether a table has other labels than those, by row, or splits or verdicts."""
-        table, files_for = self._cells(file)
-        traits = ColumnTraits(table)
-        return traits.say_more(
-            traits.column_of_images(files_for), labels, classes, has_splits=has_splits
-        )
-
-    def _read_cells(self, file: Path) -> tuple[Table, Callable[[str], list[str]]]:
-        """Also return what finds a cell's images. Rows name folders if they name no files."""
-        named, encoding = self._settings.columns, self._settings.encoding
-
-        def read(find: Callable[[str], list[str]]) -> Table:
-            hints = Hints(
-                (named.path or "path", named.label or "label"),
-                lambda cell: bool(format_by_suffix(cell.strip()) or find(cell)),
-            )
-            return read_table(file, encoding=encoding, hints=hints)
-
-        files_for = cache(partial(self._files_for, self._folder_of(file)))
-        table = read(files_for)
-        if not table.images and ColumnTraits(table).column_of_images(files_for) is None:
-            by_folders = read(self._in_folders)
-            traits = ColumnTraits(by_folders)
-            at = traits.column_of_images(self._in_folders)
-            # A column of labels names the class folders too, but each of them many times.
-            if at is not None and len(traits.values(at)) > max(1, len(by_folders.rows) / 4):
-                return by_folders, self._in_folders
-        return with_side_lists(file, table, encoding), files_for
+    def _read_cells(self, file: Path) -> Cells:
+        return read_cells(file, self._folder_of(file), self._finder, self._settings)
 
     def _open(self, file: Path) -> tuple[Table, Columns]:
-        table, files_for = self._cells(file)
-        if not table.rows:
+        cells = self.cells(file)
+        if not cells.table.rows:
             raise NoTableError(f"{file} has a header but no rows. Add a row for each image.")
-        chooser = ColumnChooser(file, table, files_for, self._settings)
-        return table, chooser.choose(self.root, lenient=self._lenient)
-
-    def _files_for(self, folder: str, cell: str) -> list[str]:
-        path = self._finder.at_path(cell, folder)
-        return [path] if path else self._finder.by_name(cell)
-
-    def _in_folders(self, cell: str) -> list[str]:
-        return [path for paths in self._finder.in_folder(cell) for path in paths]
+        chooser = ColumnChooser(file, cells.table, cells.files_for, self._settings)
+        return cells.table, chooser.choose(self.root, lenient=self._lenient)
 
     def _folder_of(self, file: Path) -> str:
         """Return the table's folder from the root, or "" if it is not below the root."""
@@ -246,10 +193,8 @@ class TableReader:
         sites: dict[str, str] = {}
         for row, places in zip(rows, self._locate(file, rows, near, listing), strict=True):
             said = defaultdict(str, row.optional)
-            own_split, site = (
-                rules.split(said["split"]) or split or "train",
-                clean_name(said["site"]),
-            )
+            own_split = rules.split(said["split"]) or split or "train"
+            site, truth = clean_name(said["site"]), said["true_label"]
             if isinstance(places, str):
                 if not row.written.startswith("#"):  # Else it is a remark.
                     problem = f"line {row.line} of the table: {places}"
@@ -267,9 +212,7 @@ class TableReader:
                         split=own_split,
                         site=sites.setdefault(name_key(site), site),
                         group=rules.group(said["group"]),
-                        true_label=""
-                        if rules.means_no_label(said["true_label"])
-                        else said["true_label"],
+                        true_label="" if rules.means_no_label(truth) else truth,
                         likely_group=rules.group(said["likely_group"]),
                     )
                     yield row, entry
@@ -287,7 +230,7 @@ class TableReader:
                 [] if is_excluded(path) else [(path, files[row.index])]
                 for path, row in zip(paths, rows, strict=True)
             ]
-        names_folders = self.names_folders(file)
+        names_folders = self.cells(file).names_folders
         usual = near or split_named_in(file.name) or "train"
         exact = [None if names_folders else self._finder.at_path(r.written, folder) for r in rows]
 

@@ -1,12 +1,13 @@
 """Find the label tables that lie among a folder's images."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedltf_core.data.user_data.contents import excluding, pattern_for
 from fedltf_core.data.user_data.listing import Listing, SplitName, split_named_in
 from fedltf_core.data.user_data.table.reader import TableReader
+from fedltf_core.data.user_data.table.traits import ColumnTraits
 from fedltf_core.errors import FedLTFError, Reading, UnexplainedError
 from fedltf_core.names import class_key, format_names
 from fedltf_core.settings.schema import DataSettings
@@ -14,7 +15,7 @@ from fedltf_core.tables.table import NoTableError
 
 _TABLE_FOLDERS = ("data", "labels", "annotations", "meta", "metadata")
 _OFTEN_NO_TABLE = (".txt", ".json", ".xml")
-_MOST_OPENED = 100
+_MOST_OPENED, _FEW_FILES = 100, 20
 
 
 def list_tables_in(reader: TableReader, passed_over: list[str]) -> Listing | None:
@@ -35,12 +36,12 @@ def list_tables_in(reader: TableReader, passed_over: list[str]) -> Listing | Non
         except NoTableError as error:
             if file.suffix.lower() not in _OFTEN_NO_TABLE:
                 passed_over.append(str(error))
-                unused.append((_split_of(file, root), error))
+                unused.append((_split_of_table(file, root), error))
         else:
             usable.append(file)
     # Beside a table of files, one that names folders is a list of the classes.
-    for file in [each for each in usable if not reader.names_folders(each)] or usable:
-        by_split[_split_of(file, root)].append(file)
+    for file in [each for each in usable if not reader.cells(each).names_folders] or usable:
+        by_split[_split_of_table(file, root)].append(file)
     for split, fault in unused:
         if split == "train" and by_split and by_split.keys() <= {"val", "test"}:
             raise fault  # Else the test set would be trained on.
@@ -74,16 +75,23 @@ def unused_tables(
     """
     root, entries = reader.root, {e.path: e for e in listing.entries} if listing else {}
     classes = {class_key(entry.label) for entry in entries.values()} | {""}
+    sizes = Counter(entry.split for entry in entries.values() if entry.label)
     used = [root / name for name in listing.tables] if listing else []
 
     def says_more(file: Path, named: Mapping[int, str]) -> bool:
         own = {row: entries[path] for row, path in named.items() if path in entries}
         labels = {row: class_key(entry.label) for row, entry in own.items() if entry.label}
         splits = {own[row].split for row in labels}
-        if _split_of(file, root) in ("val", "test") and splits == {"train"}:
+        if _split_of_table(file, root) in ("val", "test") and splits == {"train"}:
             return True
-        return bool(labels) and reader.says_more(
-            file, labels, classes, has_splits=splits != {"train"}
+        # A bare list of some of the images singles them out. With a test list, it has the others.
+        cells = reader.cells(file)
+        is_a_part = len(cells.table.rows) < 0.95 * sum(sizes[each] for each in splits)
+        if cells.is_bare_list and is_a_part and not (settings.test or cells.names_folders):
+            return True
+        traits, has_splits = ColumnTraits(cells.table), splits != {"train"}
+        return bool(labels) and traits.say_more(
+            cells.column, labels, classes, has_splits=has_splits
         )
 
     naming = {
@@ -100,6 +108,9 @@ def unused_tables(
     with_test, alone = _readings_of(root, list(dict.fromkeys([*tables, *beside])))
     as_it_is = [{"data.test": str(file)} for file in tests[:1] if listing]
     ignored = [excluding(settings, map(pattern_for, names))] if listing else []
+    listed = naming[tables[0]].values() if reader.cells(tables[0]).is_bare_list else ()
+    if listing and not tests and 0 < len(listed) <= _FEW_FILES:  # They may be the rejected ones.
+        as_it_is.append(excluding(settings, map(pattern_for, [*listed, *names])))
     return UnexplainedError(
         f"These images are named in {format_names(names)}, which would not be used.",
         [*as_it_is, *(with_test or alone), *ignored],
@@ -123,10 +134,12 @@ def _readings_of(root: Path, tables: Sequence[Path]) -> tuple[list[Reading], lis
 
 
 def _tests_among(root: Path, tables: Sequence[Path]) -> list[Path]:
-    return [file for split in ("test", "val") for file in tables if _split_of(file, root) == split]
+    return [
+        file for split in ("test", "val") for file in tables if _split_of_table(file, root) == split
+    ]
 
 
-def _split_of(file: Path, root: Path) -> SplitName | None:
+def _split_of_table(file: Path, root: Path) -> SplitName | None:
     return (file.parent != root and split_named_in(file.parent.name)) or split_named_in(file.name)
 
 

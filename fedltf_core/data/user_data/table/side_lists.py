@@ -1,10 +1,12 @@
-"""Join lists as a database would: one names the images, and others have a value for each row."""
+"""Give a table the columns that lie outside it: in the lists beside it, and in its paths."""
 
 import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedltf_core.data.user_data.listing import SPLIT_NAMES, splits_named_in
+from fedltf_core.data.user_data.table.traits import ColumnTraits
 from fedltf_core.errors import DataError
 from fedltf_core.tables import read_table
 from fedltf_core.tables.table import Hints, Table
@@ -37,6 +39,21 @@ def with_side_lists(file: Path, table: Table, encoding: str | None) -> Table:
         return table
     rows = [(n, [*cells, *(x[cells[0]] for x in columns.values())]) for n, cells in table.rows]
     return replace(table, header=[*table.header, *columns], rows=rows)
+
+
+def with_split_folders(table: Table, paths: int | None) -> Table:
+    """Add the column `folder`, if only the paths tell of several splits."""
+    if paths is None:
+        return table
+    folders = (re.split(r"[/\\]", cells[paths].lower())[:-1] for _, cells in table.rows)
+    splits = [next((name for name in each if name in SPLIT_NAMES), "") for each in folders]
+    traits = ColumnTraits(table)
+    if len(splits_named_in(set(splits))) < 2 or {"split", "folder"} & set(traits.names):
+        return table
+    if any(map(traits.is_split, range(len(table.header)))):
+        return table
+    rows = [(n, [*cells, split]) for (n, cells), split in zip(table.rows, splits, strict=True)]
+    return replace(table, header=[*table.header, "folder"], rows=rows)
 
 
 def _values_by_id(file: Path, ids: set[str], encoding: str | None) -> dict[str, str]:

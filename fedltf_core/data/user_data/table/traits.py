@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
 from fedltf_core.data.user_data.labels import BLANK
-from fedltf_core.data.user_data.listing import split_named_in
+from fedltf_core.data.user_data.listing import splits_named_in
+from fedltf_core.errors import Reading
 from fedltf_core.names import class_key, format_names
+from fedltf_core.settings.blocks import joined_names
 from fedltf_core.tables.table import Table, column_name
 
 IS_SET = {"1", "true", "yes", "x"}
 IS_NOT_SET = {"0", "false", "no", ""}
 _SAMPLED_ROWS, _FEW_VALUES, _FEW_SPLITS = 200, 10, 4
+_YES = IS_SET | {"y", "t"}
 
 _PATIENT = re.compile(
     r"(.*_)?(patient|lesion|subject|case|study|slide|person|participant|specimen|pat|seq|sequence"
@@ -25,14 +28,16 @@ BOOKKEEPING = re.compile(
 # About the patient or the camera. It may be the label, but not without the user's word.
 _CIRCUMSTANCE = re.compile(
     r"(.*_)?(sex|gender|age|race|ethnicity|camera|device|scanner|modality|licen[sc]e)(_.*)?"
+    r"|(is_)?(fe)?male|view(_position)?|laterality|hospital|institution|cent(er|re)"
 )
 _SPLIT = re.compile(
-    r"(.*_)?(split|subset|usage)(_.*)?|(data_?)?set|(.*eval_)?partition|train_?test"
+    r"(.*_)?(split|subset|usage)(_.*)?|(data_?)?set|(.*eval_)?partition|train_?(val_?)?test"
     r"|(is_?)?(train(ing)?|test|val(id)?|holdout)(_?(set|image))?"
 )
 _APPROVAL = re.compile(r"(is_|was_)?(approved|accept(ed)?|verified|confirmed|correct|keep|usable)")
 _REJECTION = re.compile(
-    r"\b(reject|ignor|skip|discard|declin|exclud|cancel|delet|wrong|incorrect|invalid|unusable)"
+    r"\b(reject|ignor|discard|declin|exclud|cancel|delet|wrong|incorrect|invalid|unusable)"
+    r"|\b(skip(ped)?|denied|fail(ed)?)\b"
 )
 _FRACTION_OR_DATE = re.compile(r"-?\d*[.,]\d+(e-?\d+)?|\d{4}-\d\d-\d\d.*")
 
@@ -68,8 +73,6 @@ class ColumnTraits:
         `labels` are by row, and among `classes`. One row that differs is a correction.
         """
         others = [at for at in range(len(self.names)) if at != path]
-        if any(self.accepted(at) or (self.is_split(at) and not has_splits) for at in others):
-            return True
         own = set(labels.values())
         # Within one class's folder, only the name of another class says more.
         most = len(self.rows) / 3 if len(own) > 1 else 0
@@ -86,6 +89,10 @@ class ColumnTraits:
             swapped = any(cell in classes and cell != label for cell, label in pairs)
             return len(pairs) == len(dict(pairs)) == len(own) and not swapped
 
+        if any(self.is_split(at) and not has_splits for at in others):
+            return True
+        if any(self.accepted(at) and not agrees(at) for at in others):
+            return True
         return bool(rivals) and not any(map(agrees, others))
 
     def could_be_classes(self, at: int) -> bool:
@@ -118,7 +125,7 @@ class ColumnTraits:
             return False
         # Not the keys, since PublicTest has its words only by their case.
         cells = {cells[at] for _, cells in self.rows[:: max(1, len(self.rows) // 5000)]}
-        splits = set(map(split_named_in, cells)) - {None}
+        splits = splits_named_in(cells)
         # A one-hot column may be called `train`, among other vehicles.
         is_alone = not self.is_binary(at) or sum(map(self.is_binary, range(len(self.names)))) < 3
         is_named = _SPLIT.fullmatch(self.names[at]) and (is_alone or self.names[at] != "train")
@@ -130,10 +137,11 @@ class ColumnTraits:
         if not 1 < len(values) <= _FEW_VALUES:
             return []
         name = self.names[at].replace("_", " ")
-        if self.is_binary(at) and _APPROVAL.fullmatch(self.names[at]):
-            kept = values & IS_SET
-        elif self.is_binary(at) and _REJECTION.search(name):
-            kept = values - IS_SET
+        is_yes_or_no = values <= _YES | IS_NOT_SET | {"n", "f"}
+        if is_yes_or_no and _APPROVAL.fullmatch(self.names[at]):
+            kept = values & _YES
+        elif is_yes_or_no and _REJECTION.search(name):
+            kept = values - _YES
         else:
             kept = {value for value in values if not _REJECTION.search(value)}
         return sorted(value or BLANK for value in kept) if kept != values else []
@@ -156,6 +164,11 @@ class ColumnTraits:
             if len(marked := [at for at in positions if class_key(cells[at]) in IS_SET]) > 1:
                 return line, marked
         return None
+
+    def reading(self, role: str, positions: Sequence[int]) -> Reading:
+        """Return the override that gives those columns a role."""
+        names = [self.header[at].strip() for at in positions]
+        return {f"data.columns.{role}": joined_names(names) if names[1:] else names[0]}
 
     def quoted(self, positions: Iterable[int]) -> str:
         return format_names([repr(self.header[at]) for at in positions], 12)
