@@ -116,6 +116,7 @@ class Worker:
         self._site = site
         self._thread = ThreadPoolExecutor(1)
         self._jobs: dict[int, _Job] = {}  # By Flower's id of the run.
+        self._shown: _Job | None = None
 
     def answer(self, task: Task) -> Message:
         """Return the reply to a message, or say that it is not ready."""
@@ -172,7 +173,7 @@ class Worker:
         job.abandoned = True
         if job.error_code == protocol.AWAITING_APPROVAL or not job.reply.done():
             self._thread.submit(Approvals(job.records).withdraw)  # Once the job has let go.
-        if not self._jobs:
+        if job is self._shown:
             self._show(job)
 
     def _start(self, task: Task, node: Node, request_id: str) -> _Job:
@@ -197,6 +198,7 @@ class Worker:
         return job
 
     def _show(self, job: _Job) -> None:
+        self._shown = job
         done = 1.0 if job.state == "finished" else round(job.done, 2) * (job.state == job.activity)
         with suppress(OSError):
             write_state(

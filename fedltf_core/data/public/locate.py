@@ -110,6 +110,7 @@ def _download(data: PublicData) -> dict[str, Path] | None:
         for name in missing:
             emit(Event("note", f"Downloading {data.url}{name}"))
             with atomic_write(folder / name) as temporary:
+                temporary.unlink()  # Else torchvision takes it for the finished download.
                 download_url(data.url + name, folder, temporary.name)
                 _refuse_cut_download(temporary)
     except (*_UNREADABLE, RuntimeError, http.client.HTTPException) as error:

@@ -79,4 +79,4 @@ def test_sites_resize_with_the_filter_of_the_pretrained_backbone(nodes, tmp_path
 
     assert same_weights(weights_of(nodes.train(*job)), weights_of(simulated(nodes, *job).folder))
     decoded = [file.name for file in (tmp_path / "north").rglob("*.uint8")]
-    assert decoded == ["1x48-stretch-0-bicubic-decoder2.uint8"]
+    assert decoded == ["1x48-stretch-0-bicubic.uint8"]

@@ -145,10 +145,10 @@ def _split_of_table(file: Path, root: Path) -> SplitName | None:
 
 def _add(listing: Listing, reader: TableReader, files: list[Path], split: SplitName | None) -> None:
     """Add the tables of one split. Those that name the same images must agree on them."""
-    labels: dict[str, str] = {}
+    labels: dict[str, tuple[str, ...]] = {}
     for file in files:
         found = reader.read(file, split)
-        given = {entry.path: entry.label for entry in found.entries}
+        given = {e.path: (e.label, e.site, e.group, e.split) for e in found.entries}
         if labels and given.items() <= labels.items():
             continue
         if labels and not reader.open(file)[0].images:  # Shards are the parts of one table.
