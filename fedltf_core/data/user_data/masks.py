@@ -1,5 +1,6 @@
 """Tell segmentation masks from the scans that they outline."""
 
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -34,16 +35,23 @@ def outline_folders(root: Path, paths: Sequence[str]) -> list[str]:
         by_stem[stem := posixpath.splitext(name)[0]].append(path)
         by_folder[posixpath.basename(folder)].append((path, stem))
 
-    def outlines(path: str, stem: str) -> bool:
-        twins = [each for each in by_stem[stem][:_FEW_TWINS] if each != path]
-        is_flat = twins and _is_flat(root / path)
-        return bool(is_flat) and any(_is_flat(root / each) is False for each in twins)
+    def are_outlines(files: list[tuple[str, str]]) -> bool:
+        twins = {
+            root / path: [root / each for each in by_stem[stem][:_FEW_TWINS] if each != path]
+            for path, stem in files[:: max(1, len(files) // _SAMPLED_PAIRS)]
+        }
+        # A mask packs far better than its photograph, so ordinary files need not be opened.
+        return all(
+            2 * _size(file) < max(map(_size, others), default=0) for file, others in twins.items()
+        ) and all(
+            _is_flat(file) and False in map(_is_flat, others) for file, others in twins.items()
+        )
 
-    return sorted(
-        name
-        for name, files in by_folder.items()
-        if name and all(outlines(*each) for each in files[:: max(1, len(files) // _SAMPLED_PAIRS)])
-    )
+    return sorted(name for name, files in by_folder.items() if name and are_outlines(files))
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if os.path.isfile(file) else 0
 
 
 def _named_as_masks(paths: Sequence[str]) -> set[str]:
