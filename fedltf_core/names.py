@@ -56,6 +56,13 @@ class ClassList:
         """Map each class's key to its number."""
         return {self.key(name): number for number, name in enumerate(self.names)}
 
+    def counts(self, spellings: Mapping[str, int]) -> Counter[str]:
+        """Add the counts of spellings up by class, in the order that they come."""
+        numbers, counts = self.numbers(), Counter[str]()
+        for spelling, count in spellings.items():
+            counts[self.names[numbers[self.key(spelling)]]] += count
+        return counts
+
 
 def merge_class_names(
     trained: Mapping[str, int],

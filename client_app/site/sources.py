@@ -69,9 +69,7 @@ def own_images(node: Node, run: Settings) -> OwnImages:
             entries[row] = replace(entries[row], label=review.label)
     labelled = [entry for entry in entries.values() if entry.label]
     counts = Counter(entry.label for entry in labelled)
-    classes, labels = merge_class_names(counts), Counter[str]()
-    for spelling, count in counts.items():
-        labels[classes.names[classes.numbers()[classes.key(spelling)]]] += count
+    labels = merge_class_names(counts).counts(counts)
     units = len({entry.group or entry.file for entry in labelled})
     has_groups = any(entry.group for entry in survey.train)
     return OwnImages(len(entries), labels, units, "group" if has_groups else "image")

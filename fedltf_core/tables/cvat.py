@@ -13,7 +13,7 @@ from fedltf_core.tables.table import (
     NoTableError,
     Table,
     as_cell,
-    from_rows,
+    from_records,
     require_within_limits,
 )
 
@@ -34,11 +34,7 @@ def read(source: Source, hints: Hints) -> Table:
             f"{file} is XML without a tag on any image. Export it as CVAT for images, with tags, "
             "or as CSV; boxes and outlines are not read."
         )
-    records = list(map(_record, images))
-    header = list(dict.fromkeys(key for record in records for key in record))
-    require_within_limits(file, rows=len(records), columns=len(header))
-    rows = ((n, [each.get(key, "") for key in header]) for n, each in enumerate(records, start=1))
-    return replace(from_rows(file, header, rows), notes=source.notes)
+    return replace(from_records(file, list(map(_record, images))), notes=source.notes)
 
 
 def _record(image: Element) -> dict[str, str]:

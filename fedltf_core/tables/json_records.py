@@ -16,8 +16,8 @@ from fedltf_core.tables.table import (
     NoTableError,
     Table,
     as_cell,
+    from_records,
     from_rows,
-    require_within_limits,
 )
 
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{"])')
@@ -44,10 +44,7 @@ def read(source: Source, hints: Hints) -> Table:
         flat = [dict(_flatten(each)) for each in records]
     except (ValueError, RecursionError) as error:
         raise DataError(f"{file} is not valid JSON ({error}). Export it again.") from error
-    header = list(dict.fromkeys(key for each in flat for key in each))
-    require_within_limits(file, rows=len(flat), columns=len(header))
-    rows = ((n, [each.get(key, "") for key in header]) for n, each in enumerate(flat, start=1))
-    return replace(from_rows(file, header, rows), notes=source.notes)
+    return replace(from_records(file, flat), notes=source.notes)
 
 
 def _values(text: str) -> Iterator[Any]:

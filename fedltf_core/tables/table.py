@@ -151,6 +151,14 @@ def from_rows(file: Path, header: Sequence[str] | None, rows: Iterable[Row]) -> 
     return table
 
 
+def from_records(file: Path, records: Sequence[Mapping[str, str]]) -> Table:
+    """Make a table with a column for each key that any record has."""
+    header = list(dict.fromkeys(key for each in records for key in each))
+    require_within_limits(file, rows=len(records), columns=len(header))
+    rows = ((n, [each.get(key, "") for key in header]) for n, each in enumerate(records, start=1))
+    return from_rows(file, header, rows)
+
+
 def as_cell(value: object) -> str:
     """Write a stored value as a spreadsheet shows it. A list of one value is that value."""
     if isinstance(value, float) and value != value:

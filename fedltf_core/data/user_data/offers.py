@@ -108,9 +108,7 @@ def _offer(reading: Reading, outcome: Outcome, settings: DataSettings) -> Offer:
     classes = class_list(
         spellings, tested, settings, fixed=settings.classes, several_labels=several
     )
-    numbers, counts = classes.numbers(), Counter[str]()
-    for spelling, count in sorted(spellings.items()):
-        counts[classes.names[numbers[classes.key(spelling)]]] += count
+    counts = classes.counts(dict(sorted(spellings.items())))
     if len(counts) < 2 or ("data.test" in reading and not test) or unreadable > MAX_UNREADABLE:
         raise DataError("A run would refuse this reading.")
     parts = [

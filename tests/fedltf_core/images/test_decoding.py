@@ -138,7 +138,7 @@ def all_pixels(dataset):
 def test_a_second_reading_opens_only_what_changed(read, tmp_path):
     file = save(tmp_path / "images/bag/a.bmp", pictures("bag")[50])
     first, _ = read()
-    assert not isinstance(first.train.images, np.ndarray)
+    assert isinstance(first.train.images._map, np.memmap)
     assert read()[1] == set()
 
     before = file.stat()
