@@ -46,7 +46,7 @@ def read(source: Source, hints: Hints) -> Table:
         if delimiter == _SPACE and len(header or ()) < 3:
             rows = ((n, _cells(line, _SPACE)) for n, line in enumerate(lines, start=skipped + 1))
             table = from_rows(file, header, rows if header else _with_names_whole(list(rows)))
-            table = table if header else _with_words_apart(table)
+            table = _with_words_apart(table) if hints.words_apart and not header else table
         else:
             table = from_rows(file, header, _rows(file, lines, delimiter, skipped))
         if _ends_inside_quotes(text, delimiter):

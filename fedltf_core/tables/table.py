@@ -49,10 +49,12 @@ class Hints:
     Attributes:
         columns: A row that has all these names is the header.
         names_image: Says whether a cell names an image. Otherwise the header is above the first.
+        words_apart: In a list of `path label` lines, a label's words may be columns of their own.
     """
 
     columns: Collection[str] = ("path", "label")
     names_image: Callable[[str], bool] = lambda _: False
+    words_apart: bool = False
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return set(map(column_name, self.columns)) <= set(map(column_name, cells))

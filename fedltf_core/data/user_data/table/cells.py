@@ -54,6 +54,7 @@ def read_cells(file: Path, folder: str, finder: FileFinder, settings: DataSettin
         hints = Hints(
             (named.path or "path", named.label or "label"),
             lambda cell: bool(format_by_suffix(cell.strip()) or files_for(cell)),
+            words_apart=True,
         )
         traits = ColumnTraits(table := read_table(file, encoding=settings.encoding, hints=hints))
         return table, traits, None if table.images else traits.column_of_images(files_for)

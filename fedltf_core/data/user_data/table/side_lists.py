@@ -59,7 +59,7 @@ def with_split_folders(table: Table, paths: int | None) -> Table:
 def _values_by_id(file: Path, ids: set[str], encoding: str | None) -> dict[str, str]:
     """Return nothing unless the file is a list of different ids, each with one value."""
     with suppress(DataError):
-        hints = Hints(names_image=lambda cell: cell in ids or cell.isdigit())
+        hints = Hints(names_image=lambda cell: cell in ids or cell.isdigit(), words_apart=True)
         table = read_table(file, encoding=encoding, hints=hints)
         values = {cells[0]: cells[-1] for _, cells in table.rows}
         return values if len(table.header) == 2 and len(values) == len(table.rows) else {}
