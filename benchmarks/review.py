@@ -39,6 +39,8 @@ RECIPE = Recipe(
 )
 BATCHES, REVIEWED_SHARE = 5, 0.25
 SPOT_CHECKS, SPOT_CHECK_IMAGES = 200, 100
+SMALL = replace(RECIPE, counts=dict.fromkeys(CLASSES, 150), sites={"north": 900, "south": 600})
+SMALL_CHECKS, SMALL_CHECK_IMAGES = 20, 30
 ORDERS: dict[str, Goal | None] = {"labels": "labels", "model": "model", "random": None}
 
 Result = dict[str, Any]
@@ -65,6 +67,9 @@ class Bench:
 
     def spot_checks(self) -> Result:
         return self._kept("spot-checks", self._spot_checks)
+
+    def flags_after_spot_checks(self) -> Result:
+        return self._kept("flags", self._flags_after_spot_checks)
 
     def times(self) -> Result:
         return self._kept("times", self._times)
@@ -125,10 +130,29 @@ class Bench:
             rows = draw_spot_check(predictions, SPOT_CHECK_IMAGES, seed)
             answers = self._answers(predictions, rows, "spot_check")
             check = score_spot_check(predictions, dict(zip(rows, answers, strict=True)))
-            for figure, truth in truths.items():
-                low, high = getattr(check, figure).interval
-                held[figure] += low <= truth <= high
+            assert check is not None
+            intervals = check.interval, 100 * np.array(check.noise_interval)
+            for (figure, truth), (low, high) in zip(truths.items(), intervals, strict=True):
+                held[figure] += bool(low <= truth <= high)
         return {"true": truths, "held": {k: 100 * n / SPOT_CHECKS for k, n in held.items()}}
+
+    def _flags_after_spot_checks(self) -> Result:
+        """Train again after each small check. Only the images that it left alone are compared."""
+        images, file = self._data("noisy") / "images", self._folder / "answers.csv"
+
+        def flagged(run: str, *overrides: str) -> set[int]:
+            folder = fedltf.train(images, *self._settings(run), *overrides, quiet=True).folder
+            return {_row(each["path"]) for each in suspects_in(folder) if each["flagged"] == "true"}
+
+        first, shares = flagged("first"), []
+        predictions = self._predictions("first")
+        for seed in range(SMALL_CHECKS):
+            rows = draw_spot_check(predictions, SMALL_CHECK_IMAGES, seed)
+            write_reviews(file, self._answers(predictions, rows, "spot_check"))
+            before = first - {_row(predictions.paths[row]) for row in rows}
+            after = flagged("again", f"data.reviews={file}")
+            shares.append([self._images.is_wrong[list(each)].mean() for each in (before, after)])
+        return dict(zip(("before", "after"), (100 * np.mean(shares, axis=0)).tolist(), strict=True))
 
     def _times(self) -> Result:
         """Time two commands from an empty cache. No test set adds to the first run's work."""
@@ -254,6 +278,12 @@ def spot_checks(benches: Sequence[Bench]) -> dict[str, bool]:
     return {f"at least 92% of the intervals hold the true accuracy: {held:.1f}%": held >= 92}
 
 
+def flags(benches: Sequence[Bench]) -> dict[str, bool]:
+    results = [bench.flags_after_spot_checks() for bench in benches]
+    before, after = (fmean(result[key] for result in results) for key in ("before", "after"))
+    return {f"as many flags are right after a check: {before:.2f}%, {after:.2f}%": after >= before}
+
+
 def retraining(benches: Sequence[Bench]) -> dict[str, bool]:
     """Processor time decides, since other work on the machine changes it least."""
     print(times := benches[0].times())
@@ -261,7 +291,7 @@ def retraining(benches: Sequence[Bench]) -> dict[str, bool]:
     return {f"training again takes at most a fifth of the first run: {share:.1%}": share <= 0.2}
 
 
-PARTS = {"loop": loop, "spot-checks": spot_checks, "retraining": retraining}
+PARTS = {"loop": loop, "spot-checks": spot_checks, "flags": flags, "retraining": retraining}
 
 
 def main() -> int:
@@ -277,10 +307,11 @@ def main() -> int:
     out, cifar = arguments.out.resolve(), Cifar(arguments.images, [arguments.labels])
     os.environ["FEDLTF_CACHE"] = str(out / "cache")
     print(machine(), flush=True)
-    benches = [Bench(RECIPE.draw(cifar, n), out / f"seed-{n}", n) for n in arguments.seeds]
     floors: dict[str, bool] = {}
     for part in PARTS if "all" in arguments.parts else arguments.parts:
-        floors |= PARTS[part](benches)
+        recipe, name = (SMALL, "small") if part == "flags" else (RECIPE, "seed")
+        seeds = arguments.seeds
+        floors |= PARTS[part]([Bench(recipe.draw(cifar, n), out / f"{name}-{n}", n) for n in seeds])
     return verdict(floors)
 
 

@@ -169,6 +169,19 @@ def wilson_interval(correct: float, images: float, z: float = _Z) -> Interval:
     return round(float(100 * max(centre - reach, 0)), 2), round(float(100 * (centre + reach)), 2)
 
 
+def stratum(hits: int, sampled: int, size: int) -> NDArray[np.float64]:
+    """Return what one site's random sample of `size` things adds to a `stratified_share`."""
+    weight = size / sampled if sampled else 0
+    return np.array([sampled, weight * sampled, weight * hits, weight**2 * sampled], np.float64)
+
+
+def stratified_share(sums: NDArray[np.float64]) -> tuple[float, Interval]:
+    """Return the percentage of hits over the strata, and its interval by Kish's effective size."""
+    _, size, hits, squares = sums.tolist()
+    share, worth = min(hits / size, 1), size**2 / squares
+    return round(100 * share, 2), wilson_interval(share * worth, worth)
+
+
 def clearly_above(
     first: float, first_interval: Interval, second: float, second_interval: Interval
 ) -> bool:

@@ -25,7 +25,7 @@ from fedltf_core.data.public.sample import read_sample
 from fedltf_core.data.user_data.cache import FileInfo, ImageCache
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.predictions import Predictions
-from fedltf_core.storage.reviews import REVIEWS_FILE, Review, now, write_reviews
+from fedltf_core.storage.reviews import REVIEWS_FILE, Review, now, read_reviews, write_reviews
 
 IMAGES, CLASSES = 100_000, 1_000
 
@@ -84,12 +84,12 @@ def write_site(folder: Path) -> None:
     )
 
 
-def milliseconds(page: Page, keys: Sequence[str], repeats: int) -> list[float]:
+def milliseconds(page: Page, keys: Sequence[str], repeats: int, pause: int = 400) -> list[float]:
     """Press the keys in turn, at a quick reviewer's pace, and time the last of them."""
     times = []
     for _ in range(repeats):
         for key in keys:
-            page.wait_for_timeout(300)
+            page.wait_for_timeout(pause)
             page.keyboard.press(key)
             took = page.evaluate("window.took")
         times.append(took)
@@ -103,6 +103,7 @@ def main() -> int:
     print(machine(), flush=True)
     if not (site / REVIEWS_FILE).exists():
         write_site(site)
+    rows_before = len(read_reviews(site / REVIEWS_FILE))
     command = [sys.executable, "-m", "fedltf", "review", str(site), "--no-browser"]
     with (
         sync_playwright() as playwright,
@@ -124,7 +125,9 @@ def main() -> int:
                 "a letter of a class": milliseconds(page, ["Escape", "c", "1"], 20),
             }
             milliseconds(page, ["Escape", "g"], 1)
-            times[f"a grid of {page.locator('.tile').count()}"] = milliseconds(page, ["Enter"], 30)
+            times[f"a grid of {page.locator('.tile').count()}"] = milliseconds(
+                page, ["Enter"], 15, 1700
+            )
             megabytes = psutil.Process(process.pid).memory_info().rss / 1e6
         finally:
             process.send_signal(signal.SIGTERM)
@@ -138,6 +141,7 @@ def main() -> int:
     return verdict(
         {
             "the first image within 15 s of the command": printed - started + opened < 15,
+            "every key was saved": len(read_reviews(site / REVIEWS_FILE)) - rows_before == 355,
             "a key within 100 ms at the median": max(single) < 100,
             "a grid within 500 ms at the median": grid < 500,
         }

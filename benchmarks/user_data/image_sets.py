@@ -21,16 +21,16 @@ _REPORTED_FILES = 2500
 
 @dataclass(frozen=True)
 class Cifar:
-    """`images` holds `{train,test}/<class>/<number>.jpg`; `labels` names CIFAR-10N's tables."""
+    """`images` holds `{train,test}/<class>/<number>.*`; `labels` names CIFAR-10N's tables."""
 
     images: Path
     labels: Sequence[Path]
 
     def paths(self, split: str, name: str) -> list[str]:
         """Return the paths of a class's images, from `images` and in the order of their numbers."""
-        files = sorted((self.images / split / name).glob("*.jpg"))
+        files = sorted((self.images / split / name).glob("*.*"))
         if not files:
-            raise SystemExit(f"{self.images / split / name} has no JPEG. Check --images.")
+            raise SystemExit(f"{self.images / split / name} has no image. Check --images.")
         return [f"{split}/{name}/{file.name}" for file in files]
 
     def human_labels(self, label_set: str) -> Mapping[str, str]:
@@ -70,7 +70,7 @@ class ImageSet:
         return np.asarray(self.given_labels != self.true_labels)
 
     def write(self, folder: Path) -> None:
-        """Write `images/[<site>/]<given label>/<row>.jpg`, and `test/<label>/<row>.jpg`."""
+        """Write `images/[<site>/]<given label>/<row>.*`, and `test/<label>/<row>.*`."""
         places = zip(self.sites, self.given_labels, strict=True)
         for paths, folders in (
             (self.paths, [folder / "images" / site / label for site, label in places]),
@@ -78,7 +78,7 @@ class ImageSet:
         ):
             for row, (path, place) in enumerate(zip(paths, folders, strict=True)):
                 place.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.root / path, place / f"{row:05}.jpg")
+                shutil.copyfile(self.root / path, place / f"{row:05}{Path(path).suffix}")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from client_app.job import Job
 from fedltf_core.errors import DataError
-from fedltf_core.metrics import ClassCounts, confidence_histogram
+from fedltf_core.metrics import ClassCounts, confidence_histogram, stratum
 from fedltf_core.probe.alone import fit_alone
 from fedltf_core.probe.folds import in_large_cell
 from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
@@ -51,7 +51,7 @@ def score_holdout(job: Job) -> Report:
 
 
 def score_spot_check(job: Job) -> Report:
-    """Report how many answers of the spot check the shared model, and the data's labels, match."""
+    """Report the spot check's answers that the model gets right, and that the labels get wrong."""
     answers, before = job.data.labels, job.data.reviewed.labels_before
     rows = job.data.spot_check_rows()
     enough = job.minimum_met.spot_check if job.minimum_met else (False, False)
@@ -59,10 +59,11 @@ def score_spot_check(job: Job) -> Report:
         each if in_all else if_enough(job, each)
         for each, in_all in zip((rows, rows[before[rows] >= 0]), enough, strict=True)
     )
+    right = int((unseen_logits(job, rows).argmax(dim=1) == answers[rows]).sum())
+    wrong = int((before[labelled] != answers[labelled]).sum())
+    groups = len(job.data.probe_labels.groups.unique())
     return job.report(
-        {},
-        model=[len(rows), int((unseen_logits(job, rows).argmax(dim=1) == answers[rows]).sum())],
-        labels=[len(labelled), int((before[labelled] == answers[labelled]).sum())],
+        {}, model=stratum(right, len(rows), groups), labels=stratum(wrong, len(labelled), groups)
     )
 
 

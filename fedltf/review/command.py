@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import socket
 import threading
 import webbrowser
@@ -14,6 +15,7 @@ import uvicorn
 from fedltf.display import Display
 from fedltf.review.decisions import Decisions
 from fedltf.review.export import export_labels
+from fedltf.review.listing import with_excluded
 from fedltf.review.order import Goal
 from fedltf.review.queues import Queue, SpotCheckQueue, SuspectQueue
 from fedltf.review.results import find_results
@@ -24,16 +26,16 @@ from fedltf_core.names import format_names
 from fedltf_core.storage.reviews import reviews_lock
 
 
-def export(folder: Path, out: Path) -> list[str]:
+def export(folder: Path, out: Path, *, overwrite: bool) -> list[str]:
     """Write the corrected label table, and return what to say of it."""
     with Display(quiet=False) as display, listening(display.show_progress):
-        return export_labels(find_results(folder), out)
+        return export_labels(find_results(folder), out, overwrite=overwrite)
 
 
 def serve(folder: Path, *, goal: Goal, spot_check: int | None, port: int, browser: bool) -> None:
     """Return after Ctrl-C or SIGTERM, or at once if a spot check has all its answers."""
     with Display(quiet=False) as display, listening(display.show_progress):
-        results = find_results(folder)
+        results = find_results(folder) if spot_check else with_excluded(find_results(folder))
         decisions = Decisions(results.predictions, results.reviews_file)
         if unknown := decisions.unknown_labels():
             text = f"{decisions.file} has labels that are no class: {format_names(unknown)}."
@@ -47,13 +49,18 @@ def serve(folder: Path, *, goal: Goal, spot_check: int | None, port: int, browse
                 )
                 remedy = "More images, or a larger data.holdout, would narrow the interval."
                 emit(Event("warning", f"{text} {remedy}"))
-            if not len(queue.unanswered):
+            if not queue.unanswered.any():
                 return _say(queue.summary())
         else:
             queue = SuspectQueue(results, decisions)
+            if any(review.kind == "unfinished_check" for review in decisions.by_row.values()):
+                text = "A spot check is unfinished, and this page may show its hidden labels."
+                emit(Event("warning", f"{text} To finish it first, add --spot-check again."))
         with reviews_lock(decisions.file):  # A folder that cannot be written is refused now.
             secret = secrets.token_urlsafe(24)
-        app = create_app(results, decisions, queue, goal=goal, secret=secret)
+        option = ["--spot-check", str(spot_check)] if spot_check else []
+        restart = shlex.join(["fedltf", "review", str(folder.resolve()), *option])
+        app = create_app(results, decisions, queue, goal=goal, secret=secret, restart=restart)
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
     with _listener(port) as listener, suppress(KeyboardInterrupt):
         url = f"http://{HOST}:{listener.getsockname()[1]}/?token={secret}"

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,8 @@ class Decisions:
         by_row: The standing reviews, oldest first.
         labels: Each image's reviewed class, EXCLUDED or UNDECIDED; shape (images,). A label that
             is none of the classes counts as UNDECIDED.
-        spot_checked: Marks the reviews of that kind, shape (images,).
+        blind: Marks the answers of a spot check, finished or not; shape (images,).
+        ages: Counts up as images get their first review, shape (images,); 0 before that.
         unmatched: The reviews that name none of these images.
     """
 
@@ -44,6 +46,7 @@ class Decisions:
         self._numbers = {self._key(name): n for n, name in enumerate(predictions.classes)}
         # For each call of `decide`: each row, what was written for it, and what stood before.
         self._steps: dict[str, list[tuple[int, Review, Review | None]]] = {}
+        self.ages, self._clock = np.zeros(len(predictions), np.int64), count(1)
         self._load()
 
     def refresh(self) -> None:
@@ -104,7 +107,7 @@ class Decisions:
         matches = self._finder.match(read_reviews(self.file) if stamp else [])
         self.by_row: dict[int, Review] = {}
         self.labels = np.full(len(self._predictions), UNDECIDED)
-        self.spot_checked = np.zeros(len(self._predictions), bool)
+        self.blind = np.zeros(len(self._predictions), bool)
         for row, review in matches.by_row.items():
             self._set(row, review)
         self.unmatched, self._stamp = matches.unmatched, stamp
@@ -115,7 +118,8 @@ class Decisions:
             self.by_row[row] = review
         number = self._numbers.get(self._key(review.label), UNDECIDED)
         self.labels[row] = EXCLUDED if review.excluded else number
-        self.spot_checked[row] = review.kind == "spot_check" and self.labels[row] != UNDECIDED
+        self.blind[row] = review.kind != "suspect" and self.labels[row] != UNDECIDED
+        self.ages[row] = self.ages[row] or next(self._clock)
 
     def _file_stamp(self) -> tuple[int, int, int] | None:
         if not self.file.exists():

@@ -5,11 +5,10 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from fedltf.review.listing import listed_images
 from fedltf.review.results import Results
 from fedltf.review.suspects_table import SUSPECTS_FILE
 from fedltf.saved_model.output import refuse_image_or_model, write_out
-from fedltf_core.data.user_data.cache import FileInfo
-from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
@@ -20,10 +19,10 @@ from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 _OPTIONAL_COLUMNS = {"site": "", "split": "train", "group": "", "true_label": ""}
 
 
-def export_labels(results: Results, out: Path) -> list[str]:
+def export_labels(results: Results, out: Path, *, overwrite: bool = False) -> list[str]:
     """Write the table, and return the lines that say what it holds."""
     _refuse_target(results, out)
-    entries, digests = _images(results)
+    entries, digests = listed_images(results)
     trained = [row for row, entry in enumerate(entries) if entry.split == "train"]
     matches = match_reviews(
         read_reviews(results.reviews_file) if results.reviews_file.exists() else [],
@@ -46,7 +45,12 @@ def export_labels(results: Results, out: Path) -> list[str]:
         elif not review.excluded:
             changed += key(review.label) != key(entry.label)
             kept.append(replace(entry, label=spelt.get(key(review.label), review.label)))
-    write_out(out, _csv(kept), "--export")
+    table = _csv(kept).encode(errors="backslashreplace")
+    with readable_paths():
+        would_lose = out.is_file() and out.read_bytes() not in (b"", table)
+    if would_lose and not overwrite:
+        raise DataError(f"--export {out} exists. Name a new file, or add --overwrite.")
+    write_out(out, table, "--export")
     lines = [
         f"{out} lists {len(kept):,} images. Relabelled: {changed:,}. "
         f"Left out: {len(entries) - len(kept):,}."
@@ -75,24 +79,6 @@ def _refuse_target(results: Results, out: Path) -> None:
             f"--export {out} would take the place of your labels, the reviews or the suspects. "
             "Name a new .csv file."
         )
-
-
-@readable_paths()
-def _images(results: Results) -> tuple[list[Entry], list[str]]:
-    """Return the data's images and their digests. A user's are listed as they are now."""
-    data, images = results.data, results.predictions
-    if not data.is_user_data:
-        entries = [
-            Entry(path, "", images.classes[label], site=site)
-            for path, label, site in zip(images.paths, images.given, images.sites, strict=True)
-        ]
-        return entries, images.digests
-    entries = LAYOUTS[data.type].list_images(data, results.cache.root).entries
-    if data.group_pattern == "auto":  # Its column of patients would be lost.
-        entries = [replace(entry, group=entry.group or entry.likely_group) for entry in entries]
-    found = results.cache.inspect([entry.file for entry in entries])
-    infos = (found[entry.file] for entry in entries)
-    return entries, [info.digest if isinstance(info, FileInfo) else "" for info in infos]
 
 
 def _csv(entries: list[Entry]) -> str:

@@ -12,7 +12,7 @@ from fedltf_core.errors import DataError
 from fedltf_core.images.decoding import preview
 from fedltf_core.pixels import Pixels
 
-SIDES = {"small": 320, "large": 1600}
+SIDES = {"small": 320, "large": 1600, "full": 2**20}
 _LOSSLESS_UP_TO = 256  # JPEG's blocks would show once a tiny image is enlarged.
 
 
@@ -21,6 +21,7 @@ class Pictures:
 
     def __init__(self, results: Results) -> None:
         self._images, self._cache = results.predictions, results.cache
+        self._public_rows: dict[str, int] = {}
         if not results.data.is_user_data:
             self._public = load_dataset(results.data).train
             assert self._public.paths is not None
@@ -31,14 +32,14 @@ class Pictures:
         image = self._decoded(row, side)
         image.thumbnail((side, side))
         image.info.clear()  # None of the file's metadata goes with it.
-        kind = "png" if max(image.size) <= _LOSSLESS_UP_TO else "jpeg"
-        image.save(content := io.BytesIO(), kind, quality=92)
+        kind = "png" if max(image.size) <= _LOSSLESS_UP_TO or side == SIDES["full"] else "jpeg"
+        image.save(content := io.BytesIO(), kind, quality=92, compress_level=1)
         return content.getvalue(), f"image/{kind}"
 
     def _decoded(self, row: int, side: int) -> Image.Image:
         images, preprocessing = self._images, self._images.preprocessing
         file, digest = images.files[row], images.digests[row]
-        if not file:
+        if not file and images.paths[row] in self._public_rows:
             return picture(self._public.images, self._public_rows[images.paths[row]])
         # A decision is about this content, so whatever else now has its name is not shown.
         info = self._cache.inspect([file])[file]

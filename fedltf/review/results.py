@@ -23,6 +23,7 @@ class Results:
     """What a finished run left for a review.
 
     Attributes:
+        all_sites: Those of the run, of which `predictions` may hold only one.
         votes: For each image, how its raters labelled it; "" if it has one rater.
         finished: When the run ended, in seconds since the epoch.
         next_step: A sentence on how the reviews reach a model, and `command` is what to type.
@@ -30,6 +31,7 @@ class Results:
 
     name: str
     predictions: Predictions
+    all_sites: list[str]
     votes: list[str]
     reviews_file: Path
     cache: ImageCache
@@ -71,7 +73,7 @@ def _of_run(folder: Path, sites: list[Path]) -> Results:
             f"{folder} is a deployed run, whose images and suspects stay at the sites. At each "
             f"site, run `fedltf review` on the folder with its {_SITE_FILE}."
         )
-    if run.summary().status != "completed":
+    if (summary := run.summary()).status != "completed":
         raise DataError(
             f"{folder} has not finished, so it has no suspects yet. Wait for it, or go on with "
             f"`fedltf resume {quoted}`."
@@ -88,9 +90,8 @@ def _of_run(folder: Path, sites: list[Path]) -> Results:
         command = ["fedltf", "train", str(data.labels or data.path), "--from", str(folder)]
     else:
         step, command = "To train on the reviews, repeat the run with:", [f"data.reviews={reviews}"]
-    return _results(
-        folder.name, sites, reviews, ImageCache(cache_folder()), step, shlex.join(command)
-    )
+    cache, names = ImageCache(cache_folder()), [site.name for site in summary.sites]
+    return _results(folder.name, sites, names, reviews, cache, step, shlex.join(command))
 
 
 def _of_site(folder: Path, run: Path) -> Results:
@@ -103,13 +104,21 @@ def _of_site(folder: Path, run: Path) -> Results:
         )
     step = "This site applies its reviews to every later run. Ask the coordinator to train again."
     name = f"{site.site}, {run.name}"
-    return _results(name, [run], folder / REVIEWS_FILE, ImageCache(work / "cache"), step)
+    cache = ImageCache(work / "cache")
+    return _results(name, [run], [site.site], folder / REVIEWS_FILE, cache, step)
 
 
 def _results(
-    name: str, sites: list[Path], reviews: Path, cache: ImageCache, step: str, command: str = ""
+    name: str,
+    sites: list[Path],
+    names: list[str],
+    reviews: Path,
+    cache: ImageCache,
+    step: str,
+    command: str = "",
 ) -> Results:
     parts = [Predictions.load(site) for site in sites]
     votes = [v for s, part in zip(sites, parts, strict=True) for v in read_votes(s, part.paths)]
     finished = max((site / SUSPECTS_FILE).stat().st_mtime for site in sites)
-    return Results(name, Predictions.join(parts), votes, reviews, cache, finished, step, command)
+    images = Predictions.join(parts)
+    return Results(name, images, names, votes, reviews, cache, finished, step, command)

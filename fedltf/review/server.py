@@ -45,25 +45,35 @@ class Undo(BaseModel):
 
 
 def create_app(
-    results: Results, decisions: Decisions, queue: Queue, *, goal: Goal, secret: str
+    results: Results, decisions: Decisions, queue: Queue, *, goal: Goal, secret: str, restart: str
 ) -> FastAPI:
-    """Every request but those for the page's own scripts must carry `secret` as its token."""
+    """Every request but those for the page's own files must carry `secret` as its token.
+
+    `restart` is the command that serves this same page again.
+    """
     pictures, classes = Pictures(results), results.predictions.classes
     one_at_a_time = threading.Lock()
 
+    def is_secret(token: str) -> bool:
+        return secrets.compare_digest(token.encode(errors="replace"), secret.encode())
+
     def require_token(token: str = "") -> None:
-        if not secrets.compare_digest(token.encode(errors="replace"), secret.encode()):
-            raise HTTPException(403, "Open the whole address that `fedltf review` last printed.")
+        if not is_secret(token):
+            raise HTTPException(
+                403,
+                "This address is old or cut short. Open the one that fedltf review last printed.",
+            )
 
     def require_shown(row: int) -> None:
         if row not in queue.rows:
             raise HTTPException(404, "This review has no such image.")
 
-    router = APIRouter(dependencies=[Depends(require_token)])
+    app, router = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(require_token)])
 
-    @router.get("/")
-    def page() -> Response:
-        return FileResponse(_STATIC / "index.html")
+    @app.get("/")
+    def page(token: str = "") -> Response:
+        """An old tab gets the empty page too, which then says what to do."""
+        return FileResponse(_STATIC / "index.html", 200 if is_secret(token) else 403)
 
     @router.get("/api/run")
     def run() -> Json:
@@ -75,6 +85,7 @@ def create_app(
             "sites": [printable(name) for name in queue.sites],
             "next_step": results.next_step,
             "command": printable(results.command),
+            "restart": printable(restart),
         }
 
     @router.post("/api/show")
@@ -90,7 +101,8 @@ def create_app(
             if not EXCLUDED <= label < len(classes):
                 raise HTTPException(422, "This run has no such class.")
         with one_at_a_time:
-            return {"step": decisions.decide(body.labels, queue.kind)}
+            decisions.refresh()
+            return {"step": queue.decide(body.labels)}
 
     @router.post("/api/undo")
     def undo(body: Undo) -> Json:
@@ -98,12 +110,11 @@ def create_app(
             return {"rows": decisions.undo(body.step)}
 
     @router.get("/images/{size}/{row}")
-    def image(size: Literal["small", "large"], row: int) -> Response:
+    def image(size: Literal["small", "large", "full"], row: int) -> Response:
         require_shown(row)
         content, media_type = pictures.encoded(row, SIDES[size])
         return Response(content, media_type=media_type)
 
-    app = FastAPI(openapi_url=None)
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=_STATIC))
     # Another site's page could otherwise point its own name at this address, and read the answers.

@@ -1,49 +1,19 @@
 """Measure the true accuracy, from a person's answers for unseen images drawn at random."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from fedltf.review.order import without_copies
-from fedltf_core.metrics import Interval, wilson_interval
+from fedltf.review.results import find_results
+from fedltf_core.metrics import stratum
 from fedltf_core.names import ClassKeys
 from fedltf_core.seeds import derive_seed
-from fedltf_core.storage.page import interval_text, percent
 from fedltf_core.storage.predictions import Predictions
-from fedltf_core.storage.reviews import Review
-
-
-@dataclass(frozen=True)
-class Proportion:
-    """`count` of `images`. Its figures are percentages, and None without images."""
-
-    count: int
-    images: int
-
-    @property
-    def percent(self) -> float | None:
-        return 100 * self.count / self.images if self.images else None
-
-    @property
-    def interval(self) -> Interval | None:
-        """The 95% interval."""
-        return wilson_interval(self.count, self.images) if self.images else None
-
-
-@dataclass(frozen=True)
-class SpotCheck:
-    """What the answers say.
-
-    Attributes:
-        accuracy: The answers that the model predicted.
-        wrong_labels: The answers that differ from the label in the data, before any review.
-        excluded: The images that got no class, and count in neither.
-    """
-
-    accuracy: Proportion
-    wrong_labels: Proportion
-    excluded: int
+from fedltf_core.storage.reviews import REVIEWS_FILE, Review, match_reviews, read_reviews
+from server_app.records.run_folder import RunFolder
+from server_app.records.summary import SpotCheckSummary
 
 
 def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list[int]:
@@ -64,41 +34,29 @@ def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list
     return without_copies(predictions, rows)[:count]
 
 
-def score_spot_check(predictions: Predictions, reviews: Mapping[int, Review]) -> SpotCheck:
-    """Count the reviews, by row, that are spot checks of images which this run had not seen."""
-    key = ClassKeys(predictions.classes)
-    numbers = {key(name): number for number, name in enumerate(predictions.classes)}
-    checked = without_copies(
-        predictions,
-        (r for r in sorted(reviews) if reviews[r].kind == "spot_check" and predictions.unseen[r]),
-    )
-    rows = [row for row in checked if not reviews[row].excluded]
+def score_spot_check(images: Predictions, reviews: Mapping[int, Review]) -> SpotCheckSummary | None:
+    """Count the reviews, by row, that answer a finished check of images unseen by this run."""
+    key = ClassKeys(images.classes)
+    numbers = {key(name): number for number, name in enumerate(images.classes)}
+    answered = (row for row, r in reviews.items() if r.kind == "spot_check" and not r.excluded)
+    rows = np.array(without_copies(images, (r for r in sorted(answered) if images.unseen[r])), int)
     # A class that the model lacks gets a number that nothing has.
     answers = np.array([numbers.get(key(reviews[row].label), len(numbers)) for row in rows])
-    given = predictions.given[rows]
-    return SpotCheck(
-        accuracy=Proportion(int((predictions.predicted[rows] == answers).sum()), len(rows)),
-        wrong_labels=Proportion(int((given != answers)[given >= 0].sum()), int((given >= 0).sum())),
-        excluded=len(checked) - len(rows),
-    )
+    groups = Counter(site for site, _ in set(zip(images.sites, images.groups, strict=True)))
+    sites, (model, labels) = np.array(images.sites, object)[rows], np.zeros((2, 4))
+    for site in (checked := sorted(set(sites))):
+        right = (images.predicted[rows] == answers)[sites == site]
+        wrong = (images.given[rows] != answers)[(sites == site) & (images.given[rows] >= 0)]
+        model += stratum(right.sum(), len(right), groups[site])
+        labels += stratum(wrong.sum(), len(wrong), groups[site])
+    return SpotCheckSummary.of(checked, model, labels)
 
 
-def spot_check_text(check: SpotCheck) -> list[str]:
-    """Say what a spot check found, a sentence to a line."""
-
-    def figure(share: Proportion) -> str:
-        return (
-            f"{percent(share.percent, 1)} ({share.count:,} of {share.images:,} images; "
-            f"95% interval {interval_text(share.interval)})"
-        )
-
-    if not check.accuracy.images:
-        return ["Every image of the spot check was excluded, so it says nothing of the model."]
-    lines = [f"The model's accuracy is {figure(check.accuracy)}."]
-    if check.wrong_labels.images:
-        lines.append(
-            f"The share of wrong labels, before any review, is {figure(check.wrong_labels)}."
-        )
-    if check.excluded:
-        lines.append(f"Excluded images, which count in neither figure: {check.excluded:,}.")
-    return lines
+def spot_check_of(run: RunFolder) -> SpotCheckSummary | None:
+    """Score a run by the finished checks in its own reviews.csv."""
+    reviews = read_reviews(file) if (file := run.path / REVIEWS_FILE).is_file() else []
+    is_here = run.summary().status == "completed" and (run.path / "sites").is_dir()
+    if not (is_here and any(review.kind == "spot_check" for review in reviews)):
+        return None
+    images = find_results(run.path).predictions
+    return score_spot_check(images, match_reviews(reviews, images.paths, images.digests).by_row)

@@ -156,6 +156,11 @@ class ReviewedImages:
                     format_names(changed, 5),
                 )
             )
+        if count := sum(r.kind == "unfinished_check" for r in self.matches.by_row.values()):
+            warnings.append(
+                f"A spot check is unfinished, so its answers ({count:,}) count as reviews and give "
+                "no accuracy. Finish it with `fedltf review --spot-check`."
+            )
         if count := self.overwritten.sum():
             warnings.append(
                 f"The data now has {count:,} of the reviews' corrections too, which hides "

@@ -67,7 +67,7 @@ def score_labels(
     had_label, reviewed = labels.reviewed.labels_before >= 0, labels.reviewed
     rate = float(found[had_label].sum() / had_label.sum().clamp_min(1))
     low, high = min(model.low, rate), max(model.high, rate)
-    is_open = had_label & ~reviewed.mask
+    is_open, doubts = had_label & ~reviewed.mask, found
     if reviewed.mask.any():
         expected = float(found[is_open].sum()) / labelled
         if reviewed.checks.any():
@@ -75,7 +75,8 @@ def score_labels(
             found, likeliest = _doubts(probs, labels.votes).T
         before, rate = (low, rate, high), float(found[is_open].sum()) / labelled
         low, high = range_after_reviews(before, rate, expected, labels)
-    scores[rows] = found * is_open
+    # Reviews may clear a label, but accuse none: the flags that they would add are mostly false.
+    scores[rows] = doubts.minimum(found) * is_open
     # The least rate is assumed and not shown. A curve that allowed for it would miss hard images.
     shown = max(0, 1 - CAUTION_STOPS_AT / max(rate, CAUTION_STOPS_AT))
     known.index_copy_(0, rows[is_open], known[rows[is_open]].lerp_(probs[is_open], shown))

@@ -30,7 +30,8 @@ COLUMNS = ("path", "label", "decision", "kind", "digest", "time")
 TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
 Decision = Literal["keep", "relabel", "exclude", ""]
-Kind = Literal["suspect", "spot_check"]
+# Those left to the end of a spot check may be the hard ones, so it counts only once it is whole.
+Kind = Literal["suspect", "spot_check", "unfinished_check"]
 
 _HEADER = csv_text(COLUMNS, []).encode()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts, wilson_interval
+from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts
 from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
 from fedltf_core.wire.protocol import Shapes, Statistics
 from fedltf_core.wire.weights import pack
@@ -97,33 +97,23 @@ class SiteScores:
 
         def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
             most = sum(checked[site.name] for site in sites) or summary.spot_checked or 0
-            return all(_are_counts(counts[:, None], most) for counts in said.values())
+            names = {site.name for site in sites}
+            images = sum(site.images or 0 for site in summary.sites if site.name in names)
+            return all(_is_stratum(sums, most, images) for sums in said.values())
 
         query = Query(
             "spot_check",
             "scoring its spot check",
             federation.settings.round_timeout,
-            {"model": (2,), "labels": (2,)},  # The images, and those that match the answer.
+            {"model": (4,), "labels": (4,)},
             by_site=["model"],
             is_possible=is_possible,
             **self.model_inputs(),
         )
         answers = self.queries.add_up(query, sites)
         silent = [name for name, each in answers.by_site.items() if not each["model"][0]]
-        if not (counted := [name for name in answers.counted if name not in silent]):
-            return
-        (images, correct), (labelled, right) = (answers.statistics[n] for n in query.statistics)
-        low, high = (
-            round(end / 100, 4) for end in wilson_interval(labelled - right, labelled or 1)
-        )
-        summary.spot_check = SpotCheckSummary(
-            sites=counted,
-            images=int(images),
-            accuracy=round(100 * correct / images, 2),
-            interval=wilson_interval(correct, images),
-            noise_rate=round(1 - right / labelled, 4) if labelled else None,
-            noise_interval=(low, high) if labelled else None,
-        )
+        if counted := [name for name in answers.counted if name not in silent]:
+            summary.spot_check = SpotCheckSummary.of(counted, **answers.statistics)
 
     def training_sample(self, *, out_of_fold: bool) -> ClassCounts | None:
         """Return the agreement with a sample of the training labels; None if any site fails."""
@@ -234,3 +224,10 @@ def _are_counts(rows: NDArray[np.float64], most: int) -> bool:
         return False
     totals = rows[:-1].sum(axis=1)
     return bool((rows[-1] <= rows).all() and (totals == totals[0]).all() and totals[0] <= most)
+
+
+def _is_stratum(sums: NDArray[np.float64], answers: int, images: int) -> bool:
+    """Check sums of `stratum`, allowing for the rounding of a secure sum."""
+    sampled, size, hits, squares = sums
+    ordered = np.array([[0, sampled, answers], [sampled, size, images], [0, hits, size]])
+    return bool((np.diff(ordered) > -0.01).all() and squares > size - 0.01)

@@ -1,6 +1,6 @@
 """Sentences on a run's results, which the closing lines and the report share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from fedltf_core.metrics import Interval, compare_accuracies
 from fedltf_core.names import format_names
 from fedltf_core.storage.page import decimals_for, interval_text, percent
-from server_app.records.summary import SiteSummary, Summary
+from server_app.records.summary import SiteSummary, SpotCheckSummary, Summary
 
 
 def score_text(summary: Summary, score: float | None) -> str:
@@ -108,9 +108,12 @@ def reviews_text(summary: Summary) -> str:
 
 
 def spot_check_text(summary: Summary) -> str:
+    names = [site.name for site in summary.sites]
+    return " ".join(spot_check_sentences(summary.spot_check, names)) if summary.spot_check else ""
+
+
+def spot_check_sentences(check: SpotCheckSummary, sites: Collection[str]) -> list[str]:
     """Give the true accuracy and the share of wrong labels, and say which sites they speak for."""
-    if not (check := summary.spot_check):
-        return ""
     digits = decimals_for(check.images)
     sentences = [
         f"In the spot check of {check.images:,} held-out images, the accuracy is "
@@ -122,9 +125,11 @@ def spot_check_text(summary: Summary) -> str:
             f"Before any review, {check.noise_rate:.0%} of their labels were wrong "
             f"({low:.0%} to {high:.0%})."
         )
-    if len(check.sites) < len(summary.sites):
+    if len(check.sites) > 1:
+        sentences.append("Each site counts by its size, and not by its number of answers.")
+    if len(check.sites) < len(sites):
         sentences.append(f"That speaks only for {format_names(check.sites)}.")
-    return " ".join(sentences)
+    return sentences
 
 
 def gain_text(sites: Sequence[SiteSummary]) -> str:

@@ -128,7 +128,7 @@ def _result(summary: Summary) -> list[str]:
         lines.append("Each image was scored by the one of five fits that left it out.")
     if not tested:
         remedy = " For an accuracy, name a data.test, or add --spot-check 100 to `fedltf review`."
-        remedy = "" if summary.spot_check else remedy
+        remedy = "" if summary.whole_spot_check else remedy
         lines.append(f"That is agreement with labels that may be wrong.{remedy}")
     if summary.regression and summary.regression.handed_over:
         lines.append(f"The result is the model of {summary.regression.better_phase}.")

@@ -1,14 +1,18 @@
 """The content of summary.json. Accuracies are percentages, and rates are fractions."""
 
-from typing import Literal
+from typing import Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from fedltf_core import __version__
-from fedltf_core.metrics import ClassCounts, Interval
+from fedltf_core.metrics import ClassCounts, Interval, stratified_share
 from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
 from fedltf_core.thresholds import Curves
+
+_NEARLY_ALL = 0.95  # A draw from all the sites may miss a small one.
 
 
 class SiteSummary(BaseModel):
@@ -105,6 +109,24 @@ class SpotCheckSummary(BaseModel):
     noise_rate: float | None
     noise_interval: Interval | None
 
+    @classmethod
+    def of(
+        cls, sites: list[str], model: NDArray[np.float64], labels: NDArray[np.float64]
+    ) -> Self | None:
+        """Take the sums of `stratum` for the right predictions, and for the wrong labels."""
+        if not (images := round(model[0])):
+            return None
+        accuracy, interval = stratified_share(model)
+        wrong, (low, high) = stratified_share(labels) if round(labels[0]) else (None, (0, 0))
+        return cls(
+            sites=sites,
+            images=images,
+            accuracy=accuracy,
+            interval=interval,
+            noise_rate=None if wrong is None else round(wrong / 100, 4),
+            noise_interval=None if wrong is None else (round(low / 100, 4), round(high / 100, 4)),
+        )
+
 
 class Regression(BaseModel):
     """The last phase made the model clearly worse than the earlier `better_phase` had left it.
@@ -172,6 +194,15 @@ class Summary(BaseModel):
     def balanced_headline(self) -> float | None:
         tested = self.test_accuracy is not None
         return self.balanced_accuracy if tested else self.balanced_holdout_agreement
+
+    @property
+    def whole_spot_check(self) -> SpotCheckSummary | None:
+        """The spot check, if it stands in for a test set: its sites hold nearly all the images."""
+        if not (check := self.spot_check) or self.test_accuracy is not None:
+            return None
+        checked = sum(site.images or 0 for site in self.sites if site.name in check.sites)
+        everywhere = sum(site.images or 0 for site in self.sites)
+        return check if checked >= _NEARLY_ALL * everywhere else None
 
     @property
     def scored_images(self) -> int:

@@ -7,6 +7,7 @@ from fedltf_core.hardware import choose_hardware
 from fedltf_core.storage.page import REPORT_FILE
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
+from server_app.records.summary import SpotCheckSummary
 from server_app.report.diagnostics import measure
 from server_app.report.run_report import write_report
 
@@ -18,7 +19,7 @@ def lacks_report(folder: RunFolder) -> bool:
     return folder.read_settings().report.draw and not (drawn or failed)
 
 
-def draw_again(folder: RunFolder) -> None:
+def draw_again(folder: RunFolder, spot_check: SpotCheckSummary | None = None) -> None:
     settings, summary = folder.read_settings(), folder.summary()
     if summary.status == "completed" and not Diagnostics.of(folder).measured:
         try:
@@ -30,4 +31,4 @@ def draw_again(folder: RunFolder) -> None:
             measure(folder, settings, dataset, choose_hardware("auto", "fp32").device)
         except FedLTFError as error:
             emit(Event("warning", f"The figures that need the run's data are left out. {error}"))
-    write_report(folder)
+    write_report(folder, spot_check)

@@ -30,7 +30,7 @@ from server_app.records.findings import score_text
 from server_app.records.narration import noise_text, told_text
 from server_app.records.privacy_text import what_left_the_sites
 from server_app.records.run_folder import RunFolder
-from server_app.records.summary import SiteSummary, Summary
+from server_app.records.summary import SiteSummary, SpotCheckSummary, Summary
 from server_app.report import curves, maps
 from server_app.report.coverage import coverage_section
 from server_app.report.model_card import card_section, limits_section
@@ -45,8 +45,10 @@ _TERMS = (
 _LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")
 
 
-def write_report(folder: RunFolder) -> None:
+def write_report(folder: RunFolder, spot_check: SpotCheckSummary | None = None) -> None:
+    """`spot_check` is one that was made of this run after it had ended."""
     settings, summary, lines = folder.read_settings(), folder.summary(), folder.read_metrics()
+    summary.spot_check = spot_check or summary.spot_check
     diagnostics, classes = Diagnostics.of(folder), summary.classes
     rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
     is_deployed, is_secure = settings.runtime == "deploy", summary.privacy.secure_aggregation

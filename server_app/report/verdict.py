@@ -39,9 +39,9 @@ def heading(summary: Summary) -> str:
         )
     if summary.test_accuracy is not None:
         return f"The model gets {score(summary.test_accuracy)} of the test images right."
-    if check := summary.spot_check:
+    if check := summary.whole_spot_check:
         right = percent(check.accuracy, decimals_for(check.images))
-        return f"The model gets {right} of {check.images:,} spot-checked images right."
+        return f"The model gets {right} of images right, by a spot check of {check.images:,}."
     if summary.holdout_agreement is not None:
         return (
             f"The model agrees with {score(summary.holdout_agreement)} of labels that it has not "
@@ -56,9 +56,8 @@ def verdict(summary: Summary, command: str) -> list[Section]:
         return []
     estimate = noise_estimate_text(summary.sites)
     estimate = f"{estimate[0].upper()}{estimate[1:]}." if estimate else ""
-    is_checked = summary.spot_check and summary.test_accuracy is None
     measured = [[leak_text(summary), _evidence(summary)], [spot_check_text(summary)]]
-    main, other = measured[::-1] if is_checked else measured
+    main, other = measured[::-1] if summary.whole_spot_check else measured
     first = [
         [*main, chance_text(summary), _regression(summary), site_effect_text(summary)],
         [_classes(summary), _weakest_site(summary), gain_text(summary.sites)],
@@ -86,7 +85,7 @@ def _evidence(summary: Summary) -> str:
         unknown = "No image was kept aside, so nobody knows yet how good the model is."
         return "" if summary.spot_check else unknown
     sentences = []
-    if summary.spot_check and summary.test_accuracy is None:
+    if summary.whole_spot_check:
         agreement = score_text(summary, summary.headline)
         sentences.append(f"The model agrees with {agreement} of the held-out labels.")
     if summary.interval and not summary.leaks:
@@ -169,7 +168,7 @@ def _next_steps(summary: Summary) -> list[str]:
             f"Check the labels of {format_names(summary.weak_classes)}, and add images of them."
         )
     steps.append("Check the suspect labels with the command below, and train again.")
-    if summary.test_accuracy is None and (check := summary.spot_check):
+    if check := summary.whole_spot_check:
         if check.interval[1] - check.interval[0] > _WIDE_INTERVAL:
             steps.append("Spot-check more images, since these are too few for a firm figure.")
     elif summary.test_accuracy is None:

@@ -317,3 +317,13 @@ def test_the_probe_flags_no_reviewed_label(tmp_path, balance):
     doubted = {row["path"] for row in all_suspects(folder) if float(row["score"]) > 0}
     assert len(doubted) > 100
     assert not doubted & reviewed
+
+
+def test_an_unfinished_spot_check_gives_no_figure_and_the_run_says_so(spot_checked, tmp_path):
+    job, reviews = spot_checked
+    reviews_in(tmp_path, *(replace(each, kind="unfinished_check") for each in reviews))
+
+    summary = fedltf.run(*job, quiet=True).summary
+
+    assert (summary["spot_check"], summary["reviewed"]) == (None, 12)
+    assert any("spot check is unfinished" in each for each in summary["warnings"])

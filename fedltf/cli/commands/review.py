@@ -36,6 +36,9 @@ def review(
         Path | None,
         typer.Option(metavar="FILE", help="Write the corrected label table, and serve no page."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let --export replace a file that exists.")
+    ] = False,
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
     ] = 0,
@@ -51,9 +54,8 @@ def review(
         from fedltf.review import command
 
         if export:
-            print(
-                printable("\n".join(command.export(folder, export.expanduser()))), file=sys.stderr
-            )
+            said = command.export(folder, export.expanduser(), overwrite=overwrite)
+            print(printable("\n".join(said)), file=sys.stderr)
         else:
             command.serve(
                 folder,

@@ -5,8 +5,9 @@ export const EXCLUDED = -1;
 
 const IMAGES_KEPT = 400;
 const images = new Map();
+let restart = "fedltf review";
 
-const address = (path) => `${path}?${new URLSearchParams({ token })}`;
+export const address = (path) => `${path}?${new URLSearchParams({ token })}`;
 
 export async function ask(name, body) {
   const post = {
@@ -15,10 +16,12 @@ export async function ask(name, body) {
     body: JSON.stringify(body),
   };
   const response = await fetch(address(`/api/${name}`), body && post).catch(() => {
-    throw new Error("FedLTF has stopped. Run fedltf review again, and open the address that it prints.");
+    throw new Error(`FedLTF has stopped. Run this, and open the address that it prints: ${restart}`);
   });
-  if (response.ok) return response.json();
-  const { detail } = await response.json().catch(() => ({}));
+  const answer = await response.json().catch(() => ({}));
+  restart = answer.restart ?? restart;
+  if (response.ok) return answer;
+  const { detail } = answer;
   throw new Error(typeof detail === "string" ? detail : `The request failed (${response.status}).`);
 }
 
@@ -27,13 +30,19 @@ export async function ask(name, body) {
 export function image(row, size, use = "") {
   const key = `${use}/${size}/${row}`;
   let element = images.get(key);
-  if (!element || isBroken(element)) {
+  if (!element) {
     element = Object.assign(new Image(), { alt: "", src: address(`/images/${size}/${row}`) });
+    element.dataset.row = row;
   }
   images.delete(key);
   images.set(key, element);
   if (images.size > IMAGES_KEPT) images.delete(images.keys().next().value);
   return element;
+}
+
+// A picture that failed is asked for again when its page comes back.
+export function forgetBroken() {
+  for (const [key, element] of images) if (isBroken(element)) images.delete(key);
 }
 
 export const isBroken = (element) => element.complete && !element.naturalWidth;

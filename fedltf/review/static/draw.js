@@ -1,72 +1,120 @@
-// Put the state on the page. Names only ever go in as text nodes.
+// Put the state on the page.
 
-import { EXCLUDED, image } from "./api.js";
-
-export const SKIPPED = "skipped";
+import { EXCLUDED, image, isBroken } from "./api.js";
+import { $, button, element, say } from "./elements.js";
+import * as picker from "./picker.js";
+import {
+  SKIPPED, card, group, isPicking, isSpotCheck, onStage, proposal, showsAnother, showsTiles, state,
+  unconfirmed,
+} from "./state.js";
+import * as viewer from "./viewer.js";
 
 const EXAMPLES = 4;
+const TILE = { least: 150, most: 320, picture: 115, letter: 8, line: 18, mostInLine: 10 }; // Pixels.
 const EXPLANATIONS = {
-  labels:
-    "The likeliest errors come first, which corrects the most labels; the other goal improves " +
-    "the model faster.",
-  model:
-    "The images that the model is least sure of come first, since it learns little from errors " +
-    "that it already sees through.",
+  labels: "The likeliest errors come first, which corrects the most labels.",
+  model: "The images that the model is least sure of come first, since it learns most from those.",
   reviewed: "Your decisions, newest first. Decide again to change one.",
+  grid: "A ticked tile is saved. The others are proposals, until you confirm them.",
   spotCheck:
     "These held-out images are drawn at random. Their labels, names and predictions are hidden, " +
     "so that your answers measure the model fairly.",
 };
 
-export const $ = (id) => document.getElementById(id);
-
-export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-export function say(id, text) {
-  if ($(id).textContent !== text) $(id).textContent = text; // Or a screen reader would repeat it.
-  $(id).hidden = !text;
-}
-
 const number = (count) => count.toLocaleString("en");
-export const images = (count) => `${number(count)} ${count === 1 ? "image" : "images"}`;
+const images = (count) => `${number(count)} ${count === 1 ? "image" : "images"}`;
+const isWaiting = () => state.place.filters.show === "waiting";
 
-export function drawRun(run) {
-  const spotCheck = run.kind === "spot_check";
-  document.body.classList.toggle("spot-check", spotCheck);
-  $("title").textContent = spotCheck ? "Spot check" : "Review labels";
+export function picture(row) {
+  return image(row, showsTiles() ? "small" : "large");
+}
+
+export function drawRun() {
+  const { run } = state;
+  document.body.classList.add(isSpotCheck() ? "spot-check" : "suspects");
+  $("title").textContent = isSpotCheck() ? "Spot check" : "Review labels";
   $("name").textContent = run.name;
   document.title = `${$("title").textContent}: ${run.name}`;
-  $("goal").value = run.goal;
   $("site").append(...run.sites.map((name, n) => new Option(name, n)));
   $("site").parentElement.hidden = run.sites.length < 2;
-  $("class").append(...run.classes.map((name, n) => new Option(name, n)));
+  $("label").append(...run.classes.map((name, n) => new Option(name, n)));
   $("next-step").textContent = run.next_step;
   $("command").textContent = run.command;
+  $("work").hidden = false;
+  picker.setClasses(run.classes);
+  drawFilters();
 }
 
-export function drawProgress(run, view, shown) {
-  const spotCheck = run.kind === "spot_check";
-  const byFlags = !spotCheck && view.goal === "labels" && shown.flagged_done < shown.flagged;
-  const [value, max] = byFlags ? [shown.flagged_done, shown.flagged] : [shown.done, shown.total];
-  const parts = [`${number(value)} of ${number(max)} ${spotCheck ? "answered" : "reviewed"}`];
+export function drawFilters() {
+  for (const [id, value] of Object.entries(state.place.filters)) $(id).value = value;
+}
+
+// As many as fit with their classes' whole names, so that nothing is confirmed unseen.
+export function tilesThatFit() {
+  const text = TILE.letter * Math.max(...state.run.classes.map((name) => name.length + 2));
+  const width = Math.max(TILE.least, Math.min(text / 2, TILE.most));
+  const height = TILE.picture + 2 * TILE.line * Math.ceil(text / width) + 14;
+  const fitting = (room, side) => Math.max(1, Math.min(Math.floor(room / side), TILE.mostInLine));
+  const { clientWidth, clientHeight } = $("stage");
+  const across = fitting(clientWidth || innerWidth / 2, width);
+  $("tiles").dataset.columns = across;
+  return across * fitting(clientHeight || innerHeight / 2, height);
+}
+
+export const columns = () => Number($("tiles").dataset.columns);
+
+export function focusWork() {
+  $(!card() ? "end" : isPicking() ? "query" : "work").focus();
+}
+
+export function render() {
+  const { shown, place } = state;
+  const hasChanged = $("work").hidden === Boolean(card());
+  $("work").hidden = !card();
+  $("end").hidden = Boolean(card());
+  document.body.classList.toggle("grid", place.grid && state.opened === null);
+  button("grid").ariaPressed = place.grid;
+  button("previous").disabled = !shown.earlier;
+  button("next").disabled = !card();
+  drawProgress();
+  drawPicker();
+  if (!card()) drawEnd();
+  else if (!isSpotCheck()) drawChoices(card());
+  drawStage();
+  const focused = document.activeElement;
+  const isLost = focused === document.body || !focused.checkVisibility() || focused.disabled;
+  if (isLost || (hasChanged && !focused.closest("#filters"))) focusWork();
+}
+
+export function drawPicker() {
+  $("picker").hidden = !isPicking();
+  $("choices").hidden = isPicking();
+  button("pick").ariaPressed = isPicking();
+}
+
+function drawProgress() {
+  const { shown, place } = state;
+  const byFlags = isWaiting() && place.filters.goal === "labels" && shown.flagged_done < shown.flagged;
+  const [value, max] = byFlags ? [shown.flagged_done, shown.flagged] : [shown.reviewed, shown.total];
+  const parts = [`${number(value)} of ${number(max)} ${isSpotCheck() ? "answered" : "reviewed"}`];
   if (byFlags) parts[0] = `${number(value)} of ${number(max)} flagged images reviewed`;
   else if (shown.flagged && shown.flagged === shown.flagged_done) parts.push("all flagged ones done");
-  for (const key of ["relabelled", "excluded", "skipped"]) {
-    if (shown[key] && !(key === "skipped" && view.reviewed)) parts.push(`${number(shown[key])} ${key}`);
+  for (const key of ["relabelled", "excluded"]) {
+    if (shown[key]) parts.push(`${number(shown[key])} ${key}`);
   }
+  if (isWaiting() && shown.earlier) parts.push(`${number(shown.earlier)} skipped`);
+  if (!isWaiting() && card()) parts.push(`at ${number(shown.earlier + 1)} of ${number(shown.listed)}`);
   Object.assign($("progress"), { max: max || 1, value });
   say("counts", parts.join(" · "));
-  say("explanation", EXPLANATIONS[spotCheck ? "spotCheck" : view.reviewed ? "reviewed" : view.goal]);
+  const topic = !isWaiting() ? "reviewed" : place.grid ? "grid" : place.filters.goal;
+  say("explanation", EXPLANATIONS[isSpotCheck() ? "spotCheck" : topic]);
   say("advice", shown.advice ?? "");
 }
 
-export function drawEnd(view, shown) {
-  const skipped = view.reviewed ? 0 : shown.skipped;
-  let title = view.reviewed ? "No more decisions to show" : "Nothing is left to review here";
+function drawEnd() {
+  const { shown } = state;
+  const skipped = isWaiting() ? shown.listed : 0;
+  let title = isWaiting() ? "Nothing is left to review here" : "No more decisions to show";
   if (skipped) title = "Only what you skipped is left";
   if (shown.result?.length) title = "The spot check is complete";
   $("end-title").textContent = title;
@@ -74,47 +122,116 @@ export function drawEnd(view, shown) {
   say("unskip", skipped ? `Show the ${images(skipped)} that you skipped` : "");
 }
 
-export const missing = () =>
-  element("p", { className: "missing" }, "This image cannot be shown. It may have been moved.");
+function drawStage() {
+  const cards = onStage();
+  const visible = ({ row }) => {
+    const missing = "This image cannot be shown. It may have been moved.";
+    return isBroken(picture(row)) ? element("p", { className: "missing" }, missing) : picture(row);
+  };
+  $("tiles").hidden = !showsTiles();
+  $("large").hidden = showsTiles();
+  button("close").hidden = state.opened === null;
+  $("tiles").replaceChildren(...(showsTiles() ? cards.map((each) => tile(each, visible(each))) : []));
+  if (showsTiles() || !cards.length) viewer.hide();
+  else viewer.show(cards[0].row, visible(cards[0]));
+  const count = state.wholeGroup ? cards.length : state.tiles;
+  const across = state.wholeGroup ? Math.ceil(Math.sqrt(1.5 * count)) : columns();
+  $("tiles").style.setProperty("--columns", across);
+  $("tiles").style.setProperty("--rows", Math.ceil(count / across));
+}
 
-export function describe(run, card, label) {
+function describe({ given }, label) {
   if (label === SKIPPED) return { style: "skip", verb: "Skip", name: "Not decided" };
   if (label === EXCLUDED) return { style: "exclude", verb: "Exclude", name: "Left out" };
-  const name = run.classes[label];
-  if (label === card.given) return { style: "keep", verb: "Keep", name };
-  const verb = card.given === null ? "No label" : run.classes[card.given];
-  return { style: "change", verb: `${verb} →`, name };
+  const name = state.run.classes[label];
+  if (label === given) return { style: "keep", verb: "Keep", name };
+  return { style: "change", verb: `${state.run.classes[given] ?? "No label"} →`, name };
 }
 
-export function tile(run, card, picture, label, isCurrent) {
-  const { style, verb, name } = describe(run, card, label);
+function decisionText(each, label) {
+  if (label === EXCLUDED) return "excluded";
+  if (isSpotCheck()) return state.run.classes[label];
+  const { style, verb, name } = describe(each, label);
+  return `${style === "keep" ? "kept" : verb} ${name}`;
+}
+
+export const savedText = (choices) =>
+  choices.length > 1 ? `Saved ${choices.length} decisions.` : `Saved: ${decisionText(...choices[0])}.`;
+
+function tile(each, content) {
+  const isSaved = each.decided !== null;
+  const unsaved = state.wholeGroup
+    ? { style: "skip", verb: "Labelled", name: state.run.classes[each.given] ?? "None" }
+    : describe(each, proposal(each));
+  const { style, verb, name } = isSaved ? describe(each, each.decided) : unsaved;
   const caption = element("p", {}, element("bdi", {}, verb), element("bdi", {}, name));
-  const properties = { className: `tile ${style}`, ariaCurrent: isCurrent, title: card.path };
-  return element("div", properties, picture, caption);
+  const properties = {
+    className: `tile ${style}${isSaved ? " saved" : ""}`,
+    ariaCurrent: each === card(),
+    title: each.path,
+    data: { action: "select", value: each.row },
+  };
+  return element("div", properties, content, caption);
 }
 
-export function examplesOf(shown, card, label) {
-  const rows = (shown.examples[label] ?? []).filter((row) => row !== card.row);
-  return rows.slice(0, EXAMPLES).map((row) => image(row, "small", "example"));
+function thumbnail(row, use) {
+  const properties = { type: "button", ariaLabel: "Open large", data: { action: "open", value: row } };
+  return element("button", properties, image(row, "small", use));
 }
 
-export function drawChoices(run, shown, card) {
-  const labelled = card.given !== null;
-  $("path").textContent = $("path").title = card.path;
-  say("owner", run.sites.length > 1 ? card.site : "");
+const examplesOf = (each, label) =>
+  (state.shown.examples[label] ?? []).filter((row) => row !== each.row).slice(0, EXAMPLES);
+
+// The same buttons stay, so that the keyboard keeps its place among them.
+function drawThumbnails(parent, rows, use) {
+  if (parent.dataset.rows === String(rows) && parent.querySelectorAll("img").length === rows.length) return;
+  parent.dataset.rows = rows;
+  parent.replaceChildren(...rows.map((row) => thumbnail(row, use)));
+}
+
+function drawChoices(each) {
+  const { run } = state;
+  const isDecided = each.decided !== null;
+  $("path").textContent = $("path").title = each.path;
+  say("owner", run.sites.length > 1 ? each.site : "");
+  say("decided", isDecided ? `Your decision: ${decisionText(each, each.decided)}` : "");
   for (const key of ["given", "suggested"]) {
-    const examples = examplesOf(shown, card, card[key]);
-    const caption = examples.length ? "Sure examples of this class" : "No sure example";
-    $(key).querySelector(".class-name").textContent = run.classes[card[key]] ?? "None";
-    $(key).querySelector(".examples").replaceChildren(element("p", {}, caption), ...examples);
+    const rows = examplesOf(each, each[key]);
+    $(key).querySelector(".class-name").textContent = run.classes[each[key]] ?? "None";
+    $(key).querySelector("p").textContent = rows.length ? "Sure examples of this class" : "No sure example";
+    drawThumbnails($(key).querySelector(".thumbnails"), rows, key);
   }
-  $("given").querySelector("button").disabled = !labelled;
+  $("given").querySelector("h2").textContent = isDecided ? "Label before the review" : "Given label";
+  $("suggested").hidden = each.suggested === null;
   $("suggested").querySelector("h2").textContent =
-    card.flagged || !labelled ? "Suggestion" : "Likeliest other class";
-  $("score").hidden = !labelled;
-  $("score").querySelector("progress").value = card.score;
-  $("score-text").textContent = `Score: ${Math.round(100 * card.score)}% likely to be wrong`;
-  say("votes", card.votes && `Votes: ${card.votes}`);
-  const decision = card.decided === EXCLUDED ? "exclude it" : run.classes[card.decided];
-  say("decided", card.decided === null ? "" : `Your decision: ${decision}`);
+    each.flagged || each.given === null ? "Suggestion" : "Likeliest other class";
+  $("score").hidden = each.score === null || isDecided;
+  $("score").querySelector("progress").value = each.score ?? 0;
+  $("score-text").textContent = `Score: ${Math.round(100 * each.score)}% likely to be wrong`;
+  say("votes", each.votes && `Votes: ${each.votes}`);
+  for (const name of ["accept", "pick", "exclude", "skip"]) button(name).disabled = showsAnother();
+  button("keep").disabled = showsAnother() || each.given === null;
+  const left = unconfirmed().length;
+  $("confirm").textContent = left ? `Confirm ${images(left)}` : "Next page";
+  drawGroup(each);
+}
+
+function drawGroup(each) {
+  $("group").hidden = state.place.grid || !each.group.length;
+  const rows = $("group").hidden || state.wholeGroup ? [] : each.group.map(({ row }) => row);
+  drawThumbnails($("group").querySelector(".thumbnails"), rows, "group");
+  Object.assign(button("group"), { ariaPressed: state.wholeGroup, disabled: group().length < 2 });
+  const covered = group().length < each.group_size ? `${group().length} of the` : "all";
+  const verb = state.wholeGroup ? "Deciding" : "Decide";
+  $("group-text").textContent = `${verb} for ${covered} ${images(each.group_size)} of this group`;
+}
+
+export function fetchEarly() {
+  for (const each of state.shown.ahead) {
+    image(each.row, state.place.grid ? "small" : "large");
+    if (isSpotCheck() || state.place.grid) continue;
+    for (const key of ["given", "suggested"]) {
+      for (const row of examplesOf(each, each[key])) image(row, "small", key);
+    }
+  }
 }

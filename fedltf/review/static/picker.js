@@ -1,91 +1,66 @@
-// Choose a class by typing a part of its name.
+// The list of classes, narrowed by a part of a name.
 
-import { $, element } from "./draw.js";
-
-const MOST_LISTED = 50;
+import { EXCLUDED } from "./api.js";
+import { $, button, element } from "./elements.js";
 
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().trim();
 
-export class Picker {
-  #classes;
-  #folded;
-  #listed = [];
-  #active = -1;
+let classes = [];
+let listed = [];
+let active; // The highlighted class, or EXCLUDED.
 
-  constructor(classes, choose) {
-    this.#classes = classes;
-    this.#folded = classes.map(folded);
-    $("query").addEventListener("input", () => this.#list());
-    $("query").addEventListener("keydown", (event) => {
-      const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-      if (event.isComposing || !(step || event.key === "Enter")) return;
-      event.preventDefault();
-      event.stopPropagation();
-      if (step) this.#activate(Math.max(0, Math.min(this.#active + step, this.#listed.length - 1)));
-      else if (this.#active in this.#listed && !event.repeat) choose(this.#listed[this.#active]);
-    });
-    $("classes").addEventListener("click", ({ target }) => {
-      const option = target.closest("li");
-      if (option) choose(Number(option.dataset.number));
-    });
-  }
-
-  get isOpen() {
-    return !$("picker").hidden;
-  }
-
-  open() {
-    this.#show(true);
-    $("query").value = "";
-    this.#list();
-    $("query").focus();
-  }
-
-  close() {
-    this.#show(false);
-    $("work").focus();
-  }
-
-  #show(open) {
-    $("picker").hidden = !open;
-    $("choices").hidden = open;
-    document.querySelector("[data-action=pick]").ariaPressed = open;
-  }
-
-  // The name as typed leads, then names that start so, then those with a word that does.
-  #list() {
-    const typed = $("query").value.trim();
-    const query = folded(typed);
-    const ranked = [[], [], [], [], []];
-    this.#folded.forEach((name, number) => {
-      const at = name.indexOf(query);
-      if (at < 0) return;
-      const startsWord = /[\s_/-]/.test(name[at - 1]);
-      const tests = [this.#classes[number] === typed, name === query, at === 0, startsWord, true];
-      ranked[tests.indexOf(true)].push(number);
-    });
-    const found = ranked.flat();
-    this.#listed = found.slice(0, MOST_LISTED);
-    $("classes").replaceChildren(
-      ...this.#listed.map((number) => {
-        const option = element("li", { id: `class-${number}`, role: "option", dir: "auto" });
-        option.append(this.#classes[number]);
-        option.dataset.number = number;
-        return option;
-      }),
-    );
-    const more = found.length - this.#listed.length;
-    $("more").textContent = more ? `${more.toLocaleString("en")} more. Type to narrow the list.` : "";
-    if (!found.length) $("more").textContent = "No class has that in its name.";
-    // Nothing is chosen beforehand, so that a stray Enter decides nothing.
-    this.#activate(query ? 0 : -1);
-  }
-
-  #activate(position) {
-    const options = [...$("classes").children];
-    this.#active = position;
-    options.forEach((option, n) => (option.ariaSelected = n === position));
-    $("query").setAttribute("aria-activedescendant", options[position]?.id ?? "");
-    options[position]?.scrollIntoView({ block: "nearest" });
-  }
+export function setClasses(names) {
+  classes = names.map((name, number) => {
+    const data = { action: "chosen", value: number };
+    const option = element("li", { id: `class-${number}`, role: "option", dir: "auto", data }, name);
+    return { name, number, option, key: folded(name) };
+  });
+  list();
 }
+
+export function clear() {
+  if ($("query").value === "") return activate();
+  $("query").value = "";
+  list();
+}
+
+export const highlighted = () => active;
+
+// Delete is also the key that mends a typing error, so it takes an Enter to exclude.
+export const offerExclusion = () => activate(EXCLUDED);
+
+export function highlight(by) {
+  const position = listed.findIndex(({ number }) => number === active) + by;
+  activate(listed[Math.max(0, Math.min(position, listed.length - 1))]?.number);
+}
+
+// The name as typed leads, then names that start so, then those with a word that does.
+function list() {
+  const typed = $("query").value.trim();
+  const query = folded(typed);
+  const ranked = [[], [], [], [], []];
+  for (const each of classes) {
+    const at = each.key.indexOf(query);
+    if (at < 0) continue;
+    const startsWord = /[\s_/-]/.test(each.key[at - 1]);
+    ranked[[each.name === typed, each.key === query, at === 0, startsWord, true].indexOf(true)].push(each);
+  }
+  listed = ranked.flat();
+  $("classes").replaceChildren(...listed.map(({ option }) => option));
+  // Nothing is chosen beforehand, so that a stray Enter decides nothing.
+  activate(query ? listed[0]?.number : undefined);
+}
+
+function activate(number) {
+  classes[active]?.option.removeAttribute("aria-selected");
+  active = number;
+  const option = classes[active]?.option;
+  option?.setAttribute("aria-selected", "true");
+  option?.scrollIntoView({ block: "nearest" });
+  $("query").setAttribute("aria-activedescendant", option?.id ?? "");
+  button("exclude").classList.toggle("offered", active === EXCLUDED);
+  const none = listed.length ? "" : "No class has that in its name.";
+  $("hint").textContent = active === EXCLUDED ? "Press Enter to exclude this image." : none;
+}
+
+$("query").addEventListener("input", list);

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import fedltf
+from tests.support.browser import chromium
 from tests.support.user_data import QUICK, make_classes, pictures, save
 
 NAMES = ("<img src=x onerror=alert(1)>", "=boot", "trouser é")
@@ -25,3 +26,9 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def run(trained, tmp_path):
     return shutil.copytree(trained.folder, tmp_path / "my run")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched

@@ -117,8 +117,27 @@ def test_a_finished_spot_check_prints_its_result_and_serves_nothing(run):
 
     result = cli("review", run, "--spot-check", 100)
 
-    assert f"accuracy is 100.0% ({len(rows)} of {len(rows)} images" in result.stdout
+    assert f"of {len(rows)} held-out images, the accuracy is 100%" in result.stdout
     assert f"can score only {len(rows)} separate images" in result.stderr
+    for reviews, is_headline in (
+        (answers, True),
+        ([r for r in answers if "north" in r.path], False),
+    ):
+        write_reviews(run / "reviews.csv", reviews)
+        assert cli("report", run).exit_code == 0
+        report = (run / "report.html").read_text()
+        assert f"spot check of {len(reviews)} held-out images, the accuracy is 100%" in report
+        assert ("<h1>The model gets 100% of images right" in report) == is_headline
+
+
+def test_the_export_replaces_another_file_only_when_told_to(run, tmp_path):
+    (out := tmp_path / "notes.csv").write_text("a year's work")
+
+    assert "--overwrite" in refusal("review", run, "--export", out)
+    assert out.read_text() == "a year's work"
+    for option in (["--overwrite"], []):  # The same table again loses nothing.
+        assert cli("review", run, "--export", out, *option).exit_code == 0
+    assert len(read_csv(out)) == 85
 
 
 def test_the_export_of_sites_folders_reads_back_as_the_corrected_data(trained, run, tmp_path):

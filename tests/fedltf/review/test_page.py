@@ -1,45 +1,16 @@
 """The page in Chromium, served by the real command."""
 
-from contextlib import contextmanager
-from urllib.parse import urlsplit
-
 import psutil
 import pytest
 
 import fedltf
 from fedltf.review.results import find_results
 from fedltf.review.spot_check import draw_spot_check
-from fedltf_core.storage.reviews import match_reviews, read_reviews
-from tests.support.browser import chromium
-from tests.support.review import press, serving, settled
+from fedltf_core.storage.reviews import Review, match_reviews, read_reviews, write_reviews
+from tests.support.review import TABLET, press, serving, settled, tab
 from tests.support.user_data import all_suspects, snapshot
 
 pytestmark = pytest.mark.slow
-
-LAPTOP, TABLET = {"width": 1280, "height": 720}, {"width": 768, "height": 1024}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@contextmanager
-def tab(browser, url, viewport=LAPTOP):
-    """Yield the page. It must run no name as code, fetch only from the command, and fit."""
-    with browser.new_page(viewport=viewport) as page:
-        faults, hosts = [], set()
-        for kind in ("pageerror", "dialog"):
-            page.on(kind, lambda what: faults.append(str(what)))
-        page.on("request", lambda request: hosts.add(urlsplit(request.url).netloc))
-        page.goto(url)
-        yield settled(page)
-
-        assert (faults, hosts - {""}) == ([], {urlsplit(url).netloc})
-        assert page.locator("b, i, img[src=x]").count() == 0
-        size = "({width: document.body.scrollWidth, height: document.body.scrollHeight})"
-        assert page.evaluate(size) == viewport
 
 
 def shown(page):
@@ -86,10 +57,10 @@ def test_a_review_by_keyboard_survives_a_kill_and_is_trained_on(browser, trained
 
     with serving(run) as (process, url), tab(browser, url, TABLET) as page:
         assert shown(page)[0] == skipped
-        press(page, *["Tab"] * 4, "ArrowDown", "Escape")  # Show: Reviewed.
+        press(page, "/", "Shift+Tab", "ArrowDown", "Escape")  # Show: Reviewed.
         for path, label in reversed(decided.items()):
             assert shown(page)[0] == path
-            assert page.inner_text("#decided") == f"Your decision: {label or 'exclude it'}"
+            assert page.inner_text("#decided").endswith(f" {label or 'excluded'}")
             press(page, "s")
         assert page.inner_text("#end-title") == "No more decisions to show"
         process.terminate()
@@ -119,12 +90,12 @@ def test_the_grid_confirms_many_and_a_second_tab_loses_none_of_them(browser, run
         suggestion = shown(page)[2]
         press(page, "k", "ArrowLeft", " ")
         names = page.locator(".tile bdi:last-child").all_inner_texts()
-        assert not (run / "reviews.csv").exists()
+        assert standing(run) == {paths[0]: "", paths[2]: suggestion}
         press(page, "Enter")
 
         expected = {paths[0]: "", **dict(zip(paths[2:], names[2:], strict=True))}
         assert standing(run) == expected
-        assert (len(paths), expected[paths[2]]) == (15, suggestion)
+        assert (len(paths), expected[paths[2]]) == (10, suggestion)
         assert all(path.startswith("<b>south/") for path in paths)
 
         other.select_option("#site", label="north")
@@ -132,7 +103,7 @@ def test_the_grid_confirms_many_and_a_second_tab_loses_none_of_them(browser, run
         other.click("text=Keep")
         settled(other)
         assert standing(run) == expected | {path: label}
-        press(page, "u")
+        press(page, *"uuuuu")
         assert standing(run) == {path: label}
 
 
@@ -150,21 +121,46 @@ def test_an_undo_brings_the_grid_back_as_it_was(browser, run):
 
 
 def test_a_spot_check_hides_label_and_prediction_until_its_result(browser, run):
-    images = find_results(run).predictions
+    images = find_results(site := run / "sites/north").predictions
     rows = draw_spot_check(images, 4)
     answers = [images.predicted[row] for row in rows[:3]] + [(images.predicted[rows[3]] + 1) % 3]
-    with serving(run, "--spot-check", 4) as (process, url), tab(browser, url) as page:
+    with serving(site, "--spot-check", 4) as (process, url), tab(browser, url) as page:
         assert "scan" not in page.content()
         assert page.locator("img").count() == 1
         assert page.locator("[aria-selected=true]").count() == 0
-        press(page, "Enter", "Delete", "Control+z")
+        press(page, "Enter", "Delete", "Enter", "Control+z")
         for answer in answers:
             assert "%" not in page.inner_text("body")
             page.keyboard.type(images.classes[answer][:4])
             press(page, "Enter")
 
-        result = "The model's accuracy is 75.0% (3 of 4 images; 95% interval 30.1% to 95.4%)."
+        result = "spot check of 4 held-out images, the accuracy is 75% (95% interval 30% to 95%)."
         assert result in page.inner_text("#result")
         process.terminate()
         assert result in process.communicate()[0]
-    assert {review.kind for review in read_reviews(run / "reviews.csv")} == {"spot_check"}
+        assert "speaks only for north" in page.inner_text("#result")
+        press(page, "Control+z")
+        assert page.inner_text("#error").endswith(f"fedltf review '{site}' --spot-check 4")
+    assert [review.kind for review in read_reviews(run / "reviews.csv")][-4:] == ["spot_check"] * 4
+
+
+def test_a_later_run_shows_a_correction_as_made_and_brings_an_excluded_image_back(
+    browser, trained, run, tmp_path
+):
+    bag, boot, _ = trained.classes
+    gone, corrected = f"north/{bag}/scan0.png", f"north/{bag}/scan1.png"
+    write_reviews(run / "reviews.csv", [Review(gone, "", "exclude"), Review(corrected, boot)])
+    reviews, again = f"data.reviews={run / 'reviews.csv'}", tmp_path / "again"
+    fedltf.run(*trained.overrides, reviews, f"output_dir={again}", quiet=True)
+    assert gone not in find_results(again).predictions.paths
+
+    with serving(again) as (_, url), tab(browser, url) as page:
+        page.select_option("#show", "relabelled")
+        assert settled(page).inner_text("#decided") == f"Your decision: {bag} → {boot}"
+        assert "likely to be wrong" not in page.inner_text("aside")
+        page.select_option("#show", "excluded")
+        assert settled(page).inner_text("#path") == gone
+        assert page.evaluate("document.querySelector('#viewer img').naturalWidth") == 28
+        press(page, "k")
+
+    assert {r.path: r.label for r in read_reviews(again / "reviews.csv")}[gone] == bag

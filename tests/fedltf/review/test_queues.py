@@ -4,8 +4,9 @@ import pytest
 
 from fedltf.review.decisions import EXCLUDED, UNDECIDED, Decisions
 from fedltf.review.queues import SpotCheckQueue, SuspectQueue, View
-from fedltf.review.spot_check import draw_spot_check
+from fedltf.review.spot_check import draw_spot_check, score_spot_check
 from fedltf_core.errors import DataError
+from fedltf_core.metrics import wilson_interval
 from fedltf_core.storage.reviews import Review, read_reviews, write_reviews
 from tests.support.review import predictions_of, results_of
 
@@ -42,7 +43,9 @@ def rows(queue, **view):
         ({"goal": "model"}, [2, 3, 0, 1]),
         ({"site": 1}, [4, 2, 3]),
         ({"label": BOOT}, [1, 2]),
-        ({"passed": [1, 2], "first": [0, 99]}, [0, 4, 3]),
+        ({"rows": [4, 99]}, [4, 2, 0, 3]),
+        ({"after": 2}, [0, 3]),
+        ({"search": " 4.PNG"}, [4]),
     ],
 )
 def test_the_goal_and_the_filters_choose_the_images(tmp_path, view, expected):
@@ -61,7 +64,7 @@ def test_a_decision_covers_the_copies_and_counts_once(tmp_path):
     ]
     assert decisions.labels.tolist() == [BAG, BOOT, EXCLUDED, UNDECIDED, UNDECIDED, BOOT]
     assert rows(queue) == [4, 3]
-    assert rows(queue, reviewed=True) == [2, 0, 1]
+    assert rows(queue, show="reviewed") == [2, 0, 1]
     assert queue.summary() == ["Images reviewed: 3. Relabelled: 1. Excluded: 1."]
 
 
@@ -134,22 +137,23 @@ def test_a_spot_check_tells_nothing_until_its_last_answer_and_then_the_figures(t
     images = predictions_of([BAG] * 11, predicted=[BAG] * 7 + [BOOT] * 4, held_out=[True] * 11)
     decisions, queue = opened(tmp_path, images, spot_check=11)
     decisions.decide({0: BAG}, "suspect")  # Made with the label in view, so it is asked again.
-    decisions.decide({row: BAG if row < 9 else BOOT for row in range(1, 10)}, "spot_check")
-    decisions.decide({10: EXCLUDED}, "spot_check")
-    before = {"cards": [{"row": 0}], "skipped": 0, "total": 11, "done": 10, "result": []}
-    assert queue.show(View()) == before
+    queue.decide({row: BAG if row < 9 else BOOT for row in range(1, 10)} | {10: EXCLUDED})
+    before = {"cards": [{"row": 0}], "ahead": [], "total": 11, "reviewed": 10, "result": []}
+    assert queue.show(View()) == before | {"earlier": 0, "later": 0, "listed": 1}
+    assert score_spot_check(images, decisions.by_row) is None
     assert "lacks 1 of its 11" in queue.summary()[0]
 
-    decisions.decide({0: BAG}, "spot_check")
+    decisions.undo(queue.decide({0: BOOT}))
+    assert score_spot_check(images, decisions.by_row) is None
+    queue.decide({0: BAG})
 
     # Wilson's intervals for 8 and for 1 of 10.
     assert queue.show(View())["result"] == [
-        "The model's accuracy is 80.0% (8 of 10 images; 95% interval 49.0% to 94.3%).",
-        "The share of wrong labels, before any review, is 10.0% (1 of 10 images; 95% interval "
-        "1.8% to 40.4%).",
+        "In the spot check of 10 held-out images, the accuracy is 80% (95% interval 49% to 94%).",
+        "Before any review, 10% of their labels were wrong (2% to 40%).",
         "Excluded images, which count in neither figure: 1.",
     ]
-    assert rows(opened(tmp_path, images)[1], reviewed=True) == []
+    assert rows(opened(tmp_path, images)[1], show="reviewed") == [10]
 
 
 def test_a_spot_check_needs_held_out_images(tmp_path):
@@ -164,3 +168,46 @@ def test_labels_name_the_same_classes_as_in_training(tmp_path):
     decisions.decide({0: 0, 1: 1}, "suspect")
     assert decisions.labels.tolist() == [0, 1, UNDECIDED, 2]
     assert queue.summary() == ["Images reviewed: 3. Relabelled: 0. Excluded: 0."]
+
+
+def test_the_advice_does_not_stop_a_review_that_has_flagged_images_at_other_sites(tmp_path):
+    sites, scores = ["north"] * 40 + ["south"] * 5, [0.9] * 35 + [0.1] * 5 + [0.6] * 5
+    _, queue = opened(tmp_path, predictions_of([BAG] * 45, sites=sites, scores=scores))
+    queue.decide(dict.fromkeys(range(35), BAG))
+
+    assert "still untouched (5), so go on" in queue.show(View(site=0))["advice"]
+    assert queue.show(View())["advice"] == ""
+
+    queue.decide(dict.fromkeys(range(40, 45), BAG))
+    assert "stop here" in queue.show(View())["advice"]
+
+
+def test_a_spot_check_and_a_review_do_not_undo_each_other(tmp_path):
+    images = predictions_of([BAG] * 3, held_out=[True] * 3)
+    (_, review), (decisions, check) = opened(tmp_path, images), opened(tmp_path, images, 3)
+    review.decide({0: EXCLUDED})
+    decisions.refresh()
+    assert sorted(rows(check)) == [1, 2]
+    with pytest.raises(DataError, match="excluded meanwhile"):
+        check.decide({0: BAG})
+
+    check.decide({1: BOOT})
+
+    with pytest.raises(DataError, match="spot check has answered"):
+        opened(tmp_path, images)[1].decide({1: BAG})
+    assert decisions.labels.tolist() == [EXCLUDED, BOOT, UNDECIDED]
+
+
+def test_a_site_counts_by_its_size_however_many_answers_it_has():
+    images = predictions_of(
+        [BAG] * 400, sites=["north"] * 100 + ["south"] * 300, unseen=[True] * 400
+    )
+    answers = dict.fromkeys(range(50), "bag") | dict.fromkeys(range(100, 110), "boot")
+
+    check = score_spot_check(
+        images, {row: Review("", name, kind="spot_check") for row, name in answers.items()}
+    )
+
+    worth = 400**2 / (100**2 / 50 + 300**2 / 10)
+    assert (check.images, check.accuracy, check.noise_rate) == (60, 25, 0.75)
+    assert check.interval == wilson_interval(worth / 4, worth)

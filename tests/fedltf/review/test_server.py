@@ -7,42 +7,23 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from fedltf.review.decisions import Decisions
-from fedltf.review.queues import SpotCheckQueue, SuspectQueue
 from fedltf.review.results import find_results
-from fedltf.review.server import create_app
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.images.preprocessing import Preprocessing
-from tests.support.review import predictions_of, results_of
+from tests.support.review import app_of, results_with_files
 from tests.support.user_data import noise, save
 
 TOKEN = {"token": "secret"}
 
 
 def client_for(results, spot_check=None):
-    decisions = Decisions(results.predictions, results.reviews_file)
-    queue = (
-        SpotCheckQueue(results, decisions, spot_check)
-        if spot_check
-        else SuspectQueue(results, decisions)
-    )
-    app = create_app(results, decisions, queue, goal="labels", secret="secret")
-    return TestClient(app, base_url="http://127.0.0.1:8700")
+    return TestClient(app_of(results, spot_check), base_url="http://127.0.0.1:8700")
 
 
 def picture(client, row, size="large"):
     response = client.get(f"/images/{size}/{row}", params=TOKEN)
     assert response.headers["cache-control"] == "no-store"
     return Image.open(io.BytesIO(response.content))
-
-
-def results_with_files(tmp_path, *files, **columns):
-    found = results_of(predictions_of([0]), tmp_path).cache.inspect(list(map(str, files)))
-    digests = [found[str(file)].digest for file in files]
-    images = predictions_of(
-        [0] * len(files), files=list(map(str, files)), digests=digests, **columns
-    )
-    return results_of(images, tmp_path)
 
 
 def test_every_request_needs_the_token_and_our_own_host_name(tmp_path):
@@ -90,6 +71,10 @@ def test_images_are_decoded_as_for_training_but_keep_their_shape(tmp_path):
 
     assert (picture(client, 0).size, picture(client, 0).getpixel((0, 0))) == ((30, 10), (51,) * 3)
     assert (picture(client, 1).size, picture(client, 1, "small").size) == ((800, 1600), (160, 320))
+    assert (picture(client, 1, "full").size, picture(client, 1, "full").format) == (
+        (1000, 2000),
+        "PNG",
+    )
     assert not picture(client, 1).getexif()
 
 
