@@ -37,6 +37,8 @@ class Classifier:
 
     Attributes:
         classes: The class names, in the order of the module's outputs.
+        predicts: `class`, `grade` or `findings`.
+        thresholds: By finding, the probability from which it is named.
         module: The plain network, in eval mode. It takes floats from 0 to 1 of shape
             (batch, channels, image_size, image_size) and returns logits.
         even_classes: Whether the probabilities assume that all classes are equally common; None
@@ -51,6 +53,8 @@ class Classifier:
         self._network = self._hardware.place(network)
         self.module: torch.nn.Module = self._network
         self.classes, self.even_classes = list(spec.classes), self._calibration.even_classes
+        self.target, self.predicts = spec.target, spec.predicts
+        self.thresholds = dict(zip(spec.classes, spec.thresholds or (), strict=False))
         self.channels, self.image_size = spec.channels, spec.image_size
         self._preprocessing = spec.preprocessing
 
@@ -63,6 +67,8 @@ class Classifier:
     ) -> list[str | None]:
         """Return the class of each image file, PIL image or array, or of each image in a folder.
 
+        Findings come as `a|b`, or as `No Finding`.
+
         Args:
             sensitivity: By class, the share of its images that must get its name.
             answer_all: Label unfamiliar images too. They otherwise get None.
@@ -71,7 +77,7 @@ class Classifier:
         return [self.label(each, answer_all=answer_all) for each in answers]
 
     def predict_proba(self, paths_or_images: Images) -> NDArray[np.float32]:
-        """Return probabilities of shape (images, classes); each row sums to 1.
+        """Return probabilities of shape (images, classes); a row sums to 1, unless of findings.
 
         A model trained on noisy labels is less sure than it is right: compare these values
         between images, and do not read them as calibrated probabilities.
@@ -90,9 +96,10 @@ class Classifier:
         curves, number = self._curves_for(name, sensitivity), self.classes.index(name)
         point, found = curves.at(number, sensitivity), curves.interval(number, sensitivity)
         return (
-            f"An image is {name} from a probability of {probability_text(point.threshold)}. Going "
-            f"by {curves.images(number):,.0f} images of it, that finds {interval_text(found, 0)} "
-            f"of them, and raises an alarm for {point.false_alarms:.0%} of the others."
+            f"An image is {self.target.alarm_name(number)} from a probability of "
+            f"{probability_text(point.threshold)}. Going by {curves.images(number):,.0f} images of "
+            f"it, that finds {interval_text(found, 0)} of them, and raises an alarm for "
+            f"{point.false_alarms:.0%} of the others."
         )
 
     def _curves_for(self, name: str, sensitivity: float) -> Curves:
@@ -103,6 +110,8 @@ class Classifier:
                 f"A sensitivity of {sensitivity:g} is not between 0 and 1. Give one such as 0.95."
             )
         curves, number = self._calibration.curves, self.classes.index(name)
+        if self.predicts == "grade" and not number:
+            raise SettingsError(f"Every image is {name} or worse. Name a higher grade.")
         if not (curves and curves.has_curve(number)):
             raise DataError(
                 f"The model has no threshold for {name}. That needs {FEWEST_IMAGES} images of the "
@@ -129,20 +138,18 @@ class Classifier:
         while batch := list(islice(images, inference_batch_size(self.image_size))):
             features = self._hardware.outputs(self._network.backbone, np.stack(batch))
             logits = self._network.head(features.to(self._hardware.device)).detach().cpu()
-            probs = logits.double().softmax(dim=1)  # A threshold may lie very near 1.
-            # A class above its threshold wins, and one below it comes last.
-            alarms = probs >= thresholds
-            numbers = (probs + 2 * alarms - 2 * (probs < thresholds)).argmax(dim=1)
+            numbers, alarms = self.target.with_alarms(logits, thresholds)
+            kinds = self.target.kinds(numbers)
             strange = (
-                axes.are_unfamiliar(features, numbers).tolist() if axes else [False] * len(batch)
+                axes.are_unfamiliar(features, kinds).tolist() if axes else [False] * len(batch)
             )
-            shown = logits.softmax(dim=1).numpy()
-            yield from map(Answer, numbers.tolist(), shown, strange, alarms.any(1).tolist())
+            shown = self.target.probabilities(logits).numpy()
+            yield from map(Answer, numbers.tolist(), shown, strange, alarms.tolist())
 
     def label(self, answer: Answer, *, answer_all: bool) -> str | None:
         """An alarm stands even for an unfamiliar image, since a rare defect may look so."""
         is_given = answer_all or answer.is_alarm or not answer.is_unfamiliar
-        return self.classes[answer.number] if is_given else None
+        return self.target.text(answer.number) if is_given else None
 
 
 def load_model(path: str | os.PathLike[str], *, device: str = "cpu") -> Classifier:

@@ -1,7 +1,7 @@
 """How predictions compare with labels, in counts that can be added up over sites."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Self
 
@@ -27,10 +27,12 @@ class ClassCounts:
         counts: Those three rows, shape (3, classes).
         squares: The sum of each group's squared count, for each class and then for all; shape
             (classes + 1,). None if the images are independent.
+        errors: For grades, the sums of the steps from label to prediction and of their squares.
     """
 
     counts: NDArray[np.float64]
     squares: NDArray[np.float64] | None = None
+    errors: NDArray[np.float64] | None = None
 
     @classmethod
     def from_predictions(
@@ -57,6 +59,25 @@ class ClassCounts:
         by_class = (cells % classes).bincount(numbers.bincount(weights).double() ** 2, classes)
         in_all = groups.bincount(weights).square().sum()
         return cls(torch.stack(rows).numpy(), np.append(by_class.numpy(), float(in_all)))
+
+    def of_classes(self, numbers: list[int]) -> Self:
+        squares = None if self.squares is None else self.squares[[*numbers, -1]]
+        return replace(self, counts=self.counts[:, numbers], squares=squares)
+
+    @property
+    def mean_error(self) -> float | None:
+        """By how many grades a prediction is off."""
+        is_known = self.errors is not None and self.images
+        return round(float(np.asarray(self.errors)[0]) / self.images, 4) if is_known else None
+
+    @property
+    def kappa(self) -> float | None:
+        """Cohen's kappa with quadratic weights: 1 if every grade is right, and 0 by chance."""
+        if self.errors is None or not self.images:
+            return None
+        (labelled, predicted, _), grades = self.counts, np.arange(self.counts.shape[1])
+        by_chance = labelled @ (grades[:, None] - grades) ** 2 @ predicted / self.images
+        return round(float(1 - self.errors[1] / by_chance), 4) if by_chance else None
 
     @property
     def groups(self) -> float:
@@ -169,7 +190,7 @@ def wilson_interval(correct: float, images: float, z: float = _Z) -> Interval:
     return round(float(100 * max(centre - reach, 0)), 2), round(float(100 * (centre + reach)), 2)
 
 
-def stratum(hits: int, sampled: int, size: int) -> NDArray[np.float64]:
+def stratum(hits: float, sampled: int, size: int) -> NDArray[np.float64]:
     """Return what one site's random sample of `size` things adds to a `stratified_share`."""
     weight = size / sampled if sampled else 0
     return np.array([sampled, weight * sampled, weight * hits, weight**2 * sampled], np.float64)

@@ -36,24 +36,25 @@ class Curves:
 
     @classmethod
     def of(
-        cls, logits: Tensor, labels: Tensor, posterior: Tensor | None = None, min_images: int = 1
+        cls, scores: Tensor, marks: Tensor, posterior: Tensor | None = None, min_images: int = 1
     ) -> Self:
-        """Count images by their logits, shape (images, classes).
+        """Count images by each class's log-odds. All three have shape (images, classes).
 
         Args:
+            marks: 1 where the label gives the class, 0 where it does not, and -1 for no label.
             posterior: The probability that each image is of each class. Without it, a wrong label
                 passes for an image that the model has missed.
             min_images: No bin holds fewer images with a class's label, or without it.
         """
-        counts = np.zeros((logits.shape[1], 2, BINS))
-        for number, scores in enumerate(by_rows(_log_odds, logits).T.numpy()):
-            is_named = (labels == number).numpy()
-            members = is_named * 1.0 if posterior is None else posterior[:, number].numpy()
-            for rows in (np.flatnonzero(is_named), np.flatnonzero(~is_named)):
+        counts = np.zeros((scores.shape[1], 2, BINS))
+        for number, own in enumerate(scores.clamp(EDGES[0], EDGES[-1]).float().T.numpy()):
+            mark = marks[:, number].numpy()
+            members = mark * 1.0 if posterior is None else posterior[:, number].numpy()
+            for rows in (np.flatnonzero(mark == 1), np.flatnonzero(mark == 0)):
                 if len(rows) < min_images:
                     continue
-                rows = rows[scores[rows].argsort(kind="stable")] if min_images > 1 else rows
-                bins = np.digitize(run_means(scores[rows], min_images), EDGES[1:-1])
+                rows = rows[own[rows].argsort(kind="stable")] if min_images > 1 else rows
+                bins = np.digitize(run_means(own[rows], min_images), EDGES[1:-1])
                 counts[number] += [
                     np.bincount(bins, x, BINS) for x in (members[rows], 1 - members[rows])
                 ]
@@ -77,6 +78,27 @@ class Curves:
         found, alarms = self.curve(number)
         return round(float(-np.diff(alarms) @ (found[1:] + found[:-1]) / 2), 4)
 
+    def average_precision(self, number: int) -> float | None:
+        """Return the mean, over the class's images, of the precision at each one's score."""
+        if not self.has_curve(number):
+            return None
+        found, alarms = self._from_each_edge(number)
+        return round(float(self.counts[number, 0] @ (found / alarms) / found[0]), 4)
+
+    def best_threshold(self, number: int) -> float:
+        """Return the probability from which the F1 score is highest; 0.5 without a curve."""
+        if not self.has_curve(number):
+            return 0.5
+        found, alarms = self._from_each_edge(number)
+        f1 = 2 * found / (alarms + found[0])
+        # Edges without an image between them tie, and the middle one leaves the widest margin.
+        return float(expit(EDGES[int(np.median(np.flatnonzero(f1 >= f1.max() - 1e-6)))]))
+
+    def _from_each_edge(self, number: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Count the class's images, and all images, from each bin up."""
+        found, others = self.curve(number)[:, :-1] * self.counts[number].sum(axis=1)[:, None]
+        return found, np.maximum(found + others, 1e-12)
+
     def interval(self, number: int, sensitivity: float) -> Interval:
         """Return the 95% interval, in percent, of what a threshold finds among new images."""
         return wilson_interval(sensitivity * self.images(number), self.images(number))
@@ -99,12 +121,16 @@ def probability_text(probability: float) -> str:
     return f"{probability:.{2 - math.floor(math.log10(distance))}f}"
 
 
+def class_log_odds(logits: Tensor) -> Tensor:
+    """Return each class's score against all the others, shape (images, classes)."""
+    return by_rows(_log_odds, logits)
+
+
 def _log_odds(logits: Tensor) -> Tensor:
-    """Return each class's score, shape (images, classes), within the range of the bins."""
     logits = logits.double().nan_to_num(0, 1e4, -1e4)
     log_probs = logits.log_softmax(dim=1)
     others = (-log_probs.expm1()).log()
     # For the likeliest class that difference rounds to nothing.
     top = logits.argmax(dim=1, keepdim=True)
     others.scatter_(1, top, log_probs.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True))
-    return (log_probs - others).clamp(EDGES[0], EDGES[-1]).float()
+    return (log_probs - others).float()

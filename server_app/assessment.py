@@ -34,7 +34,7 @@ class Assessment:
             return
         self._held_out = held_out = self.sites.holdout()
         phase.holdout_agreement = held_out.accuracy if held_out else None
-        if strategy.fits_probe and phase.rounds:
+        if strategy.fits_probe and phase.rounds and federation.model.target.exclusive:
             self.sites.fit_alone()
         compared = federation.settings.classifier_phases
         if phase.name not in compared or len(compared) < 2:

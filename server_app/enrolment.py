@@ -111,7 +111,7 @@ def add_up_counts(plan: Plan, queries: Queries, recorder: RunRecorder) -> None:
 
 def _counts_that_meet(least: int, images: int, plan: Plan, queries: Queries) -> Statistics:
     """Count the labels, and spread each over fewer folds until none has too few images in one."""
-    federation, classes = queries.federation, len(plan.model.classes)
+    federation, classes = queries.federation, len(plan.model.target.choices)
     more = {"cells": (FOLDS, classes), "held_out": (classes,), "checked_labels": ()}
     query = Query(
         "count_labels",

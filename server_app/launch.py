@@ -195,6 +195,7 @@ def _new_summary(plan: Plan) -> Summary:
     return Summary(
         method=plan.settings.method,
         classes=list(plan.model.classes),
+        predicts=plan.model.predicts,
         privacy=PrivacyStatement.of(plan.settings),
         sites=plan.sites,
         hardware=str(plan.hardware),

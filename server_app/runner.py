@@ -142,7 +142,7 @@ class Runner:
             if step.trains:
                 progress.announce(round_line(step.title, outcome.metrics, phase.test_accuracy))
         if strategy.rounds:
-            self._recorder.folder.save_phase(strategy.name, network, self._plan.model)
+            self._recorder.folder.save_phase(strategy.name, network, self._federation.model)
         self._assessment.after_phase(strategy, phase)
         phase.seconds = round(time.monotonic() - began, 2)
 

@@ -17,6 +17,7 @@ from client_app.site.data import SiteData, feature_cache, site_data
 from client_app.site.folder import SiteFolder
 from client_app.site.node import Node, min_images
 from fedltf_core.hardware import choose_hardware
+from fedltf_core.probe.findings import FindingsSite
 from fedltf_core.probe.folds import FOLDS, deal_folds, group_lots
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.seeds import derive_seed
@@ -59,7 +60,7 @@ class Job:
         node: Node | None,
         folder: SiteFolder,
     ) -> None:
-        self.order, self.node, self.folder = order, node, folder
+        self.order, self.node, self.folder, self.target = order, node, folder, order.model.target
         device = (node and node.device) or order.settings.device
         self.hardware = choose_hardware(device, order.settings.precision)
         self.notes: list[str] = []
@@ -111,6 +112,17 @@ class Job:
             shared=data.spanning,
         )
         return ProbeSite(features, labels, folds, data.trainable, classes, least, label_folds)
+
+    def summing_site(self, features: Tensor) -> ProbeSite | FindingsSite:
+        """Return what answers the server's probe."""
+        data, labels = self.data, self.data.probe_labels
+        if self.target.exclusive:
+            return self.probe_site(features, is_sent=True)
+        by_finding = data.labels_by_question(self.target)
+        lots = group_lots(labels.groups, data.unit_names)
+        return FindingsSite(
+            features, labels, by_finding, lots, data.trainable, self.min_images, data.spanning
+        )
 
     def phase(self, kind: type[PhaseT]) -> PhaseT:
         """Return the settings of the order's phase, which must be of this kind."""

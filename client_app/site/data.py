@@ -4,8 +4,8 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.files import JsonFile, write_text
 from fedltf_core.storage.reviews import Review, read_reviews, write_reviews
+from fedltf_core.targets import Target
 from fedltf_core.wire.protocol import Order
 
 
@@ -48,6 +49,7 @@ class Manifest(JsonFile):
 
     Attributes:
         ballots, named_groups: The `votes` and `named_groups` of its SiteLabels.
+        answers: For findings, what each of `reviewed` has confirmed or corrected of its label.
         units, spanning: Those of its Share, the second as rows.
         look_alikes: The rows that their looks alone have joined to others.
     """
@@ -65,18 +67,19 @@ class Manifest(JsonFile):
     units: tuple[str, ...] = ()
     spanning: tuple[int, ...] = ()
     look_alikes: tuple[int, ...] = ()
+    answers: tuple[int, ...] = ()
 
     def digest(self, run_id: str) -> str:
         """One hash of it all. The folder may move, and another run gets another hash."""
-        fields = {"paths", "labels", "labelled", "trainable", "digests", "reviewed"}
+        fields = {"paths", "labels", "labelled", "trainable", "digests", "reviewed", "answers"}
         hashed = self.model_dump(include=fields, exclude_defaults=True)
         content = json.dumps([run_id, hashed])
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
-    def images(self, classes: Sequence[str]) -> Iterator[Image]:
-        reviewed = {each.row for each in self.reviewed}
+    def images(self, target: Target) -> Iterator[Image]:
+        reviewed, text = {each.row for each in self.reviewed}, cache(target.text)
         for row, (digest, label) in enumerate(zip(self.digests, self.labels, strict=True)):
-            name, votes = classes[label] * (label >= 0), self.votes[row] if self.votes else ""
+            name, votes = text(label), self.votes[row] if self.votes else ""
             group, is_trained_on = (self.units or self.digests)[row], row < self.labelled
             yield Image(digest, group, f"{name} {row in reviewed} {votes}", is_trained_on)
 
@@ -104,6 +107,7 @@ class SiteData:
     units: Sequence[str] = ()
     spanning: Sequence[int] = ()
     look_alikes: Sequence[int] = ()
+    answers: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -133,6 +137,23 @@ class SiteData:
             torch.tensor(self.named_groups) if self.named_groups else torch.arange(len(self)),
         )
 
+    def labels_by_question(self, target: Target) -> list[SiteLabels]:
+        """Split the labels into those of each finding. One that a review left open is not sure."""
+        if target.exclusive:
+            return [self.probe_labels]
+        whole, answers = self.probe_labels, torch.full((len(self),), NO_LABEL)
+        answers[[each.row for each in self.reviews]] = answers.new_tensor(self.answers)
+        columns = (target.by_question(x).T for x in (self.labels, whole.votes[:, 0], answers))
+        return [
+            replace(
+                whole,
+                given=given,
+                votes=before[:, None],
+                reviewed=Reviewed(answer >= 0, before, whole.reviewed.one_sided),
+            )
+            for given, before, answer in zip(*columns, strict=True)
+        ]
+
     def spot_check_rows(self) -> Tensor:
         """Return the reviewed rows that were drawn at random, without copies. All are held out."""
         first: dict[str | int, int] = {}
@@ -159,8 +180,8 @@ def write_manifest(
 ) -> Manifest:
     """Read the site's data as it is now, and refuse it if the run began with other data."""
     for reviews in _reviews_it_may_have(order, node, folder):
-        train, share, findings = share_of(order, node, reviews)
-        manifest = _manifest(train, share)
+        train, share, remarks = share_of(order, node, reviews)
+        manifest = _manifest(train, share, order.model.target)
         if order.data_digest in (None, manifest.digest(order.run_id)):
             break
     else:
@@ -168,17 +189,17 @@ def write_manifest(
         changes = changes_between(before.by_path(), manifest.by_path()) if before else ""
         raise ChangedDataError(f"The data has changed since the run began. {changes}")
     if node and order.settings.sites_bring_data and not order.settings.is_private:
-        require_yes_to_images(manifest.images(order.model.classes), order, node)
+        require_yes_to_images(manifest.images(order.model.target), order, node)
     if reviews:
         write_reviews(folder.applied_reviews, reviews)
-    if findings.problems:
-        write_text(folder.root / "problems.csv", problems_csv(findings.problems))
-        notes.append(f"its problems.csv lists {len(findings.problems)} problems with its data")
-    if said := [*findings.notes, *(f"Warning: {each}" for each in findings.warnings)]:
+    if remarks.problems:
+        write_text(folder.root / "problems.csv", problems_csv(remarks.problems))
+        notes.append(f"its problems.csv lists {len(remarks.problems)} problems with its data")
+    if said := [*remarks.notes, *(f"Warning: {each}" for each in remarks.warnings)]:
         write_text(folder.root / "notes.txt", "".join(f"{line}\n" for line in said))
         print(printable("\n".join(said)), file=sys.stderr, flush=True)
-    if findings.warnings:
-        notes.append(f"its notes.txt has {len(findings.warnings)} warnings about its data")
+    if remarks.warnings:
+        notes.append(f"its notes.txt has {len(remarks.warnings)} warnings about its data")
     manifest.write(folder.manifest)
     return manifest
 
@@ -228,6 +249,7 @@ def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
         manifest.units,
         manifest.spanning,
         manifest.look_alikes,
+        manifest.answers,
     )
 
 
@@ -238,8 +260,8 @@ def feature_cache(order: Order, node: Node | None) -> FeatureCache | None:
     return FeatureCache(node.cache_folder if node else cache_folder(), order.model)
 
 
-def _manifest(train: Split, share: Share) -> Manifest:
-    order, trained = share.order(), ~share.held_out
+def _manifest(train: Split, share: Share, target: Target) -> Manifest:
+    order, trained, is_reviewed = share.order(), ~share.held_out, share.reviewed
     labels, has_units = (
         labels_of(train, share, order),
         any(x is not None for x in (train.groups, train.clusters, train.look_alikes)),
@@ -263,7 +285,7 @@ def _manifest(train: Split, share: Share) -> Manifest:
                 bool(share.one_sided[index]),
             )
             for row, index in enumerate(order.tolist())
-            if share.reviewed[index]
+            if is_reviewed[index]
         ),
         votes=tuple(listed(train.votes)),
         ballots=() if train.ballots is None else tuple(map(tuple, labels.votes.tolist())),
@@ -271,4 +293,7 @@ def _manifest(train: Split, share: Share) -> Manifest:
         units=tuple(share.units[order]) if has_units else (),
         look_alikes=tuple(look_alike_rows(train, share.rows[order]).tolist()),
         spanning=tuple(np.flatnonzero(share.spans_sites[order]).tolist()),
+        answers=()
+        if target.exclusive
+        else tuple(share.answers[order][is_reviewed[order]].tolist()),
     )

@@ -34,6 +34,10 @@ _TWO_MIXES = (
     "If their mixes of classes differ much, the coordinator may also work out a sum of one site's "
     "features. probe.weigh_sites=false prevents that."
 )
+_OWN_FINDINGS = (
+    "Each finding is summed over the sites that record it. If one site alone records a finding, or "
+    "alone does not, the coordinator can work out sums of that site's features."
+)
 _NOISE = (
     "privacy.epsilon=3 would put a proven limit on all of that. In our benchmark it cost 12 "
     "points of accuracy with 1,000 images in all, and 5 with 5,000."
@@ -58,7 +62,14 @@ _BY_PHASE = {
     "ridge": Disclosure(
         "sums of the images' features and of their products, counts of labels, and some 25 to 50 "
         "further sums, mostly gradients",
-        ("ridge_moments", "ridge_gradient", "ridge_calibration", "ridge_noise", *RELEASES),
+        (
+            "ridge_moments",
+            "ridge_gradient",
+            "ridge_calibration",
+            "ridge_noise",
+            "ridge_curves",
+            *RELEASES,
+        ),
     ),
     "coteaching": Disclosure("the weights of two networks, and the mean loss"),
     "fedcorr_preprocess": Disclosure(
@@ -158,12 +169,13 @@ def _revealed(settings: Settings, terms: Terms, own: OwnImages | None, least: in
             "single images away, even when many have changed."
         )
         lines.append("A class that only this site has is its own part of the total.")
+        lines += [_OWN_FINDINGS] * bool(own and own.findings)
     if len(terms.peers) == 2:
         lines.append("There are only two sites, so each can work out the other's part.")
         weighs = any(probe.weigh_sites for probe in settings.phases_of(RidgeSettings).values())
         lines += [_TWO_MIXES] * (weighs and privacy.secure_aggregation)
     rare = sorted((name, n) for name, n in own.labels.items() if n < least) if own else []
-    if rare and privacy.secure_aggregation:
+    if rare and privacy.secure_aggregation and not (own and own.findings):
         lines.append(
             f"This site has fewer than its minimum of {least} images of "
             f"{format_names([f'{name} ({n})' for name, n in rare], _MOST_NAMES)}. They are "

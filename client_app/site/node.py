@@ -92,6 +92,7 @@ class Node:
             raise SettingsError("its work-dir lies inside its data-path")
         fixed = {
             "classes",
+            "findings",
             "image_size",
             "channels",
             "fit",
@@ -104,7 +105,8 @@ class Node:
             "file_by_file",
             "settled",
         }
-        values = dict(self.reading) | (agreed.model_dump(include=fixed) if agreed else {})
+        told = agreed.model_dump(include=fixed) if agreed else {"findings": "auto"}
+        values = dict(self.reading) | told
         marks = (*(self.reading.unlabelled or ()), *((agreed and agreed.unlabelled) or ()))
         values["unlabelled"] = marks or None
         return DataSettings(

@@ -38,11 +38,11 @@ class Mistake(NamedTuple):
 
 
 def mistakes_of(images: Pixels, rows: Tensor, labels: Tensor, predicted: Tensor) -> list[Mistake]:
-    """Return the commonest. `labels` and `predicted` are those of the `rows`."""
+    """Return the commonest. `labels` and `predicted` are the `rows`' choices, by question."""
     by_pair = defaultdict(list)
-    for row, label, other in torch.stack([rows, labels, predicted], dim=1).tolist():
-        if label != other:
-            by_pair[label, other].append(row)
+    triples = torch.stack([rows[:, None].expand_as(labels), labels, predicted], dim=2)
+    for row, label, other in triples[(labels != predicted) & (labels >= 0)].tolist():
+        by_pair[label, other].append(row)
     commonest = sorted(by_pair.items(), key=lambda each: -len(each[1]))[:_MOST_MISTAKES]
     return [
         Mistake(*pair, len(found), [thumbnail(images, row) for row in found[:_EXAMPLES]])
@@ -69,7 +69,8 @@ def write_site_report(
     """Write the page. It shows a few images, and stays at the site.
 
     Args:
-        suspects: One for each of the site's images.
+        classes: The target's choices.
+        suspects: One for each of the site's images, or of their findings.
         noise_range: The share of wrong labels, as fractions.
         held_out: The shared model against the site's held-out labels.
         spot_check: The same against the answers of its spot check.
@@ -94,7 +95,7 @@ def write_site_report(
         right = percent(spot_check.accuracy, decimals_for(spot_check.images))
         text = (
             f"The shared model gets {right} of this site's "
-            f"{spot_check.images:,} spot-checked images right. The 95% interval is "
+            f"{spot_check.images:,} spot-checked labels right. The 95% interval is "
             f"{interval_text(spot_check.interval, 0)}."
         )
         sections.insert(1, Section("Spot check", [text]))
@@ -200,7 +201,7 @@ def _confusions(suspects: Sequence[Suspect], noise_range: tuple[float, float] | 
     pairs = Counter((each.given, each.suggested) for each in suspects if each.flagged)
     texts = [f"Labels that are flagged, and shown in suspects.html: {pairs.total():,}."]
     if unlabelled := sum(not each.given for each in suspects):
-        texts.append(f"Images without a label, for which it suggests one: {unlabelled:,}.")
+        texts.append(f"Labels that are missing, for which it has a suggestion: {unlabelled:,}.")
     if noise_range:
         low, high = noise_range
         texts.append(f"Between {low:.0%} and {high:.0%} of this site's labels may be wrong.")

@@ -50,10 +50,13 @@ def peers_of(order: Order, node: Node) -> dict[str, str]:
 
 def reading_digest(order: Order) -> str:
     """Hash the settings that decide how a site reads its images. A run may not change them."""
+    fitted = {"model": {"thresholds"}}
     # Without defaults, so that a key which a later release adds leaves the hash as it is.
     parts = as_sites_recorded_it(
         order.settings.model_dump(mode="json", include=_DECIDE_THE_READING, exclude_defaults=True),
-        order.model_dump(mode="json", include={"model"}, exclude_defaults=True)["model"],
+        order.model_dump(mode="json", include={"model"}, exclude=fitted, exclude_defaults=True)[
+            "model"
+        ],
     )
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

@@ -1,13 +1,12 @@
 """Find a site's images: its share of a data set that all can read, or its own folder."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from client_app.site.node import Node, min_images
 from fedltf_core.data.checks import too_many_unreadable
-from fedltf_core.data.dataset import Dataset, Findings, Split, texts
+from fedltf_core.data.dataset import Dataset, Remarks, Split, texts
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
 from fedltf_core.data.public.locate import is_in_folder
 from fedltf_core.data.reviewed import ReviewedImages
@@ -32,25 +31,25 @@ class OwnImages(NamedTuple):
     labels: dict[str, int]
     units: int
     unit: Unit
+    findings: bool
 
 
 def survey_of(node: Node, run: Settings | None = None) -> DataSurvey:
     """Give the server what settles the classes and preprocessing, or without a `run`, all."""
     survey = _survey(node, run)
-    _require_usable(Findings(survey.tried, tuple(survey.problems)), len(survey.train))
-    counts = Counter(entry.label for entry in survey.train if entry.label)
+    _require_usable(Remarks(survey.tried, tuple(survey.problems)), len(survey.train))
+    counts = survey.spellings(survey.train)
     least = min_images(run, node) if run else 1
-    labels, several = {n: c if c >= least else 0 for n, c in counts.items()}, survey.several_labels
+    labels = {name: count if count >= least else 0 for name, count in counts.items()}
     if run and run.privacy.secure_aggregation:
         if run.data.classes:
             _require_named_classes(counts, node.data_settings(run.data))
         # A class that only one site names is that site's own part of every total.
         labels = dict.fromkeys(run.data.classes or labels, 0)
-        several = [] if run.data.classes else several
     return DataSurvey(
         images=len(survey.train),
         labels=labels,
-        several_labels=several,
+        findings=survey.findings,
         traits=survey.stats(),
         usual_white=median_white_level(
             [survey.inspected[entry.file].stats for entry in survey.train]
@@ -66,13 +65,16 @@ def own_images(node: Node, run: Settings) -> OwnImages:
         paths = [entry.path for entry in survey.train]
         digests = [survey.inspected[entry.file].digest for entry in survey.train]
         for row, review in match_reviews(read_reviews(node.reviews), paths, digests).by_row.items():
-            entries[row] = replace(entries[row], label=review.label)
+            if review.excluded or not survey.findings:  # It may be about one finding alone.
+                entries[row] = replace(entries[row], label=review.label)
     labelled = [entry for entry in entries.values() if entry.label]
-    counts = Counter(entry.label for entry in labelled)
+    counts = survey.spellings(labelled)
     labels = merge_class_names(counts).counts(counts)
     units = len({entry.group or entry.file for entry in labelled})
     has_groups = any(entry.group for entry in survey.train)
-    return OwnImages(len(entries), labels, units, "group" if has_groups else "image")
+    return OwnImages(
+        len(entries), labels, units, "group" if has_groups else "image", survey.findings
+    )
 
 
 def _survey(node: Node, run: Settings | None) -> Survey:
@@ -93,23 +95,23 @@ def _require_named_classes(labels: Collection[str], settings: DataSettings) -> N
 
 def share_of(
     order: Order, node: Node | None, site_reviews: Sequence[Review] = ()
-) -> tuple[Split, Share, Findings]:
+) -> tuple[Split, Share, Remarks]:
     """Return a split, the site's part of it, and what only the site knows to be wrong there.
 
     `site_reviews` are those of a deployed site's own images. A simulation's are in its settings.
     """
-    settings, findings, reviews = order.settings, Findings(), None
+    settings, remarks, reviews = order.settings, Remarks(), None
     if node and settings.sites_bring_data:
         dataset = read_user_data(node.data_settings(settings.data), node.cache, site=node.name)
-        findings = _usable(dataset)
+        remarks = _usable(dataset)
         train = replace(dataset.train, sites=texts([node.name] * len(dataset.train)))
         dataset = replace(dataset, train=train)
         reviews = ReviewedImages.of(dataset, site_reviews)
-        findings = replace(
-            findings,
-            problems=(*findings.problems, *reviews.problems()),
-            notes=(*findings.notes, *reviews.notes()),
-            warnings=(*findings.warnings, *reviews.warnings()),
+        remarks = replace(
+            remarks,
+            problems=(*remarks.problems, *reviews.problems()),
+            notes=(*remarks.notes, *reviews.notes()),
+            warnings=(*remarks.warnings, *reviews.warnings()),
         )
     elif node:
         dataset = _public_data(settings.data, node)
@@ -118,7 +120,7 @@ def share_of(
     return (
         dataset.train,
         split_among_sites(dataset, settings, only=order.site, reviews=reviews)[order.site],
-        findings,
+        remarks,
     )
 
 
@@ -132,20 +134,20 @@ def _public_data(data: DataSettings, node: Node) -> Dataset:
     return load_dataset(data.model_copy(update=paths))
 
 
-def _usable(dataset: Dataset) -> Findings:
+def _usable(dataset: Dataset) -> Remarks:
     """Refuse unusable data. A private run only warns at the site, since a refusal would tell."""
-    findings = dataset.findings
+    remarks = dataset.remarks
     try:
-        _require_usable(findings, len(dataset.train))
+        _require_usable(remarks, len(dataset.train))
     except DataError as error:
         if not dataset.file_by_file:
             raise
-        return replace(findings, warnings=(*findings.warnings, f"{error} The run goes on."))
-    return findings
+        return replace(remarks, warnings=(*remarks.warnings, f"{error} The run goes on."))
+    return remarks
 
 
-def _require_usable(findings: Findings, images: int) -> None:
-    if refusal := too_many_unreadable(findings):
+def _require_usable(remarks: Remarks, images: int) -> None:
+    if refusal := too_many_unreadable(remarks):
         error = DataError(refusal)
         error.without_names = "over 5% of its images are missing or unreadable"
         raise error

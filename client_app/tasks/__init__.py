@@ -34,6 +34,7 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "probe": probe.probe,
     "finetune": finetune.finetune,
     **{f"ridge_{name}": ridge.answer_probe for name in ridge.QUESTIONS},
+    "ridge_curves": ridge.count_fold_scores,
     "as_new_site": ridge.score_as_new_site,
     "corrected": corrected.train_corrected,
     "supervised": supervised.supervised,

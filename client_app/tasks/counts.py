@@ -12,19 +12,19 @@ def count_labels(job: Job) -> Report:
 
     A secure total also gets the counts that show where the sites meet the minimum between them.
     """
-    data, classes = job.data, len(job.order.model.classes)
+    data, target = job.data, job.target
     alike = if_enough(job, torch.tensor(data.look_alikes, dtype=torch.long))
     look_alikes = [len(alike), len(data.probe_labels.groups[alike].unique())]
     reviewed, checked = data.reviewed.mask.nonzero()[:, 0], data.spot_check_rows()
-    counts = data.labels[data.labels >= 0].bincount(minlength=classes)
+    counts = target.per_choice(data.labels)[target.class_choices]
     if job.minimum_met:
         return job.report(
             {},
             per_class=counts,
             reviews=[len(reviewed), len(checked)],
             look_alikes=look_alikes,
-            cells=job.probe_site(torch.empty(len(data), 0), is_sent=True).cells(),
-            held_out=data.labels[data.held_out_rows()].bincount(minlength=classes),
+            cells=job.summing_site(torch.empty(len(data), 0)).cells(),
+            held_out=target.per_choice(data.labels[data.held_out_rows()]),
             checked_labels=(data.reviewed.labels_before[checked] >= 0).sum(),
         )
     reviews = [len(if_enough(job, rows)) for rows in (reviewed, checked)]

@@ -33,7 +33,5 @@ def prepare(job: Job) -> Report:
 
 def write_counts(job: Job) -> None:
     """Decode the images, and write their counts into the site's own site.json."""
-    data, classes = job.data, job.order.model.classes
-    counts = data.labels[data.labels >= 0].bincount(minlength=len(classes)).tolist()
-    held = {"images": len(data), "per_class": dict(zip(classes, counts, strict=True))}
+    held = {"images": len(job.data), "per_class": job.target.per_class(job.data.labels)}
     write_json(job.folder.root / "site.json", {"name": job.order.site, **held})

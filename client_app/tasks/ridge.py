@@ -3,7 +3,8 @@
 import torch
 
 from client_app.job import Job
-from fedltf_core.probe.site import Question
+from client_app.tasks.scoring import fold_logits, least_reported
+from fedltf_core.errors import DataError
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire.protocol import Report
 
@@ -14,14 +15,24 @@ QUESTIONS = ("moments", "gradient", "calibration", "noise")
 def answer_probe(job: Job) -> Report:
     """Report the sums that the task names. The site's estimate stays in its folder."""
     name, settings = job.order.task.removeprefix("ridge_"), job.phase(RidgeSettings)
-    site = job.probe_site(job.frozen.features(), is_sent=True)
+    site = job.summing_site(job.frozen.features())
     site.estimate = job.folder.estimate()
     site.learn_noise, site.own_noise = settings.learn_noise, settings.weigh_sites
-    sent = job.models.tensors("question")
-    sums = site.answer(name, Question(**sent) if sent else None)
+    sums = site.answer_arrays(name, job.models.tensors("question"))
     if name == "noise" and site.estimate:
         job.folder.keep_estimate(site.estimate)
     return job.report({}, **{key: values.numpy() for key, values in sums.items()})
+
+
+def count_fold_scores(job: Job) -> Report:
+    """Report the curves of the labels in the sums, from which each finding gets its threshold."""
+    estimate, rows = job.folder.estimate(), job.summing_site(torch.empty(len(job.data), 0)).rows
+    if estimate is None:
+        raise DataError("it has lost the probe's estimate. Resume the run, which fits it again")
+    logits, labels = fold_logits(job, estimate)[rows], job.data.labels[rows]
+    return job.report(
+        {}, curves=job.target.curves(logits, labels, None, least_reported(job)).counts
+    )
 
 
 @torch.no_grad()

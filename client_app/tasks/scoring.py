@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor
 
 from client_app.job import Job
 from fedltf_core.errors import DataError
-from fedltf_core.metrics import ClassCounts, confidence_histogram, stratum
+from fedltf_core.metrics import ClassCounts, stratum
 from fedltf_core.probe.alone import fit_alone
-from fedltf_core.probe.folds import in_large_cell
 from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.storage.files import read_tensors, write_tensors
@@ -20,33 +19,45 @@ from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOpti
 from fedltf_core.wire.protocol import Report
 
 
+class Scored(NamedTuple):
+    """Some of a site's rows, and as much of their labels as counts."""
+
+    rows: Tensor
+    labels: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor) -> "Scored":
+        return cls(rows := (labels >= 0).nonzero()[:, 0], labels[rows])
+
+
 def score_holdout(job: Job) -> Report:
     """Report how the shared model agrees with labels that it has not seen.
 
     That is by class and by confidence, and in all for the labels as they were before any review.
     """
-    rows, data = reported_rows(job), job.data
-    if len(rows) < len(scored_rows(job)):
+    (rows, labels), data, target = reported(job), job.data, job.target
+    if not torch.equal(labels, scored(job).labels):
         job.notes.append(
             f"its held-out score leaves out the classes with under {job.min_images} held-out "
             "images; raise data.holdout, add images, or name a data.test"
         )
-    logits, labels = unseen_logits(job, rows), data.labels[rows]
-    predicted, before = logits.argmax(dim=1), data.reviewed.labels_before[rows]
-    if not len(if_enough(job, (before != labels).nonzero())):  # The difference would show them.
-        before = labels
-    counts, by_cell = class_counts(job, predicted, rows), {}
+    logits, before = unseen_logits(job, rows), data.reviewed.labels_before[rows]
+    if not len(if_enough(job, (before != data.labels[rows]).nonzero())):
+        before = labels  # The difference would show those few.
+    predicted = target.decide(logits)
+    counts, more = class_counts(job, predicted, rows, labels), dict[str, Any]()
+    before_reviews = target.counts(predicted, target.only(before, target.chosen(labels) >= 0))
     if job.options(HoldoutOptions).by_cell:
-        kept = in_large_cell(labels, max(FEWEST_IN_CELL, least_reported(job)))
-        cells = class_counts(job, predicted[kept], rows[kept], balanced=True)
-        by_cell = {"cell_agreement": cells.counts, "cell_squares": np.asarray(cells.squares)}
+        kept = _in_large_classes(job, labels, max(FEWEST_IN_CELL, least_reported(job)))
+        cells = class_counts(job, predicted, rows, kept, balanced=True)
+        more = {"cell_agreement": cells.counts, "cell_squares": cells.squares}
     return job.report(
         {},
         agreement=counts.counts,
         squares=np.asarray(counts.squares),
-        confidences=confidence_histogram(logits, labels, least_reported(job)),
-        before_reviews=[int((before >= 0).sum()), int((predicted == before).sum())],
-        **by_cell,
+        confidences=target.confidences(logits, labels, least_reported(job)),
+        before_reviews=before_reviews.counts.sum(axis=1)[::2],
+        **more | ({} if counts.errors is None else {"errors": counts.errors}),
     )
 
 
@@ -59,8 +70,9 @@ def score_spot_check(job: Job) -> Report:
         each if in_all else if_enough(job, each)
         for each, in_all in zip((rows, rows[before[rows] >= 0]), enough, strict=True)
     )
-    right = int((unseen_logits(job, rows).argmax(dim=1) == answers[rows]).sum())
-    wrong = int((before[labelled] != answers[labelled]).sum())
+    target = job.target
+    right = float(target.agreement(target.decide(unseen_logits(job, rows)), answers[rows]).sum())
+    wrong = float((1 - target.agreement(before[labelled], answers[labelled])).sum())
     groups = len(job.data.probe_labels.groups.unique())
     return job.report(
         {}, model=stratum(right, len(rows), groups), labels=stratum(wrong, len(labelled), groups)
@@ -71,9 +83,11 @@ def score_training_sample(job: Job) -> Report:
     """Report how the shared model agrees with the labels of a sample of its training images."""
     options, labelled = job.options(AgreementOptions), job.data.labelled
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
-    rows = _of_large_classes(job, order[: math.ceil(options.share * labelled)].sort().values)
+    rows = order[: math.ceil(options.share * labelled)].sort().values
+    rows = rows[_in_large_classes(job, job.data.labels[rows], least_reported(job)) >= 0]
     logits = _logits(job, rows, job.folder.estimate() if options.out_of_fold else None)
-    return job.report({}, agreement=class_counts(job, logits.argmax(dim=1), rows).counts)
+    counts = class_counts(job, job.target.decide(logits), rows, job.data.labels[rows])
+    return job.report({}, agreement=counts.counts)
 
 
 def train_alone(job: Job) -> Report:
@@ -86,8 +100,8 @@ def train_alone(job: Job) -> Report:
     if send_layer and job.node:
         raise PermissionError("a deployed site does not send the probe that it fitted alone")
     layer, predicted = keep_fit_alone(job)
-    rows = reported_rows(job)
-    counts = class_counts(job, predicted[rows], rows)
+    rows, labels = reported(job)
+    counts = class_counts(job, predicted[rows], rows, labels)
     sent = {name: values.numpy() for name, values in layer.items() if send_layer}
     correct = counts.counts[2].sum()
     return job.report({}, scored=len(rows), correct=correct, groups=counts.groups, **sent)
@@ -97,7 +111,7 @@ def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
     """Return the site's own layer and each image's predicted class, and keep the scored ones."""
     layer, logits = _fit_alone(job)
     predicted = logits.argmax(dim=1)
-    if len(rows := scored_rows(job)):
+    if len(rows := scored(job).rows):
         kept = {"predicted": predicted[rows], "logits": logits[rows], **layer}
         write_tensors(job.folder.alone, kept, {"encoder": job.frozen.digests["encoder"]})
     return layer, predicted
@@ -105,7 +119,7 @@ def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
 
 def own_fit(job: Job) -> dict[str, Tensor]:
     """Return the site's own layer on the order's encoder, and its `logits` for the scored rows."""
-    rows = scored_rows(job)
+    rows = scored(job).rows
     with suppress(DataError):
         kept, said = read_tensors(job.folder.alone)
         if said.get("encoder") == job.frozen.digests["encoder"] and len(kept["logits"]) == len(
@@ -119,7 +133,8 @@ def own_fit(job: Job) -> dict[str, Tensor]:
 def _fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:
     probes = job.order.settings.phases_of(RidgeSettings).values()
     balance: bool | Literal["auto"] = next((probe.balance for probe in probes), "auto")
-    layer, estimate = fit_alone(job.probe_site(job.frozen.features()), balance=balance)
+    site, ordered = job.probe_site(job.frozen.features()), job.target.predicts == "grade"
+    layer, estimate = fit_alone(site, balance=balance, ordered=ordered)
     return layer, estimate.logits + estimate.log_prior
 
 
@@ -128,11 +143,25 @@ def is_unseen(job: Job) -> Tensor:
     return torch.arange(len(job.data)) >= (0 if _fold_estimate(job) else job.data.trainable)
 
 
-def scored_rows(job: Job) -> Tensor:
+def scored(job: Job) -> Scored:
     """Return the unseen rows with a label. A class that lies in one fold is not scored."""
-    labels, estimate = job.data.labels, _fold_estimate(job)
-    is_scored = is_unseen(job) & (labels >= 0)
-    return (is_scored & estimate.scored[labels] if estimate else is_scored).nonzero()[:, 0]
+    return Scored.of(_scored_labels(job))
+
+
+def reported(job: Job) -> Scored:
+    """Return those of the classes that have enough, here or in a secure total."""
+    labels, target = _scored_labels(job), job.target
+    if not (job.node and job.minimum_met):
+        return Scored.of(_in_large_classes(job, labels, least_reported(job)))
+    if _fold_estimate(job):  # A class is scored only if it fills two folds.
+        return Scored.of(labels)
+    has_enough = torch.tensor(job.minimum_met.held_out)
+    return Scored.of(target.only(labels, has_enough[target.chosen(labels)]))
+
+
+def fold_logits(job: Job, estimate: Estimate) -> Tensor:
+    """Return the logits from out of fold, without the site's mix."""
+    return job.target.joined([each.logits + each.log_prior for each in estimate.by_question()])
 
 
 def unseen_logits(job: Job, rows: Tensor) -> Tensor:
@@ -141,13 +170,11 @@ def unseen_logits(job: Job, rows: Tensor) -> Tensor:
 
 
 def class_counts(
-    job: Job, predicted: Tensor, rows: Tensor, *, balanced: bool = False
+    job: Job, predicted: Tensor, rows: Tensor, labels: Tensor, *, balanced: bool = False
 ) -> ClassCounts:
-    """Count the predictions for those rows. With `balanced`, each class has a weight of 1."""
-    labels, groups = job.data.labels[rows], job.data.probe_labels.groups[rows]
-    weights = 1 / labels.bincount()[labels].double() if balanced else None
-    classes = len(job.order.model.classes)
-    return ClassCounts.from_predictions(predicted, labels, classes, groups, weights)
+    return job.target.counts(
+        predicted, labels, job.data.probe_labels.groups[rows], balanced=balanced
+    )
 
 
 def least_reported(job: Job) -> int:
@@ -168,7 +195,7 @@ def _fold_estimate(job: Job) -> Estimate | None:
 def _logits(job: Job, rows: Tensor, estimate: Estimate | None) -> Tensor:
     """Take the estimate's logits, without the site's mix, or else run the order's model."""
     if estimate:
-        return estimate.logits[rows] + estimate.log_prior
+        return fold_logits(job, estimate)[rows]
     if not len(rows):
         return torch.zeros(0, len(job.order.model.classes))
     features = job.frozen.features(rows)
@@ -176,16 +203,14 @@ def _logits(job: Job, rows: Tensor, estimate: Estimate | None) -> Tensor:
     return logits.cpu()
 
 
-def reported_rows(job: Job) -> Tensor:
-    """Return the scored rows of the classes that have enough, here or in a secure total."""
-    rows = scored_rows(job)
-    if not (job.node and job.minimum_met):
-        return _of_large_classes(job, rows)
-    if _fold_estimate(job):  # A class is scored only if it fills two folds.
-        return rows
-    return rows[torch.tensor(job.minimum_met.held_out)[job.data.labels[rows]]]
+def _scored_labels(job: Job) -> Tensor:
+    labels, estimate = job.data.labels, _fold_estimate(job)
+    kept = is_unseen(job)[:, None]
+    if estimate:
+        kept = kept & estimate.scored.flatten()[job.target.chosen(labels)]
+    return job.target.only(labels, kept)
 
 
-def _of_large_classes(job: Job, rows: Tensor) -> Tensor:
-    """Keep a deployed site's minimum. A simulation's sites would often have nothing to score."""
-    return rows[in_large_cell(job.data.labels[rows], job.min_images)] if job.node else rows
+def _in_large_classes(job: Job, labels: Tensor, least: int) -> Tensor:
+    is_large = job.target.per_choice(labels) >= least
+    return job.target.only(labels, is_large[job.target.chosen(labels)])

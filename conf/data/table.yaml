@@ -17,8 +17,12 @@ data:
   columns: {path: null, label: null, site: null, group: null, split: null, verdict: null, annotator: null, true_label: null}
   encoding: null
   classes: null
+  findings: auto
+  ordered: false
   unlabelled: null
   blank_label: null
+  separator: null
+  absent: null
   splits: null
   accepted: null
   exclude: null

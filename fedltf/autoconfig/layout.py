@@ -51,7 +51,7 @@ def data_overrides(path: Path, given: Mapping[str, str]) -> dict[str, str]:
 def layout_text(data: DataSettings, survey: Survey) -> str:
     """Say what was found, so that a wrong guess is seen before any training."""
     key = LabelRules(data).key
-    classes = sorted({key(e.label): e.label for e in survey.train if e.label}.values())
+    classes = sorted({key(name): name for name in survey.spellings(survey.train)}.values())
     found = f"Found {len(survey.train):,} training images of {format_names(classes) or 'no class'}"
     if sites := sorted({entry.site for entry in survey.train} - {""}):
         found += f", at {format_names(sites)}"

@@ -15,6 +15,7 @@ from fedltf_core.events import Event, emit
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.choices import FIRST_CHOICES, METHOD, Given, names
 from fedltf_core.settings.defaults import unused_run_folder
+from fedltf_core.settings.relevance import refuse_what_findings_lack
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, split_overrides
 from fedltf_core.settings.schema import Settings
 from server_app.planning.backbone import Backbone, Sizes, with_model
@@ -34,7 +35,10 @@ def train_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
     settings = public.resolved(public.with_any_backbone(chosen))
     survey = surveyed(settings)
 
-    chosen |= _one_site(survey, typed)
+    chosen |= _one_site(survey, typed) | ({"data.findings": "true"} if survey.findings else {})
+    if survey.findings:  # What cannot learn them is refused before any backbone is looked for.
+        asked = public.resolved(public.with_any_backbone(chosen))
+        refuse_what_findings_lack(asked, is_private=given.is_private)
     frozen = replace(public, overrides=given.without_gradient_steps({}) | dict(public.overrides))
     chosen = given.without_gradient_steps(with_model(chosen, frozen, _sizes(settings, survey)))
     if given.is_private:

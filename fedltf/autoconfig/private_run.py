@@ -32,7 +32,7 @@ def require_named(
         settings: That run's.
     """
     labels = dict.fromkeys((entry.label for entry in survey.train if entry.label), 1)
-    classes = class_list(labels, (), settings.data, fixed=settings.data.classes, several_labels=())
+    classes = class_list(labels, (), settings.data, fixed=settings.data.classes)
     preprocessing = choose_preprocessing(settings.data, survey.stats())
     needed = {
         "data.classes": joined_names(classes.names),

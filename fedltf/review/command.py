@@ -53,7 +53,7 @@ def serve(folder: Path, *, goal: Goal, spot_check: int | None, port: int, browse
                 return _say(queue.summary())
         else:
             queue = SuspectQueue(results, decisions)
-            if any(review.kind == "unfinished_check" for review in decisions.by_row.values()):
+            if any(review.kind == "unfinished_check" for review in decisions.by_image.values()):
                 text = "A spot check is unfinished, and this page may show its hidden labels."
                 emit(Event("warning", f"{text} To finish it first, add --spot-check again."))
         with reviews_lock(decisions.file):  # A folder that cannot be written is refused now.
@@ -69,7 +69,7 @@ def serve(folder: Path, *, goal: Goal, spot_check: int | None, port: int, browse
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         uvicorn.Server(config).run([listener])
     decisions.refresh()
-    advice = [f"{results.next_step} {results.command}".strip()] if decisions.by_row else []
+    advice = [f"{results.next_step} {results.command}".strip()] if decisions.by_image else []
     _say(["", *queue.summary(), *advice])
 
 

@@ -3,18 +3,21 @@
 import os
 import shlex
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from fedltf.review.listing import listed_images
 from fedltf.review.results import Results
 from fedltf.review.suspects_table import SUSPECTS_FILE
 from fedltf.saved_model.output import refuse_image_or_model, write_out
+from fedltf_core.data.user_data.findings import numbered_findings, refuse_too_many, spellings_of
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.events import Event, emit
-from fedltf_core.names import ClassKeys, format_names
+from fedltf_core.names import ClassKeys, format_names, merge_class_names
 from fedltf_core.storage.reviews import REVIEWS_FILE, match_reviews, read_reviews
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from fedltf_core.targets import Findings, Target
 
 _OPTIONAL_COLUMNS = {"site": "", "split": "train", "group": "", "true_label": ""}
 
@@ -31,20 +34,21 @@ def export_labels(results: Results, out: Path, *, overwrite: bool = False) -> li
     )
     if lost := [review.path for review in matches.unmatched]:
         emit(Event("warning", f"These reviews name no training image: {format_names(lost, 5)}."))
-    key = ClassKeys(results.predictions.classes)
-    spelt = {key(name): name for name in results.predictions.classes}
     reviews = {trained[position]: review for position, review in matches.by_row.items()}
-    if new := {r.label for r in reviews.values() if not (r.excluded or key(r.label) in spelt)}:
+    target = results.predictions.target
+    if new := {
+        r.label for r in reviews.values() if not r.excluded and target.number(r.label) is None
+    }:
         emit(
             Event("warning", f"These labels are no class of the run: {format_names(sorted(new))}.")
         )
-    kept, changed = [], 0
-    for row, entry in enumerate(entries):
-        if (review := reviews.get(row)) is None:
-            kept.append(entry)
-        elif not review.excluded:
-            changed += key(review.label) != key(entry.label)
-            kept.append(replace(entry, label=spelt.get(key(review.label), review.label)))
+    answers = {row: review.label for row, review in reviews.items() if not review.excluded}
+    labels, changed = (_classes if target.exclusive else _findings)(entries, answers, target)
+    kept = [
+        replace(entry, label=label)
+        for row, (entry, label) in enumerate(zip(entries, labels, strict=True))
+        if row in answers or row not in reviews
+    ]
     table = _csv(kept).encode(errors="backslashreplace")
     with readable_paths():
         would_lose = out.is_file() and out.read_bytes() not in (b"", table)
@@ -60,6 +64,32 @@ def export_labels(results: Results, out: Path, *, overwrite: bool = False) -> li
         command = shlex.join(["fedltf", "train", str(out), f"data.path={root}"])
         lines.append(f"Its paths start from {root}, as in: {command}")
     return lines
+
+
+def _classes(
+    entries: list[Entry], answers: dict[int, str], target: Target
+) -> tuple[list[str], int]:
+    """Return each image's label, and how many the reviews have changed."""
+    key, labels = ClassKeys(target.classes), [entry.label for entry in entries]
+    spelt = {key(name): name for name in target.classes}
+    changed = sum(key(label) != key(labels[row]) for row, label in answers.items())
+    for row, label in answers.items():
+        labels[row] = spelt.get(key(label), label)
+    return labels, changed
+
+
+def _findings(
+    entries: list[Entry], answers: dict[int, str], target: Target
+) -> tuple[list[str], int]:
+    """Spell out what was not assessed, or one review would make it absent all over its site."""
+    named = spellings_of([*(entry.label for entry in entries), *answers.values()], findings=True)
+    refuse_too_many(classes := merge_class_names(named, target.classes).names)
+    given, _ = numbered_findings(entries, target := Findings(classes))
+    labels = target.merged(
+        [target.number(answers[row]) or 0 if row in answers else -1 for row in range(len(entries))],
+        given,
+    )
+    return list(map(cache(target.text), labels.tolist())), int((labels != given).sum())
 
 
 def _refuse_target(results: Results, out: Path) -> None:

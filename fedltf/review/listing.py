@@ -11,7 +11,6 @@ from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.errors import FedLTFError, readable_paths
 from fedltf_core.events import Event, emit
-from fedltf_core.names import ClassKeys
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import match_reviews, read_reviews
 
@@ -52,23 +51,24 @@ def with_excluded(results: Results) -> Results:
         added = [(entries[row], digests[row]) for row in found if entries[row].site in sites]
     else:
         added = [(Entry(review.path, "", ""), "") for review in excluded]
-    key, count = ClassKeys(images.classes), len(added)
-    numbers = {key(name): number for number, name in enumerate(images.classes)}
-    unknown, zeros = np.full(count, NO_LABEL), np.zeros(count, np.float32)
+    target, count = images.target, len(added)
+    labels = [target.number(entry.label) for entry, _ in added]
+    given = target.chosen([NO_LABEL if x is None else x for x in labels]).squeeze(1).numpy()
+    unknown, zeros = np.full_like(given, NO_LABEL), np.zeros_like(given, np.float32)
     left_out = replace(
         images,
         sites=[entry.site for entry, _ in added],
         paths=[entry.path for entry, _ in added],
         files=[entry.file for entry, _ in added],
         digests=[digest for _, digest in added],
-        given=np.array([numbers.get(key(entry.label), NO_LABEL) for entry, _ in added], int),
+        given=given,
         suggested=unknown,
         predicted=unknown,
         runner_up=unknown,
         scores=zeros,
         gaps=zeros,
-        held_out=zeros > 0,
-        unseen=zeros > 0,
+        held_out=np.zeros(count, bool),
+        unseen=np.zeros(count, bool),
         groups=np.arange(count),
     )
     votes = [*results.votes, *[""] * count]

@@ -18,7 +18,9 @@ def review_order(predictions: Predictions, goal: Goal, reviewed: Container[int] 
     are left out.
     """
     if goal == "labels":
-        rows = np.lexsort((predictions.gaps, -predictions.scores, predictions.given < 0))
+        scores, given = predictions.scores, predictions.given
+        urgency = predictions.target.urgency(scores, np.abs(predictions.suggested - given))
+        rows = np.lexsort((predictions.gaps, -scores, -urgency, given < 0))
     else:
         rows = np.argsort(predictions.gaps, kind="stable")
         rows = rows[~predictions.held_out[rows]]

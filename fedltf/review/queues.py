@@ -1,6 +1,6 @@
 """What the page shows next: the suspects, or the images of a spot check."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from itertools import islice
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from fedltf.review.decisions import EXCLUDED, UNDECIDED, Decisions
+from fedltf.review.decisions import EXCLUDED, UNDECIDED, Decisions, Labels
 from fedltf.review.order import Goal, review_order
 from fedltf.review.results import Results
 from fedltf.review.spot_check import draw_spot_check, score_spot_check
@@ -19,7 +19,7 @@ from fedltf_core.events import printable
 from fedltf_core.names import name_key
 from fedltf_core.probe.suspects import FLAGGED_ABOVE
 from fedltf_core.storage.reviews import TIME_FORMAT, Kind
-from server_app.records.findings import spot_check_sentences
+from server_app.records.sentences import spot_check_sentences
 
 MOST_CARDS = 200
 _EXAMPLES, _MOST_IN_GROUP, _FETCHED_EARLY = 4, 47, 2
@@ -64,25 +64,28 @@ class Queue(Protocol):
 
     def show(self, view: View) -> Json: ...
 
-    def decide(self, labels: Mapping[int, int]) -> str: ...
+    def decide(self, labels: Labels) -> str: ...
 
     def summary(self) -> list[str]: ...
 
 
 class SuspectQueue:
-    """Every image, in the order of a goal."""
+    """Every image, or every finding of every image, in the order of a goal."""
 
     kind: Kind = "suspect"
 
     def __init__(self, results: Results, decisions: Decisions) -> None:
-        self._images = images = results.predictions
+        self._images = images = results.predictions.by_question()
+        self._target = results.predictions.target
         self._decisions, self._votes = decisions, results.votes
         self._since = datetime.fromtimestamp(results.finished, UTC).strftime(TIME_FORMAT)
         self.rows: range | frozenset[int] = range(len(images))
         self.sites = sorted(set(images.sites) - {""})
         numbers = {site: number for number, site in enumerate(self.sites)}
         self._site = np.array([numbers.get(site, -1) for site in images.sites])
-        self._places = cache(lambda goal: _places(review_order(images, goal), len(images)))
+        self._order = cache(lambda goal: np.array(review_order(images, goal), np.int64))
+        self._places = cache(lambda goal: _places(self._order(goal), len(images)))
+        self._is_first = np.arange(len(images)) % self._target.questions == 0
         self._distinct = self._places("labels") >= 0  # One of each set of copies.
         names = cache(lambda: [name_key(path) for path in images.paths])
         self._named = lru_cache(1)(lambda part: np.array([part in name for name in names()]))
@@ -98,9 +101,10 @@ class SuspectQueue:
         places, wanted, decided = self._places(view.goal), self._wanted(view), self._decided()
         if view.show == "waiting":
             wanted &= places >= 0
-            listed = wanted & ~decided["reviewed"]
+            listed = (order := self._order(view.goal))[(wanted & ~decided["reviewed"])[order]]
         else:
-            places, listed = -self._decisions.ages, wanted & decided[view.show] & ~self._locked()
+            listed = np.flatnonzero(wanted & decided[view.show] & ~self._locked())
+            listed = listed[np.argsort((places := -self._decisions.ages)[listed])]
         rows, later, position = _page(listed, places, view, self.rows)
         cards, coming = [self._card(row) for row in rows], np.append(np.array(rows, int), later)
         ahead = [self._card(row) for row in later[: max(view.count, _FETCHED_EARLY)].tolist()]
@@ -117,13 +121,15 @@ class SuspectQueue:
             "advice": self._advice(wanted, coming) if view.show == "waiting" else "",
         }
 
-    def decide(self, labels: Mapping[int, int]) -> str:
+    def decide(self, labels: Labels) -> str:
         if self._locked()[list(labels)].any():
             raise DataError("A spot check has answered this image meanwhile. Skip it.")
         return self._decisions.decide(labels, self.kind)
 
     def summary(self) -> list[str]:
-        counts = {name: (mask & self._distinct).sum() for name, mask in self._decided().items()}
+        counts = {
+            name: (mask & self._wanted(View())).sum() for name, mask in self._decided().items()
+        }
         text = "Images reviewed: {reviewed:,}. Relabelled: {relabelled:,}. Excluded: {excluded:,}."
         return [text.format(**counts)]
 
@@ -141,7 +147,8 @@ class SuspectQueue:
         }
 
     def _wanted(self, view: View) -> Mask:
-        wanted: Mask = self._distinct.copy()
+        # An image that is excluded counts once, and not for each finding.
+        wanted: Mask = self._distinct & (self._is_first | (self._decisions.labels != EXCLUDED))
         if view.site is not None:
             wanted &= self._site == view.site
         if part := name_key(view.search):
@@ -155,7 +162,10 @@ class SuspectQueue:
         return wanted
 
     def _card(self, row: int) -> Json:
-        images = self._images
+        images, image = self._images, row // self._target.questions
+        findings = (
+            () if self._target.exclusive else range(len(images))[self._decisions.rows_of(image)]
+        )
         others = np.flatnonzero((images.groups == images.groups[row]) & self._distinct)
         others = others[(others != row) & ~self._locked()[others]]
         others = others[np.argsort(self._decisions.labels[others] != UNDECIDED, kind="stable")]
@@ -165,7 +175,10 @@ class SuspectQueue:
             # It is 0 where the run did not judge the label, as when it had been reviewed.
             "score": float(np.nan_to_num(images.scores[row])) or None,
             "flagged": bool(self._flagged[row]),
-            "votes": printable(self._votes[row]),
+            "votes": printable(self._votes[image]),
+            "findings": [
+                self._member(each) | {"flagged": bool(self._flagged[each])} for each in findings
+            ],
             "group": [self._member(other) for other in others[:_MOST_IN_GROUP].tolist()],
             "group_size": len(others) + 1,
         }
@@ -210,11 +223,14 @@ class SuspectQueue:
 
     def _recent(self, wanted: Mask) -> Iterator[int]:
         """Yield, newest first, the rows that were decided since the run ended."""
-        for row, review in reversed(self._decisions.by_row.items()):
+        for image, review in reversed(self._decisions.by_image.items()):
             if review.time < self._since:
                 return
-            if wanted[row] and review.kind == self.kind:
-                yield row
+            if review.kind == self.kind:
+                rows = self._decisions.rows_of(image)
+                yield from rows.start + np.flatnonzero(
+                    wanted[rows] & (self._decisions.labels[rows] != UNDECIDED)
+                )
 
 
 class SpotCheckQueue:
@@ -231,8 +247,9 @@ class SpotCheckQueue:
                 "It has a test set, or data.holdout=0. Train on your own images with data.holdout "
                 "above 0, and with no test set or keep_better_phase=true."
             )
-        self._places = _places(drawn, len(self._images))
-        self.rows: range | frozenset[int] = frozenset(drawn)
+        self._drawn = np.array([decisions.rows_of(image).start for image in drawn])
+        self._places = _places(self._drawn, len(decisions.labels))
+        self.rows: range | frozenset[int] = frozenset(self._drawn.tolist())
         self.sites: list[str] = []
 
     @property
@@ -246,7 +263,9 @@ class SpotCheckQueue:
         view = view.model_copy(
             update={"rows": [r for r in view.rows if r in self.rows and waiting[r]]}
         )
-        rows, later, position = _page(waiting, self._places, view, self.rows)
+        rows, later, position = _page(
+            self._drawn[waiting[self._drawn]], self._places, view, self.rows
+        )
         return {
             "cards": [{"row": row} for row in rows],
             "ahead": [{"row": row} for row in later[:_FETCHED_EARLY].tolist()],
@@ -257,7 +276,7 @@ class SpotCheckQueue:
             "result": [] if waiting.any() else self.summary(),
         }
 
-    def decide(self, labels: Mapping[int, int]) -> str:
+    def decide(self, labels: Labels) -> str:
         """The last answer makes all of them count, and so an undo of it takes that back."""
         waiting, decisions = self.unanswered, self._decisions
         if not waiting[list(labels)].all():
@@ -274,22 +293,26 @@ class SpotCheckQueue:
             ]
         if self._uncounted():  # The answers of a larger check are all that this one needs.
             self.decide({})
-        if not (check := score_spot_check(self._images, self._decisions.by_row)):
+        if not (check := score_spot_check(self._images, self._decisions.by_image)):
             return ["Every image of the spot check was excluded, so it says nothing of the model."]
         lines = spot_check_sentences(check, self._all_sites)
         if excluded := (self._decisions.labels[list(self.rows)] == EXCLUDED).sum():
             lines.append(f"Excluded images, which count in neither figure: {excluded:,}.")
         return lines
 
-    def _uncounted(self) -> dict[int, int]:
+    def _uncounted(self) -> dict[int, list[int]]:
+        decisions = self._decisions
+        unfinished = (
+            n for n, each in decisions.by_image.items() if each.kind == "unfinished_check"
+        )
         return {
-            row: int(self._decisions.labels[row])
-            for row, review in self._decisions.by_row.items()
-            if review.kind == "unfinished_check" and row in self.rows and self._decisions.blind[row]
+            rows.start: [label for label in decisions.labels[rows].tolist() if label != UNDECIDED]
+            for rows in map(decisions.rows_of, unfinished)
+            if rows.start in self.rows and decisions.blind[rows.start]
         }
 
 
-def _places(order: list[int], images: int) -> Rows:
+def _places(order: Rows, images: int) -> Rows:
     """Return each image's place in the order, shape (images,); -1 if it has none."""
     places = np.full(images, -1)
     places[order] = np.arange(len(order))
@@ -297,14 +320,13 @@ def _places(order: list[int], images: int) -> Rows:
 
 
 def _page(
-    listed: Mask, places: Rows, view: View, allowed: range | frozenset[int]
+    rows: Rows, places: Rows, view: View, allowed: range | frozenset[int]
 ) -> tuple[list[int], Rows, Json]:
-    """Return the page's rows, the listed rows after it, and how many lie before and after it."""
-    rows = np.flatnonzero(listed)
-    rows = rows[np.argsort(places[rows], kind="stable")]
+    """Return the page's rows, the `rows` after it, and how many lie before and after it."""
+    in_order = places[rows]
 
     def up_to(row: int, side: Literal["left", "right"]) -> int:
-        return int(np.searchsorted(places[rows], places[row], side))
+        return int(np.searchsorted(in_order, places[row], side))
 
     page, start = [row for row in view.rows if row in allowed][: view.count], 0
     if page:

@@ -40,10 +40,12 @@ def _rows(
     dataset: Dataset, split: Split, rows: Rows, labels: Labels, count: int
 ) -> Iterator[tuple[str, list[str]]]:
     """Take each class's images from all over its list, where the first few may be of one thing."""
-    for label in np.unique(labels):
-        own = rows[labels == label]
+    marked = [("No label", labels == NO_LABEL)]
+    marked += [
+        (x, dataset.target.has_class(labels, n).numpy()) for n, x in enumerate(dataset.classes)
+    ]
+    for name, own in ((name, rows[mask]) for name, mask in marked if mask.any()):
         shown = own[np.linspace(0, len(own) - 1, min(count, len(own))).round().astype(int)]
-        name = "No label" if label == NO_LABEL else dataset.classes[label]
         yield f"{name} ({len(own):,})", [_jpeg(split, row) for row in shown]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse, JSONResponse
@@ -35,9 +36,12 @@ _HEADERS = {
 
 
 class Decide(BaseModel):
-    """A class, or EXCLUDED, for each row."""
+    """A choice, several, or EXCLUDED for each row."""
 
-    labels: Annotated[dict[int, int], Field(min_length=1, max_length=MOST_CARDS)]
+    labels: Annotated[
+        dict[int, int | Annotated[list[int], Field(min_length=1)]],
+        Field(min_length=1, max_length=MOST_CARDS),
+    ]
 
 
 class Undo(BaseModel):
@@ -51,7 +55,7 @@ def create_app(
 
     `restart` is the command that serves this same page again.
     """
-    pictures, classes = Pictures(results), results.predictions.classes
+    pictures, target = Pictures(results), results.predictions.target
     one_at_a_time = threading.Lock()
 
     def is_secret(token: str) -> bool:
@@ -81,7 +85,8 @@ def create_app(
             "name": printable(results.name),
             "kind": queue.kind,
             "goal": goal,
-            "classes": [printable(name) for name in classes],
+            "classes": [printable(name) for name in target.choices],
+            "findings": not target.exclusive,
             "sites": [printable(name) for name in queue.sites],
             "next_step": results.next_step,
             "command": printable(results.command),
@@ -98,7 +103,7 @@ def create_app(
     def decide(body: Decide) -> Json:
         for row, label in body.labels.items():
             require_shown(row)
-            if not EXCLUDED <= label < len(classes):
+            if not all(EXCLUDED <= x < len(target.choices) for x in np.atleast_1d(label)):
                 raise HTTPException(422, "This run has no such class.")
         with one_at_a_time:
             decisions.refresh()
@@ -112,7 +117,7 @@ def create_app(
     @router.get("/images/{size}/{row}")
     def image(size: Literal["small", "large", "full"], row: int) -> Response:
         require_shown(row)
-        content, media_type = pictures.encoded(row, SIDES[size])
+        content, media_type = pictures.encoded(row // target.questions, SIDES[size])
         return Response(content, media_type=media_type)
 
     app.include_router(router)

@@ -1,14 +1,14 @@
 """Measure the true accuracy, from a person's answers for unseen images drawn at random."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedltf.review.order import without_copies
 from fedltf.review.results import find_results
 from fedltf_core.metrics import stratum
-from fedltf_core.names import ClassKeys
 from fedltf_core.seeds import derive_seed
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, match_reviews, read_reviews
@@ -36,20 +36,37 @@ def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list
 
 def score_spot_check(images: Predictions, reviews: Mapping[int, Review]) -> SpotCheckSummary | None:
     """Count the reviews, by row, that answer a finished check of images unseen by this run."""
-    key = ClassKeys(images.classes)
-    numbers = {key(name): number for number, name in enumerate(images.classes)}
+    target, groups = (
+        images.target,
+        Counter(x for x, _ in set(zip(images.sites, images.groups, strict=True))),
+    )
     answered = (row for row, r in reviews.items() if r.kind == "spot_check" and not r.excluded)
-    rows = np.array(without_copies(images, (r for r in sorted(answered) if images.unseen[r])), int)
-    # A class that the model lacks gets a number that nothing has.
-    answers = np.array([numbers.get(key(reviews[row].label), len(numbers)) for row in rows])
-    groups = Counter(site for site, _ in set(zip(images.sites, images.groups, strict=True)))
-    sites, (model, labels) = np.array(images.sites, object)[rows], np.zeros((2, 4))
-    for site in (checked := sorted(set(sites))):
-        right = (images.predicted[rows] == answers)[sites == site]
-        wrong = (images.given[rows] != answers)[(sites == site) & (images.given[rows] >= 0)]
-        model += stratum(right.sum(), len(right), groups[site])
-        labels += stratum(wrong.sum(), len(wrong), groups[site])
-    return SpotCheckSummary.of(checked, model, labels)
+    by_site = defaultdict(list)
+    for row in without_copies(images, (row for row in sorted(answered) if images.unseen[row])):
+        # A class that the model lacks agrees with nothing.
+        label = target.number(reviews[row].label)
+        answer = (
+            np.full(target.questions, len(target.choices))
+            if label is None
+            else target.chosen([label])[0].numpy()
+        )
+        by_site[images.sites[row]].append(
+            [_agreement(each[row], answer) for each in (images.predicted, images.given)]
+        )
+    model, labels = np.zeros((2, 4))
+    for site, pairs in by_site.items():
+        right, wrong = (
+            [x for x, _ in pairs if x is not None],
+            [1 - x for _, x in pairs if x is not None],
+        )
+        model += stratum(sum(right), len(right), groups[site])
+        labels += stratum(sum(wrong), len(wrong), groups[site])
+    return SpotCheckSummary.of(sorted(by_site), model, labels)
+
+
+def _agreement(choices: NDArray[np.int64], answer: NDArray[np.int64]) -> float | None:
+    both = (choices >= 0) & (answer >= 0)
+    return float((choices == answer)[both].mean()) if both.any() else None
 
 
 def spot_check_of(run: RunFolder) -> SpotCheckSummary | None:

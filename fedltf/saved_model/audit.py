@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedltf.display import Display
-from fedltf.saved_model.data import dataset_for_model, settings_for_model
+from fedltf.saved_model.data import dataset_for_model, refuse_findings, settings_for_model
 from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
 from fedltf_core.data.shares import labels_of, split_among_sites
@@ -34,6 +34,7 @@ def audit_labels(model: Path, overrides: Sequence[str], out: Path) -> None:
     refuse_image_or_model(out, ".csv")
     page = out.with_suffix(".html") if out.name else out
     network, spec = read_model(model)
+    refuse_findings(spec, "audit")
     settings = settings_for_model(model, overrides, spec, verb="audit", relevant=_RELEVANT)
     if page == out or out.resolve() == settings.data.labels:
         raise DataError(
@@ -78,11 +79,11 @@ def _suspects(
         site = ProbeSite(features, labels, folds, len(features), len(spec.classes))
         estimate = estimate_by_model(site, logits, trained_on=trained_on)
         suspects += suspects_of(
-            score_labels(estimate, labels, logits),
+            [score_labels(estimate, labels, logits)],
             train.paths[share.rows],
-            labels.given.tolist(),
+            labels.given,
             share.rows.tolist(),
-            spec.classes,
+            spec.target,
             () if train.votes is None else train.votes[share.rows].tolist(),
         )
     return suspects

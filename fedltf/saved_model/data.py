@@ -65,13 +65,23 @@ def settings_for_model(
     if settings.data.is_user_data:
         values |= {"data.fit": spec.fit, "data.holdout": 0, "data.range_is_fixed": True}
         if same_classes:
-            values["data.classes"] = spec.classes
+            values |= {"data.classes": spec.classes, "data.findings": not spec.target.exclusive}
+        else:
+            values["data.findings"] = False
         for name in ("white_level", "window", "float_range"):
             if f"data.{name}" not in given:
                 values[f"data.{name}"] = getattr(spec, name)
         if settings.noise.type == "none":  # Made-up sites would only have less to go on.
             values["partition.sites"] = 1
     return settings.with_values(values)
+
+
+def refuse_findings(spec: ModelSpec, command: str) -> None:
+    if not spec.target.exclusive:
+        raise SettingsError(
+            f"`fedltf {command}` is only for a model with one class for each image. For findings, "
+            "run `fedltf train` on the data, which scores the model and lists the suspects."
+        )
 
 
 def dataset_for_model(settings: Settings, classes: tuple[str, ...] | None) -> Dataset:
@@ -86,8 +96,8 @@ def dataset_for_model(settings: Settings, classes: tuple[str, ...] | None) -> Da
             f"The data has classes that the model does not know: {format_names(unknown)}. "
             f"The model's are {format_names(classes or (), 20)}. Rename them, or name other data."
         )
-    if refusal := too_many_unreadable(dataset.findings):
+    if refusal := too_many_unreadable(dataset.remarks):
         raise DataError(refusal)
-    if problems := dataset.findings.problems:
+    if problems := dataset.remarks.problems:
         emit(Event("warning", f"{problems_text(problems)}. `fedltf check` lists them all."))
     return dataset

@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedltf.display import Display
-from fedltf.saved_model.data import dataset_for_model, settings_for_model
+from fedltf.saved_model.data import dataset_for_model, refuse_findings, settings_for_model
 from fedltf.saved_model.encoder_evaluation import train_centrally
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Split
 from fedltf_core.errors import DataError, SettingsError, suggestion
 from fedltf_core.events import Event, emit, format_table, listening, printable
 from fedltf_core.hardware import choose_hardware
-from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.files import FORMAT_VERSION
 from fedltf_core.storage.model_file import read_model
+from fedltf_core.targets import Target
 from server_app.planning.reuse import STAGE1
 from server_app.records.run_folder import RunFolder
 
@@ -57,7 +56,7 @@ def evaluate(model: Path, overrides: Sequence[str], protocol: str | None) -> dic
     if not len(scored) and "data" in given:
         scored = _labelled(dataset)
         emit(Event("note", "The data has no test split, so all its labelled images are scored."))
-    return _scores(network, _required(scored), spec.classes, settings) | {"protocol": None}
+    return _scores(network, _required(scored), spec.target, settings) | {"protocol": None}
 
 
 def _evaluate_encoder(model: Path, overrides: Sequence[str], protocol: str) -> dict[str, Any]:
@@ -67,6 +66,7 @@ def _evaluate_encoder(model: Path, overrides: Sequence[str], protocol: str) -> d
     stage1 = RunFolder(model).phase_model(STAGE1)
     encoder = stage1 if os.path.isfile(stage1) else model
     network, spec = read_model(encoder)
+    refuse_findings(spec, "evaluate --protocol")
     phase = PROTOCOLS[protocol].phase
     training_keys = {"preset", "seed", "precision", phase}
     training_overrides = [
@@ -89,7 +89,7 @@ def _evaluate_encoder(model: Path, overrides: Sequence[str], protocol: str) -> d
         raise DataError("The data has no labelled training image. Check its splits.")
     emit(Event("note", f"Judging the encoder in {encoder}."))
     images = train_centrally(network, Dataset(dataset.classes, train, test), protocol, training)
-    scores = _scores(network, test, dataset.classes, training)
+    scores = _scores(network, test, dataset.target, training)
     return scores | {"protocol": protocol, "training_images": images}
 
 
@@ -110,7 +110,8 @@ def _labelled(dataset: Dataset) -> Split:
     split = dataset.train
     truth = split.labels if split.true_labels is None else split.true_labels
     split = replace(split, labels=np.where(truth != NO_LABEL, truth, split.labels))
-    usable = (split.labels != NO_LABEL) & (split.labels < len(dataset.classes))
+    chosen = dataset.target.chosen(split.labels).amax(dim=1).numpy()
+    usable = (chosen != NO_LABEL) & (chosen < len(dataset.target.choices))
     return split if usable.all() else split.take(np.flatnonzero(usable))
 
 
@@ -122,9 +123,7 @@ def _required(test: Split) -> Split:
     return test
 
 
-def _scores(
-    network: Network, test: Split, classes: Sequence[str], settings: Settings
-) -> dict[str, Any]:
+def _scores(network: Network, test: Split, target: Target, settings: Settings) -> dict[str, Any]:
     hardware = choose_hardware(settings.device, "fp32")
     hardware.warn_of_fallback()
     logits, labels = (
@@ -133,24 +132,35 @@ def _scores(
     )
     if not logits.isfinite().all():
         raise SettingsError("The model's outputs are not finite. If it was just trained, lower lr.")
-    counts = ClassCounts.from_predictions(logits.argmax(dim=1), labels, len(classes))
+    counts = target.counts(predicted := target.decide(logits), labels)
+    per_class, curves = (
+        counts.of_classes(target.class_choices).per_class(),
+        target.curves(logits, labels),
+    )
+    for number, each in enumerate(per_class):
+        each |= {
+            "auroc": curves.auroc(number),
+            "average_precision": curves.average_precision(number),
+        }
     return {
         "format_version": FORMAT_VERSION,
         "images": len(test),
         "test_accuracy": counts.accuracy,
         "balanced_accuracy": counts.balanced_accuracy,
-        "loss": round(cross_entropy(logits, labels).item(), 4),
-        "per_class": dict(zip(classes, counts.per_class(), strict=True)),
-        "without_leaks": _without_leaks(logits.argmax(dim=1), test, len(classes)),
+        "loss": round(target.loss(logits, labels), 4),
+        "kappa": counts.kappa,
+        "mean_error": counts.mean_error,
+        "per_class": dict(zip(target.classes, per_class, strict=True)),
+        "without_leaks": _without_leaks(predicted, test, target),
     }
 
 
-def _without_leaks(predicted: Tensor, test: Split, classes: int) -> dict[str, Any] | None:
+def _without_leaks(predicted: Tensor, test: Split, target: Target) -> dict[str, Any] | None:
     """Score the test images that have no near-duplicate in training, if any others do."""
     if test.leaked is None:
         return None
     kept = torch.from_numpy(~test.leaked)
-    counts = ClassCounts.from_predictions(predicted[kept], torch.tensor(test.labels)[kept], classes)
+    counts = target.counts(predicted[kept], torch.tensor(test.labels)[kept])
     return {
         "images": int(kept.sum()),
         "test_accuracy": counts.accuracy,
@@ -163,10 +173,16 @@ def _text(scores: dict[str, Any]) -> str:
         return "-" if value is None else f"{value:.2f}%"
 
     rows = [
-        [name, f"{each['images']:,}", percent(each["accuracy"]), percent(each["precision"])]
+        [
+            name,
+            f"{each['images']:,}",
+            percent(each["accuracy"]),
+            percent(each["precision"]),
+            "-" if each["auroc"] is None else f"{each['auroc']:.3f}",
+        ]
         for name, each in scores["per_class"].items()
     ]
-    how = ""
+    how = "" if scores["kappa"] is None else f" The quadratic kappa is {scores['kappa']:.3f}."
     if scores["protocol"]:
         how = f" Protocol {scores['protocol']}, trained on {scores['training_images']:,} images."
     leaks = ""
@@ -179,7 +195,7 @@ def _text(scores: dict[str, Any]) -> str:
     elif rest:
         leaks = "\nAll are near-duplicates of training images, so this says nothing of new ones."
     return (
-        f"{format_table(['Class', 'Images', 'Accuracy', 'Precision'], rows)}\n\n"
+        f"{format_table(['Class', 'Images', 'Accuracy', 'Precision', 'AUROC'], rows)}\n\n"
         f"Test accuracy {percent(scores['test_accuracy'])} "
         f"(balanced {percent(scores['balanced_accuracy'])}) "
         f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}{leaks}"

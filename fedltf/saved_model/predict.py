@@ -56,7 +56,7 @@ def predict_files(
             continue
         answer = next(answers)
         label = classifier.label(answer, answer_all=answer_all)
-        confidence = f"{answer.probabilities[answer.number]:.4f}"
+        confidence = f"{classifier.target.confidence(answer.probabilities, answer.number):.4f}"
         # As printed, so that the columns agree.
         is_unsure = float(confidence) < (min_confidence or 0) and not answer.is_alarm
         counts.update(unfamiliar=answer.is_unfamiliar, blank=label is None, unsure=is_unsure)

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem
+from fedltf_core.data.dataset import Dataset, Problem, Remarks
 from fedltf_core.data.partition import MIN_IMAGES_PER_SITE
 from fedltf_core.data.reviewed import ReviewedImages, reviews_for
 from fedltf_core.data.shares import Share, group_numbers, split_among_sites
@@ -32,9 +30,9 @@ class DataCheck:
 
 def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
     """Partition the data among the sites, and collect its problems and warnings."""
-    problems, warnings = list(dataset.findings.problems), list(dataset.findings.warnings)
-    notes = list(dataset.findings.notes)
-    refusal = too_many_unreadable(dataset.findings) or _nothing_to_learn(dataset)
+    problems, warnings = list(dataset.remarks.problems), list(dataset.remarks.warnings)
+    notes = list(dataset.remarks.notes)
+    refusal = too_many_unreadable(dataset.remarks) or _nothing_to_learn(dataset)
     if not len(dataset.train) or len(dataset.classes) < 2:
         return DataCheck(settings, {}, problems, warnings, refusal, notes)
     _refuse_idle_overrides(dataset, settings)
@@ -43,8 +41,8 @@ def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
     notes, warnings = notes + reviewed.notes(), warnings + reviewed.warnings()
     shares = split_among_sites(dataset, settings, reviews=reviewed)
     if dataset.train.files is not None:
-        counts = {name: per_class(s.given_labels, dataset.classes) for name, s in shares.items()}
-        tested = per_class(dataset.test.labels, dataset.classes)
+        counts = {name: dataset.target.per_class(s.given_labels) for name, s in shares.items()}
+        tested = dataset.target.per_class(dataset.test.labels)
         warnings += class_warnings(counts, tested, real_sites=dataset.train.sites is not None)
         problems += [
             Problem(name, "empty class: no site has an image of it")
@@ -57,12 +55,6 @@ def check_dataset(dataset: Dataset, settings: Settings) -> DataCheck:
             if len(share.rows) < MIN_IMAGES_PER_SITE
         ]
     return DataCheck(settings, shares, problems, warnings, refusal, notes, reviews)
-
-
-def per_class(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
-    """Count the labels by class name, without the unlabelled images."""
-    counts = np.bincount(labels[labels != NO_LABEL], minlength=len(classes))
-    return dict(zip(classes, counts.tolist(), strict=True))
 
 
 def class_warnings(
@@ -88,13 +80,13 @@ def class_warnings(
     return warnings
 
 
-def too_many_unreadable(findings: Findings) -> str | None:
+def too_many_unreadable(remarks: Remarks) -> str | None:
     """Return the reason to refuse the data, if there is one."""
-    unreadable = [problem for problem in findings.problems if problem.unreadable]
-    if len(unreadable) <= MAX_UNREADABLE * findings.files:
+    unreadable = [problem for problem in remarks.problems if problem.unreadable]
+    if len(unreadable) <= MAX_UNREADABLE * remarks.files:
         return None
     return (
-        f"{len(unreadable):,} of {findings.files:,} images are missing or unreadable, which is "
+        f"{len(unreadable):,} of {remarks.files:,} images are missing or unreadable, which is "
         f"over {MAX_UNREADABLE:.0%}: {problems_text(unreadable)}. Repair or remove them; "
         "`fedltf check` with the same overrides lists them all."
     )
@@ -110,8 +102,7 @@ def problems_csv(problems: Sequence[Problem]) -> str:
 
 
 def _nothing_to_learn(dataset: Dataset) -> str | None:
-    labels = np.unique(dataset.train.labels)
-    present = [dataset.classes[label] for label in labels[labels != NO_LABEL]]
+    present = [name for name, n in dataset.target.per_class(dataset.train.labels).items() if n]
     if len(present) > 1 or dataset.train.files is None:
         return None
     has = f"only the class {present[0]}" if present else "no labelled image"

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.pixels import Pixels
+from fedltf_core.targets import Predicts, Target, target_of
 
 Images = NDArray[np.uint8]
 Labels = NDArray[np.int64]
@@ -94,7 +95,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Remarks:
     """What reading user data turned up. `files` is how many it tried."""
 
     files: int = 0
@@ -114,8 +115,13 @@ class Dataset:
     train: Split
     test: Split
     decoded_with: Preprocessing | None = None
-    findings: Findings = field(default_factory=Findings)
+    remarks: Remarks = field(default_factory=Remarks)
     file_by_file: bool = False
+    predicts: Predicts = "class"
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.predicts, self.classes)
 
     @property
     def preprocessing(self) -> Preprocessing:

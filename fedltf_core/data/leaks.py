@@ -10,14 +10,14 @@ from fedltf_core.pixels import Pixels
 
 
 def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) -> Dataset:
-    """Fill in `train.clusters` and `test.leaked`, and add what was found to the findings.
+    """Fill in `train.clusters` and `test.leaked`, and add what was found to the remarks.
 
     Args:
         dataset: User data.
         images: Its training images, and then its test images.
         pixel_hashes: One for each of those, equal for equal pixels.
     """
-    train, test, findings = dataset.train, dataset.test, dataset.findings
+    train, test, remarks = dataset.train, dataset.test, dataset.remarks
     if not len(train):
         return dataset
     assert train.paths is not None
@@ -36,7 +36,7 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
             continue
         text = f"near-duplicate of {'' if is_trained else 'the training image '}{paths[first]}"
         if labels[first] not in (NO_LABEL, labels[row]) and labels[row] != NO_LABEL:
-            text += f", which has another label: {dataset.classes[labels[first]]}"
+            text += f", which has another label: {dataset.target.text(labels[first])}"
             conflicts += 1
         if is_trained:
             copies.append(Problem(paths[row], text))
@@ -49,10 +49,10 @@ def mark_near_duplicates(dataset: Dataset, images: Pixels, pixel_hashes: Texts) 
         dataset,
         train=replace(train, clusters=clusters if len(set(clusters)) < len(train) else None),
         test=replace(test, leaked=leaked if leaks else None),
-        findings=replace(
-            findings,
-            problems=(*findings.problems, *leaks, *copies),
-            warnings=(*findings.warnings, warning) if warning else findings.warnings,
+        remarks=replace(
+            remarks,
+            problems=(*remarks.problems, *leaks, *copies),
+            warnings=(*remarks.warnings, warning) if warning else remarks.warnings,
         ),
     )
 

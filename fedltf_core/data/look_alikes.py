@@ -17,7 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Selection
+from fedltf_core.data.dataset import Dataset, Selection
 from fedltf_core.data.holdout import units_of
 from fedltf_core.errors import DataError
 from fedltf_core.fingerprint import code_fingerprint
@@ -50,7 +50,7 @@ def mark_look_alikes(dataset: Dataset, cache_folder: Path) -> Dataset:
         # In the order of their hashes, so that the names of files and folders play no part.
         rows = np.flatnonzero(sites == site)
         rows = rows[np.argsort(train.digests[rows])]
-        classes = max(1, len(set(train.labels[rows].tolist()) - {NO_LABEL}))
+        classes = max(1, sum(map(bool, dataset.target.per_class(train.labels[rows]).values())))
         # Training again after a review would spend a fifth of its time here.
         inputs = train.digests[rows].tolist(), units[rows].tolist(), classes, dataset.preprocessing
         key = hashlib.sha256(repr((code_fingerprint(), inputs)).encode()).hexdigest()[:32]

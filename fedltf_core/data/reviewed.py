@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem
 from fedltf_core.errors import DataError
-from fedltf_core.names import ClassKeys, format_names, naming_files
+from fedltf_core.names import format_names, naming_files
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import (
     REVIEWS_FILE,
@@ -80,25 +80,27 @@ class ReviewedImages:
             matches = match_by_path(reviews, paths)
         else:
             matches = _match_once(tuple(reviews), paths, digests)
-        key = ClassKeys(dataset.classes)
-        numbers = {key(name): number for number, name in enumerate(dataset.classes)}
         (labels, moved_from), unknown = np.full((2, len(train)), NO_LABEL), set()
         excluded, spot_checked, typed, overwritten = np.zeros((4, len(train)), bool)
+        number_of = cache(dataset.target.number)
         for row, review in matches.by_row.items():
             if review.excluded:
                 excluded[row] = True
-            elif (number := numbers.get(key(review.label))) is None:
+            elif (number := number_of(review.label)) is None:
                 unknown.add(review.label)
             else:
                 labels[row], spot_checked[row] = number, review.kind == "spot_check"
                 typed[row] = not review.time.strip()
-                if review.decision == "relabel" and number == train.labels[row]:
-                    left = _folders(review.path) - _folders(paths[row])
-                    earlier = [numbers[key(name)] for name in left if key(name) in numbers]
-                    if len(earlier) == 1:
-                        moved_from[row] = earlier[0]
-                    else:
-                        overwritten[row] = True
+        agrees = (labels != NO_LABEL) & (
+            dataset.target.merged(labels, train.labels) == train.labels
+        )
+        for row in np.flatnonzero(agrees).tolist():
+            if (review := matches.by_row[row]).decision == "relabel":
+                left = map(number_of, _folders(review.path) - _folders(paths[row]))
+                if len(earlier := [each for each in left if each is not None]) == 1:
+                    moved_from[row] = earlier[0]
+                else:
+                    overwritten[row] = True
         if unknown and dataset.file_by_file:  # A refusal would tell that the image is here.
             lost = {row: r for row, r in matches.by_row.items() if r.label in unknown}
             kept = {row: r for row, r in matches.by_row.items() if row not in lost}

@@ -22,6 +22,7 @@ from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL
 from fedltf_core.settings.schema import Settings
+from fedltf_core.targets import Target
 
 _FEW_OVERWRITTEN = 0.1  # Of a site's corrections.
 
@@ -36,7 +37,7 @@ class Share:
         true_labels: For scoring only; NO_LABEL where they are unknown.
         held_out: The images that it scores instead of training on.
         labels_before: The labels before any review.
-        reviewed: The images whose label a person has confirmed or corrected.
+        answers: What a person has confirmed or corrected of each label; NO_LABEL for nothing.
         spot_checked: Those of them that were drawn at random. They are held out.
         one_sided: Those of them that cannot show how often the site's labels err.
         units: Names what each image must stay with: its group, its copies and its look-alikes.
@@ -48,11 +49,15 @@ class Share:
     true_labels: Labels
     held_out: NDArray[np.bool_]
     labels_before: Labels
-    reviewed: NDArray[np.bool_]
+    answers: Labels
     spot_checked: NDArray[np.bool_]
     one_sided: NDArray[np.bool_]
     units: Texts
     spans_sites: NDArray[np.bool_]
+
+    @property
+    def reviewed(self) -> NDArray[np.bool_]:
+        return np.asarray(self.answers != NO_LABEL)
 
     def order(self) -> Rows:
         """Return the site's order: labelled images, unlabelled ones, and those held out."""
@@ -119,7 +124,7 @@ def split_among_sites(
             raise error
         kept = ~reviews.excluded[rows]
         shares[name] = _reviewed_share(
-            rows[kept], given[kept], truth, held, reviews, units, holders
+            rows[kept], given[kept], truth, held, reviews, units, holders, dataset.target
         )
     return shares
 
@@ -145,24 +150,25 @@ def _reviewed_share(
     reviews: ReviewedImages,
     units: Texts,
     holders: Counter[str],
+    target: Target,
 ) -> Share:
     """`given` has shape (the site's images,), and the other arrays cover the whole split."""
     answers = reviews.labels[rows]
     reviewed, typed = answers != NO_LABEL, reviews.typed[rows] & ~reviews.spot_checked[rows]
     earlier, overwritten = reviews.moved_from[rows], reviews.overwritten[rows]
     given = np.where(earlier != NO_LABEL, earlier, given)
-    corrected = reviewed & (answers != given)
+    corrected = (labels := target.merged(answers, given)) != given
     # A typed list of corrections lacks the right labels, and corrected data lacks the wrong ones.
     one_sided = overwritten | (typed & corrected[typed & ~overwritten].all())
     if overwritten.sum() > _FEW_OVERWRITTEN * corrected.sum():
         one_sided = reviewed
     return Share(
         rows,
-        np.where(reviewed, answers, given),
+        labels,
         truth[rows],
         held[rows],
         labels_before=given,
-        reviewed=reviewed,
+        answers=answers,
         spot_checked=reviews.spot_checked[rows],
         one_sided=one_sided,
         units=units[rows],

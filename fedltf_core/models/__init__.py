@@ -16,6 +16,7 @@ from fedltf_core.models.resnet import resnet
 from fedltf_core.models.small_cnn import small_cnn
 from fedltf_core.models.wavelet_cnn import wavelet_cnn
 from fedltf_core.settings.privacy_statement import PrivacyStatement
+from fedltf_core.targets import Predicts, Target, target_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -39,6 +40,7 @@ class ModelSpec:
         label_free_backbone: No label of this data has shaped the backbone.
         interpolation: The filter that resizes, in the decoder and in a pretrained backbone.
         privacy: What the run that trained it protected; None if its file does not say.
+        thresholds: For each finding, the probability from which it counts as present.
     """
 
     architecture: str
@@ -54,6 +56,12 @@ class ModelSpec:
     window: Pair | None = None
     float_range: Pair | None = None
     privacy: PrivacyStatement | None = None
+    predicts: Predicts = "class"
+    thresholds: tuple[float, ...] | None = None
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.predicts, self.classes, self.thresholds)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -88,7 +96,7 @@ class Network(nn.Module):
             self.backbone, self.features = build(spec.channels, spec.crop or spec.image_size)
         if spec.crop:
             self.backbone = nn.Sequential(TrainingCrop(spec.crop), self.backbone)
-        self.head = nn.Linear(self.features, len(spec.classes))
+        self.head, self.target = nn.Linear(self.features, len(spec.classes)), spec.target
 
     def forward(self, pixels: Tensor) -> Tensor:
         logits: Tensor = self.head(self.backbone(pixels))

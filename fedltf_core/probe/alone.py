@@ -26,6 +26,7 @@ def fit_alone(
     trust: float = 0,
     *,
     balance: bool | Literal["auto"] = True,
+    ordered: bool = False,
 ) -> tuple[dict[str, Tensor], Estimate]:
     """Return the state of a linear layer, and the site's estimate.
 
@@ -41,7 +42,9 @@ def fit_alone(
         span = torch.linalg.qr(inputs.T).Q
         inputs, basis = inputs @ span, factors[:, None] * span
     site = replace(site, features=inputs, estimate=None)
-    options = Options(inputs.shape[1], site.classes, balance=balance, standardise=False)
+    options = Options(
+        inputs.shape[1], site.classes, balance=balance, standardise=False, ordered=ordered
+    )
     layer = fit_probe(lambda name, question, _: site.answer(name, question), options).layer()
     weight = layer["weight"] @ basis.T
     assert site.estimate

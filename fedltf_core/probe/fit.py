@@ -29,7 +29,7 @@ _PASSES, _STEPS = 4, 3
 SUMS_IN_A_FIT = _PASSES * (_STEPS + 3)
 # Ridge penalties, in units of the standardised features' mean square length. Each pass tries the
 # best so far and its two neighbours, but none above 12, which suited no set that has groups.
-_USUAL_PENALTY, _PENALTY_STEP = 4.0, 3.0
+USUAL_PENALTY, _PENALTY_STEP = 4.0, 3.0
 # A further penalty on the logits' squares brings the fit nearer to discriminant analysis, which
 # helps rare classes, and makes the loss so nearly quadratic that a few steps suffice.
 # It is stronger under a shortcut, where a site's few exceptions must not be learnt by heart.
@@ -54,6 +54,7 @@ class Options:
     Attributes:
         sites: How many answer.
         standardise: Give each feature the same spread, unless the caller has weighed them.
+        ordered: The classes are grades.
     """
 
     features: int
@@ -63,6 +64,7 @@ class Options:
     balance: bool | Literal["auto"] = True
     weigh_sites: bool = True
     standardise: bool = True
+    ordered: bool = False
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,7 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
         layers=weights,
         left_out=torch.arange(FOLDS + 1),
         centre=axes.centre,
-        transition_matrix=without_pattern(class_mix(counts), USUAL_RATE),
+        transition_matrix=without_pattern(class_mix(counts), USUAL_RATE, ordered=options.ordered),
         scored=(by_fold > 0).sum(dim=0) > 1,
         bias=torch.zeros(classes),
         images=counts.sum(),
@@ -199,11 +201,11 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
         has_estimate=torch.tensor(False),
         **_mixes(counts, counts, balance),
     )
-    ridge, scale = options.ridge or _USUAL_PENALTY, _USUAL_SCALE
+    ridge, scale = options.ridge or USUAL_PENALTY, _USUAL_SCALE
     is_fixed = options.ridge or classes > FEW_CLASSES
     for _ in range(_PASSES):
         steps = torch.tensor([0] if is_fixed else [-1, 0, 1])
-        ridges = min(ridge, options.ridge or _USUAL_PENALTY) * _PENALTY_STEP**steps
+        ridges = min(ridge, options.ridge or USUAL_PENALTY) * _PENALTY_STEP**steps
         weights, loss = _descend(ask, question, axes, weights, ridge, ridges)
 
         layers = scale * axes.layers(weights)
@@ -215,7 +217,9 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
         question = last = replace(question, layers=layers, bias=bias)
         sums = _fit_noise(ask, last)
         if beats_chance:
-            shared = shared_transition_matrix(sums["counts"].float(), class_mix(counts))
+            shared = shared_transition_matrix(
+                sums["counts"].float(), class_mix(counts), ordered=options.ordered
+            )
             question = replace(
                 last,
                 transition_matrix=shared,

@@ -53,9 +53,22 @@ def deal_folds(
     if label_folds is not None:  # A corrected image must lie where its new label can be summed.
         now = labels.leading[:trained]
         first = first.where(label_folds[first].minimum(label_folds[now]) == FOLDS, now)
-    groups, first = labels.groups[:trained][first >= 0], first[first >= 0]
-    folds = torch.full((len(lots),), FOLDS)
-    everywhere = labels.groups[list(shared)]
+    rows = (first >= 0).nonzero()[:, 0]
+    return deal_groups(labels.groups, rows, first[rows], lots, min_images, label_folds, shared)
+
+
+def deal_groups(
+    all_groups: Tensor,
+    rows: Tensor,
+    first: Tensor,
+    lots: Tensor,
+    min_images: int,
+    label_folds: Tensor | None,
+    shared: Sequence[int],
+) -> Tensor:
+    """Do the work of `deal_folds`. Each of `rows` has its label in `first`, and may recur."""
+    groups, folds = all_groups[rows], torch.full((len(lots),), FOLDS)
+    everywhere = all_groups[list(shared)]
     folds[everywhere] = (FOLDS * lots[everywhere]).long()
     rarest = first.bincount().argsort(stable=True)
     if label_folds is not None:
@@ -73,7 +86,7 @@ def deal_folds(
                 folds[own] = _cut(sizes[own], placed, offset, min_images)
             else:
                 folds[own] = _runs(len(own), int(label_folds[label]), offset)
-    return folds[labels.groups]
+    return folds[all_groups]
 
 
 def _cut(sizes: Tensor, placed: Tensor, offset: float, min_images: int) -> Tensor:

@@ -15,6 +15,7 @@ USUAL_RATE = 0.3
 _EM_STEPS = 25
 _USUAL_RATE_IMAGES = 10
 _SITE_PRIOR, _SHARED_PRIOR = 8, 2  # In images, for each cell of T.
+_NEXT_GRADE = 0.25  # How much less likely a mistake is for each further step.
 _LEAST_RATE, _MOST_RATE = 0.005, 0.9
 
 
@@ -40,10 +41,15 @@ def has_rare_class(counts: Tensor, below: float = 0.5) -> bool:
     return bool(len(present) and present.min() < below * present.mean())
 
 
-def without_pattern(targets: Tensor, rate: float) -> Tensor:
-    """Return the T in which every class errs alike, and names others in proportion to `targets`."""
-    identity = torch.eye(len(targets), dtype=targets.dtype)
+def without_pattern(targets: Tensor, rate: float, *, ordered: bool = False) -> Tensor:
+    """Return the T in which every class errs alike, and names others in proportion to `targets`.
+
+    If the classes are `ordered`, a mistake is the rarer the further it goes.
+    """
+    identity, grades = torch.eye(len(targets), dtype=targets.dtype), torch.arange(len(targets))
     elsewhere = targets * (1 - identity)
+    if ordered:
+        elsewhere *= _NEXT_GRADE ** (grades[:, None] - grades).abs()
     return identity.lerp(elsewhere / elsewhere.sum(dim=1, keepdim=True), rate)
 
 
@@ -56,10 +62,12 @@ def at_rate(pattern: Tensor, mix: Tensor, rate: Tensor) -> Tensor:
     return mistakes + identity * (1 - mistakes.sum(dim=-1, keepdim=True))
 
 
-def shared_transition_matrix(counts: Tensor, label_mix: Tensor) -> Tensor:
+def shared_transition_matrix(counts: Tensor, label_mix: Tensor, *, ordered: bool = False) -> Tensor:
     """Return the federation's T, from all sites' `expected_counts`."""
     rate = max(1 - float(counts.trace() / counts.sum().clamp_min(1)), _LEAST_RATE)
-    return _rows(counts + _SHARED_PRIOR * len(counts) * without_pattern(label_mix, rate))
+    return _rows(
+        counts + _SHARED_PRIOR * len(counts) * without_pattern(label_mix, rate, ordered=ordered)
+    )
 
 
 def fit_noise(

@@ -1,8 +1,9 @@
 """A site's side of the probe: it answers each question with sums over its images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -80,6 +81,16 @@ class Estimate:
     images: Tensor
     has_rare_class: Tensor
 
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self:
+        """Put the estimates of several findings along a new first axis."""
+        return cls(*map(torch.stack, zip(*(vars(each).values() for each in parts), strict=True)))
+
+    def by_question(self) -> list[Self]:
+        if self.logits.ndim == 2:
+            return [self]
+        return [type(self)(*each) for each in zip(*vars(self).values(), strict=True)]
+
 
 @dataclass
 class ProbeSite:
@@ -91,6 +102,7 @@ class ProbeSite:
         min_images: No sum rests on fewer images with one label in one fold.
         label_folds: Those of `deal_folds`, if the sites keep that minimum between them.
         learn_noise: Without it, training takes every label for right.
+        summed: The rows that are in the sums, if the caller has kept the minimum.
         own_noise: Without it, the site uses the federation's T.
     """
 
@@ -104,6 +116,10 @@ class ProbeSite:
     learn_noise: bool = True
     own_noise: bool = True
     estimate: Estimate | None = None
+    summed: Tensor | None = None
+
+    def answer_arrays(self, name: str, sent: Sums) -> Sums:
+        return self.answer(name, Question(**sent) if sent else None)
 
     def answer(self, name: str, question: Question | None) -> Sums:
         """Call the method of that name, which is one of those below."""
@@ -114,20 +130,14 @@ class ProbeSite:
 
     def moments(self) -> Sums:
         """Sum up the features, their products, and the labels in each fold."""
-        rows, width = self.rows, self.features.shape[1]
-        # Centred, so that float32 keeps the variation of features that are far from zero.
-        mean = self.features[rows].sum(dim=0) / max(1, len(rows))
-        products = self.features.new_zeros(width, width)
-        for some in _chunks(len(rows), width):
-            products.addmm_((centred := self.features[rows[some]] - mean).T, centred)
-        mean, products = mean.cpu().double(), products.cpu().double()
+        return feature_moments(self.features, self.rows) | self.label_moments()
+
+    def label_moments(self) -> Sums:
         counts = self.cells().double()
         by_label = counts.sum(dim=0)
         return {
-            "features": len(rows) * mean,
-            "products": products.addr_(mean, len(rows) * mean)[upper_triangle(width)],
             "labels": counts,
-            "entropy": -by_label.xlogy(by_label / max(1, len(rows))).sum(),
+            "entropy": -by_label.xlogy(by_label / max(1, len(self.rows))).sum(),
             "cells": (by_label >= max(FEWEST_IN_CELL, self.min_images)).double(),
         }
 
@@ -208,6 +218,8 @@ class ProbeSite:
     @cached_property
     def rows(self) -> Tensor:
         """The images that are in the sums."""
+        if self.summed is not None:
+            return self.summed
         rows = (self.labels.leading[: self.trained] >= 0).nonzero()[:, 0]
         labels, folds = self.labels.leading[rows], self.folds[rows]
         if self.label_folds is None:
@@ -278,6 +290,20 @@ class ProbeSite:
                 inputs = self._inputs(rows[places[some]], question)
                 logits.flatten(1)[places[some]] = (inputs @ layer).cpu()
         return logits
+
+
+def feature_moments(features: Tensor, rows: Tensor) -> Sums:
+    width = features.shape[1]
+    # Centred, so that float32 keeps the variation of features that are far from zero.
+    mean = features[rows].sum(dim=0) / max(1, len(rows))
+    products = features.new_zeros(width, width)
+    for some in _chunks(len(rows), width):
+        products.addmm_((centred := features[rows[some]] - mean).T, centred)
+    mean, products = mean.cpu().double(), products.cpu().double()
+    return {
+        "features": len(rows) * mean,
+        "products": products.addr_(mean, len(rows) * mean)[upper_triangle(width)],
+    }
 
 
 def smooth_choice(logits: Tensor) -> Tensor:

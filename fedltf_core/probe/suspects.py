@@ -1,8 +1,10 @@
 """Score a site's labels: each gets one minus the posterior probability of its given class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from fedltf_core.probe.site import Estimate
 FLAGGED_ABOVE = 0.5
 
 _FEWEST_LABELS = 5
+_SQUEEZE = 0.002  # Keeps the order of the scores that are held just below a flag.
 _NEARLY_CLEAN = 0.15  # A range from 0 to beyond this says that the labels cannot tell.
 _PATTERN_IMAGES = 25  # For each class. With so many, a pattern of mistakes is half believed.
 
@@ -75,8 +78,7 @@ def score_labels(
             found, likeliest = _doubts(probs, labels.votes).T
         before, rate = (low, rate, high), float(found[is_open].sum()) / labelled
         low, high = range_after_reviews(before, rate, expected, labels)
-    # Reviews may clear a label, but accuse none: the flags that they would add are mostly false.
-    scores[rows] = doubts.minimum(found) * is_open
+    scores[rows] = _with_sure_flags(found * is_open, doubts * is_open > FLAGGED_ABOVE)
     # The least rate is assumed and not shown. A curve that allowed for it would miss hard images.
     shown = max(0, 1 - CAUTION_STOPS_AT / max(rate, CAUTION_STOPS_AT))
     known.index_copy_(0, rows[is_open], known[rows[is_open]].lerp_(probs[is_open], shown))
@@ -86,6 +88,13 @@ def score_labels(
     low, high = low * (1 - unscored), high + (1 - high) * unscored
     undecided = low == 0 and high > _NEARLY_CLEAN
     return LabelScores(scores, suggested, known, None if undecided else rate, (low, high))
+
+
+def _with_sure_flags(scores: Tensor, were_flagged: Tensor) -> Tensor:
+    """Let reviews add a flag only if it is as sure as those there were, or more would be false."""
+    bar = float(scores[were_flagged].mean()) if were_flagged.any() else FLAGGED_ABOVE
+    is_held = ~were_flagged & (scores > FLAGGED_ABOVE) & (scores < bar)
+    return scores.where(~is_held, FLAGGED_ABOVE - _SQUEEZE * (1 - scores))
 
 
 def _doubts(probs: Tensor, votes: Tensor) -> Tensor:
@@ -107,3 +116,39 @@ def _believed_pattern(estimate: Estimate, logits: Tensor, images: float) -> Tens
     belief = max(skill, 0) / (1 + (_PATTERN_IMAGES * classes / max(images, 1)) ** 2)
     mistakes = mix @ (learnt * (1 - torch.eye(classes))) + 1e-9
     return without_pattern(mistakes, float(mistakes.sum())).lerp(learnt, belief)
+
+
+def score_questions(estimate: Estimate, labels: Sequence[SiteLabels]) -> list[LabelScores]:
+    """Score the labels of each of a target's questions."""
+    return list(map(score_labels, estimate.by_question(), labels))
+
+
+def overall_noise(
+    scores: Sequence[LabelScores], counts: Sequence[int]
+) -> tuple[float | None, tuple[float, float] | None]:
+    """Return the rate and the range over several questions, which have so many labels each."""
+    known = [
+        (x.noise_rate, x.noise_range, n)
+        for x, n in zip(scores, counts, strict=True)
+        if x.noise_range
+    ]
+    if len(known) < 2:
+        return known[0][:2] if known else (None, None)
+    rates, ranges, weights = zip(*known, strict=True)
+    low, high = np.average(ranges, axis=0, weights=weights).tolist()
+    return None if None in rates else float(np.average(rates, weights=weights)), (low, high)
+
+
+def label_errors(estimate: Estimate, scores: LabelScores, answers: Tensor) -> Tensor:
+    """Split a finding's range of wrong labels by the site's T.
+
+    Returns the number of images labelled with it, the fewest and the most of the missed labels,
+    and the same of the false ones; shape (5,).
+    """
+    if not scores.noise_range:
+        return torch.zeros(5)
+    mistakes = estimate.mix * (1 - estimate.transition_matrix.diag())  # False, and missed.
+    wrong = (answers >= 0).sum() * torch.tensor(scores.noise_range)
+    false, missed = (mistakes / mistakes.sum())[:, None] * wrong
+    labelled = (answers == 1).sum()[None]
+    return torch.cat([labelled, missed.minimum((answers == 0).sum()), false.minimum(labelled)])

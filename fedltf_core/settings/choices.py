@@ -74,9 +74,12 @@ class Given:
         any_one = {**self.pretrained(), "model.name": BEST_BACKBONE} if self.is_pretrained else {}
         return self.without_gradient_steps({**chosen, **any_one})
 
+    def only_probes(self, chosen: Chosen) -> bool:
+        return self.is_private or {**chosen, **self.overrides}.get("data.findings") == "true"
+
     def without_gradient_steps(self, chosen: Chosen) -> dict[str, str]:
-        """Skip the phases that `privacy.epsilon` cannot cover, if it is given."""
-        if not (self.is_private and self.overrides.get("method", METHOD) == METHOD):
+        """Skip the phases that `privacy.epsilon` or several findings rule out."""
+        if not (self.only_probes(chosen) and self.overrides.get("method", METHOD) == METHOD):
             return dict(chosen)
         return {**chosen, "pretrain.rounds": "0", "finetune.rounds": "0"}
 

@@ -14,7 +14,15 @@ ANDC_NEEDS_A_POOL = (
     "Use noise=symmetric, noise=pairflip or noise=dcan."
 )
 _OF_PATHS = ("data.exclude", "data.label_pattern", "data.group_pattern")
-_OF_TABLES = ("data.columns.", "data.encoding", "data.blank_label", "data.splits", "data.accepted")
+_OF_TABLES = (
+    "data.columns.",
+    "data.encoding",
+    "data.blank_label",
+    "data.splits",
+    "data.accepted",
+    "data.absent",
+    "data.separator",
+)
 
 
 def refuse_conflicts(settings: Settings) -> None:
@@ -41,6 +49,28 @@ def refuse_conflicts(settings: Settings) -> None:
         if conflict := phase.conflict(name, settings):
             raise SettingsError(conflict)
     refuse_what_needs_clear_sums(settings)
+
+
+def refuse_what_findings_lack(settings: Settings, *, is_private: bool) -> None:
+    """Only the probe of fedltf_plus, on a frozen backbone, learns several findings."""
+    trained = [name for name, phase in settings.phases.items() if phase.backbone_batch_size]
+    if is_private:
+        what, remedy = "privacy.epsilon", "Drop it; secure sums still work"
+    elif not settings.sums_features:
+        what, remedy = f"method={settings.method}", "Use `fedltf train`, with no other method"
+    elif trained or not settings.ends_with_folds:
+        rounds = " ".join(f"{name}.rounds=0" for name in trained)
+        what, remedy = "training the backbone", f"Set {rounds or 'no phase after the probe'}"
+    elif settings.noise.type != "none":
+        what, remedy = f"noise={settings.noise.type}", "Drop it"
+    elif settings.data.ordered:
+        what, remedy = "data.ordered", "Drop it"
+    else:
+        return
+    raise SettingsError(
+        f"The images have several findings each, and {what} is only for one class. {remedy}, or "
+        "name one column with data.columns.label."
+    )
 
 
 def _refuse_data_conflicts(settings: Settings) -> None:

@@ -94,6 +94,12 @@ def _names_splits(pairs: tuple[str, ...] | None) -> tuple[str, ...] | None:
     return pairs
 
 
+def _names_absence(marks: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if not set(marks or ()) <= {"blank", "-1"}:
+        raise ValueError("Give blank, -1 or blank,-1")
+    return marks
+
+
 class ColumnSettings(Block):
     """A table's own names for its columns. `label` and `annotator` may list several."""
 
@@ -112,6 +118,8 @@ class ReadingSettings(Block):
 
     Attributes:
         blank_label: The label that a blank cell stands for.
+        separator: What stands between the findings in one cell, beside `|`.
+        absent: What means absent in a finding's column, beside 0: `blank`, `-1` or both.
         splits: Pairs such as `1:train`, for a split column with values of its own.
         accepted: The values of the verdict column with which a row keeps its label.
         group_pattern: `auto` looks for groups in the columns and the paths, and `none` does not.
@@ -121,6 +129,8 @@ class ReadingSettings(Block):
     encoding: Encoding | None = None
     unlabelled: Names = None
     blank_label: str | None = None
+    separator: Literal["semicolon", "comma", "plus", "space"] | None = None
+    absent: Annotated[Names, AfterValidator(_names_absence)] = None
     splits: Annotated[Names, AfterValidator(_names_splits)] = None
     accepted: Names = None
     exclude: Names = None
@@ -137,6 +147,8 @@ class DataSettings(ReadingSettings, Choice):
     label_set: str | None = None
     reviews: Path | None = None
     classes: Names = None
+    findings: bool | Literal["auto"] = False
+    ordered: bool = False
     image_size: Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)] | None = None
     channels: Annotated[Literal[1, 3] | None, BeforeValidator(_as_number)] = None
     fit: Literal["stretch", "crop", "pad"] = "stretch"

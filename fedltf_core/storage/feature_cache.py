@@ -29,6 +29,7 @@ from fedltf_core.progress import part_of_progress
 from fedltf_core.storage.files import private_folder
 
 _VERSION = "v2"
+_OF_THE_HEAD = ("privacy", "predicts", "thresholds")
 _KEPT_FILES = 16
 _BATCHES_AT_ONCE = 16  # What a stopped run loses at most.
 _TABLE = "CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, vector BLOB, crc INTEGER)"
@@ -85,7 +86,7 @@ class FeatureCache:
         spec = replace(self.spec, classes=(), label_free_backbone=False)
         library = version(spec.pretrained.library) if spec.pretrained else None
         versions = [__version__, torch.__version__, library]
-        described = {key: value for key, value in asdict(spec).items() if key != "privacy"}
+        described = {key: value for key, value in asdict(spec).items() if key not in _OF_THE_HEAD}
         facts = [weights_digest, described, str(hardware), hardware.device_name, versions]
         name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
         return self.root / "features" / _VERSION / f"{name}.sqlite"

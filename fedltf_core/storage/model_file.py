@@ -40,7 +40,7 @@ _PREPROCESSING = (
     "window",
     "float_range",
 )
-_JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "privacy")
+_JSON_KEYS = ("classes", "pretrained", "label_free_backbone", "privacy", "predicts", "thresholds")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fedltf_core.errors import DataError
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.files import read_tensors, write_tensors
 from fedltf_core.storage.migrations import migrated_data, migrated_predictions
+from fedltf_core.targets import Predicts, Target, target_of
 
 PREDICTIONS_FILE = "predictions.safetensors"
 
@@ -37,7 +38,9 @@ _PREPROCESSING = TypeAdapter(Preprocessing)
 
 @dataclass(frozen=True)
 class Predictions:
-    """Every array has shape (images,), and classes are numbers into `classes`.
+    """Every array has shape (images,), and classes are numbers into the target's `choices`.
+
+    For findings, those from `given` to `gaps` have shape (images, findings).
 
     Attributes:
         source: The `data` settings by which the site read its images.
@@ -70,13 +73,35 @@ class Predictions:
     held_out: NDArray[np.bool_]
     unseen: NDArray[np.bool_]
     groups: NDArray[np.int64]
+    predicts: Predicts = "class"
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.predicts, self.classes)
+
+    def by_question(self) -> Self:
+        """Give each finding of each image a row, as if it were an image with one class."""
+        if (count := self.target.questions) == 1:
+            return self
+        columns: dict[str, Any] = {
+            **{
+                name: np.repeat(np.array(getattr(self, name), object), count).tolist()
+                for name in _TEXTS
+            },
+            **{name: getattr(self, name).reshape(len(self), -1) for name in _ARRAYS},
+        }
+        columns["groups"] = columns["groups"] * count + np.arange(count)
+        columns["digests"] = [f"{digest}/{n}" for digest in self.digests for n in range(count)]
+        for name in _ARRAYS:
+            columns[name] = np.broadcast_to(columns[name], (len(self), count)).flatten()
+        return replace(self, classes=list(self.target.choices), predicts="class", **columns)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def save(self, folder: Path) -> None:
         # As bytes, since a header's size is limited. JSON escapes names that are not valid text.
-        fields = {name: getattr(self, name) for name in ("classes", "source", *_TEXTS)}
+        fields = {name: getattr(self, name) for name in ("classes", "predicts", "source", *_TEXTS)}
         texts = json.dumps(fields | {"preprocessing": asdict(self.preprocessing)})
         tensors = {name: torch.tensor(getattr(self, name)) for name in _ARRAYS}
         tensors["texts"] = torch.frombuffer(bytearray(texts.encode()), dtype=torch.uint8)

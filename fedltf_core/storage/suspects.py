@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment
 from PIL import Image
+from torch import Tensor
 
 from fedltf_core.pixels import Pixels
 from fedltf_core.probe.suspects import FLAGGED_ABOVE, LabelScores
 from fedltf_core.storage.files import FORMAT_VERSION, write_text
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from fedltf_core.targets import Target
 
 _MOST_SHOWN = 300
 _THUMBNAIL_SIDE = 128
@@ -78,6 +80,7 @@ class Suspect:
     score: float
     row: int
     votes: str = ""
+    urgency: float = 0
 
     @property
     def flagged(self) -> bool:
@@ -85,31 +88,29 @@ class Suspect:
 
 
 def suspects_of(
-    label_scores: LabelScores,
+    by_question: Sequence[LabelScores],
     paths: Iterable[str],
-    labels: Iterable[int],
+    labels: Tensor,
     rows: Iterable[int],
-    classes: Sequence[str],
+    target: Target,
     votes: Sequence[str] = (),
 ) -> list[Suspect]:
     """Pair each score with its image's path, given label, row among the pixels, and any votes."""
-    columns = zip(
-        paths,
-        labels,
-        label_scores.suggested.tolist(),
-        label_scores.scores.tolist(),
-        rows,
-        votes or [""] * len(label_scores.scores),
-        strict=True,
-    )
-    return [
-        Suspect(path, classes[label] if label >= 0 else "", classes[suggested], score, row, tally)
-        for path, label, suggested, score, row, tally in columns
-    ]
+    images = list(zip(paths, rows, votes or [""] * len(labels), strict=True))
+    suspects, names = [], [*target.choices, ""]
+    for number, (own, given) in enumerate(zip(by_question, target.chosen(labels).T, strict=True)):
+        suggested = own.suggested + number * target.width
+        urgency = target.urgency(own.scores.numpy(), (suggested - given).abs().numpy())
+        columns = (each.tolist() for each in (given, suggested, own.scores, urgency))
+        suspects += [
+            Suspect(path, names[label], names[other], score, row, tally, rank)
+            for (path, row, tally), label, other, score, rank in zip(images, *columns, strict=True)
+        ]
+    return suspects
 
 
 def worst_first(suspects: Iterable[Suspect]) -> list[Suspect]:
-    return sorted(suspects, key=lambda each: (not each.given, -each.score, each.row))
+    return sorted(suspects, key=lambda each: (not each.given, -each.urgency, -each.score, each.row))
 
 
 def write_suspects(

@@ -28,7 +28,7 @@ def records_of(file: Path, value: Record) -> list[Record]:
             labels[image][as_cell(names[category]["name"])] = None
         return [
             {key: cell for key, cell in image.items() if key != "file_name"}
-            | {"path": image["file_name"], "label": list(labels[number])}
+            | {"path": image["file_name"], "label": list(labels[number]) or None}
             for number, image in images.items()
         ]
     except (KeyError, TypeError, ValueError) as error:

@@ -43,7 +43,7 @@ def _record(image: Element) -> dict[str, str]:
         **{each.get("name", ""): (each.text or "") for each in image.findall("tag/attribute")},
         **({"subset": image.attrib["subset"]} if "subset" in image.attrib else {}),
         "path": image.get("name", ""),
-        "label": as_cell(list(labels)),
+        "label": as_cell(list(labels) or None),
     }
 
 

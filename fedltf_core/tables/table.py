@@ -171,7 +171,7 @@ def as_cell(value: object) -> str:
         return value.date().isoformat()
     if isinstance(value, list):
         cells = list(map(as_cell, value))
-        return json.dumps(cells, ensure_ascii=False) if cells[1:] else "".join(cells)
+        return json.dumps(cells, ensure_ascii=False) if len(cells) != 1 else cells[0]
     if isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

@@ -32,12 +32,12 @@ class DataSurvey(BaseModel):
     """What a deployed site says of its images.
 
     `labels` counts each spelling, and has 0 for one with fewer than the site's minimum.
-    `several_labels` are those of `labels` that look like several in one cell.
+    With `findings`, an image may have several of them.
     """
 
     images: NonNegativeInt = 0
     labels: dict[str, NonNegativeInt] = {}
-    several_labels: list[str] = []
+    findings: bool = False
     traits: ImageStats = ImageStats(0, False, 0)
     usual_white: NonNegativeInt = 0
 
@@ -94,8 +94,8 @@ class MinimumMet(BaseModel):
     """Where the sites have enough images between them. It serves only under secure sums.
 
     Attributes:
-        label_folds: For each class, how many of the probe's folds its images can fill.
-        held_out: For each class, whether enough of it is held out for a score.
+        label_folds: For each choice, how many of the probe's folds its images can fill.
+        held_out: For each choice, whether enough of it is held out for a score.
         spot_check: Whether enough images are spot-checked, and whether enough of those had a label.
     """
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from fedltf_core.data.dataset import Split
-from fedltf_core.metrics import ClassCounts, confidence_histogram
+from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import Network
 from fedltf_core.storage.feature_cache import FeatureCache
-from fedltf_core.thresholds import Curves
 from server_app.evaluation.scorer import Scorer
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
@@ -60,17 +59,15 @@ class Evaluator:
             return None
         logits, labels = self.test.logits(network), self.test.labels
         diagnostics = Diagnostics.of(self._folder)
-        diagnostics.confidences = confidence_histogram(logits, labels).tolist()
+        diagnostics.confidences = network.target.confidences(logits, labels).tolist()
         diagnostics.write(self._folder.diagnostics)
-        self._summary.describe_curves(Curves.of(logits, labels))
+        self._summary.describe_curves(network.target.curves(logits, labels))
         for site in (each for each in self._summary.sites if each.name in self.test_sites):
             own = self.site_counts(network, site.name)
             site.test_accuracy, site.test_images = own.accuracy, own.images
         if self._leaked is not None:
-            kept, classes = torch.from_numpy(~self._leaked), logits.shape[1]
-            without = ClassCounts.from_predictions(
-                logits[kept].argmax(dim=1), labels[kept], classes
-            )
+            kept = torch.from_numpy(~self._leaked)
+            without = network.target.counts(network.target.decide(logits[kept]), labels[kept])
             self._summary.leaks = LeakSummary(
                 images=int(self._leaked.sum()),
                 test_accuracy_without=without.accuracy,
@@ -85,9 +82,7 @@ class Evaluator:
         rows, groups = torch.from_numpy(self._sites == site), self.test.groups
         logits = self.test.logits(network, head and head.to(self._device))[rows]
         groups = None if groups is None else groups[rows]
-        return ClassCounts.from_predictions(
-            logits.argmax(dim=1), self.test.labels[rows], logits.shape[1], groups
-        )
+        return network.target.counts(network.target.decide(logits), self.test.labels[rows], groups)
 
     def score_features(self, network: Network, phase: PhaseSummary) -> None:
         """Record the k-nearest-neighbour accuracy of a phase that has no classifier."""

@@ -33,12 +33,13 @@ def _curves(scores: SiteScores) -> Curves | None:
     if not (sites := scores.scoring_sites):
         return None
     classes = len(federation.model.classes)
-    confusion = {"confusion": (classes, classes)} if classes <= FEW_CLASSES else {}
+    table = {"confusion": (classes, classes)} if classes <= FEW_CLASSES else {}
+    table = table if federation.model.target.exclusive else {"label_errors": (classes, 5)}
     query = Query(
         "curves",
         "counting its scores",
         federation.settings.round_timeout,
-        {"curves": (classes, 2, BINS), **confusion},
+        {"curves": (classes, 2, BINS), **table},
         is_possible=lambda sites, said: all(
             -1e-6 <= x.min() <= x.max() <= scores.scorable(sites) + 1 for x in said.values()
         ),
@@ -46,6 +47,10 @@ def _curves(scores: SiteScores) -> Curves | None:
     )
     if not (said := scores.queries.add_up(query, sites).statistics):
         return None
+    if "label_errors" in said:
+        scores.recorder.summary.describe_findings(
+            said["label_errors"], federation.model.thresholds or ()
+        )
     diagnostics = Diagnostics.of(folder)
     diagnostics.label_confusion = said.get("confusion", np.zeros(0)).round().astype(int).tolist()
     diagnostics.write(folder.diagnostics)

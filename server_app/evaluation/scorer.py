@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, one_hot
+from torch.nn.functional import normalize, one_hot
 
 from fedltf_core.data.dataset import NO_LABEL, Split
 from fedltf_core.data.shares import Share, group_numbers
@@ -53,25 +53,23 @@ class Scorer:
     def class_counts(self, network: Network) -> ClassCounts | None:
         if (predicted := self.predicted(network)) is None:
             return None
-        return ClassCounts.from_predictions(
-            predicted, self.labels, network.head.out_features, self.groups
-        )
+        return network.target.counts(predicted, self.labels, self.groups)
 
     def predicted(self, network: Network) -> Tensor | None:
         """Return each image's predicted class, shape (images,)."""
-        return self.logits(network).argmax(dim=1) if len(self.labels) else None
+        return network.target.decide(self.logits(network)) if len(self.labels) else None
 
     def loss(self, network: Network) -> float | None:
         """Return the mean cross-entropy; None if it is not finite."""
         if not len(self.labels):
             return None
-        loss = cross_entropy(self.logits(network), self.labels).item()
+        loss = network.target.loss(self.logits(network), self.labels)
         return round(loss, 4) if math.isfinite(loss) else None
 
     def neighbour_accuracy(self, network: Network) -> float | None:
         """Score features that have no classifier: each test image's neighbours vote."""
         neighbours = min(_NEIGHBOURS, len(self.labels) - 1)
-        if neighbours < 1:
+        if neighbours < 1 or not network.target.exclusive:
             return None
         directions = normalize(self._features(network), dim=1)
         votes = []

@@ -38,25 +38,31 @@ class SiteScores:
         summary, federation = self.recorder.summary, self.queries.federation
         if not (sites := self.scoring_sites):
             return None
-        by_cell, squares = summary.site_effect == "shortcut", (len(summary.classes) + 1,)
+        by_cell, squares = summary.site_effect == "shortcut", (len(summary.target.choices) + 1,)
         counts = {
             **self._agreement_shape,
             "confidences": (2, CONFIDENCE_BINS),
             "before_reviews": (2,),
         }
         cells = {"cell_agreement": counts["agreement"], "cell_squares": squares} if by_cell else {}
+        errors = {"errors": (2,)} if summary.predicts == "grade" else {}
 
         def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
-            most = self.scorable(sites)
+            most = self.scorable(sites) * summary.target.questions
             return all(
                 _are_counts(said[n].reshape(len(said[n]), -1), most) for n in counts
-            ) and all(((x >= 0) & (x <= most**2)).all() for x in said.values())
+            ) and all(
+                (
+                    (x >= 0) & (x <= most * (len(summary.classes) ** 2 if name in errors else most))
+                ).all()
+                for name, x in said.items()
+            )
 
         query = Query(
             "holdout",
             "scoring its held-out images",
             federation.settings.round_timeout,
-            {**counts, "squares": squares, **cells},
+            {**counts, "squares": squares, **cells, **errors},
             by_site=["agreement"],
             options=lambda _: HoldoutOptions(by_cell=by_cell),
             is_possible=is_possible,
@@ -70,7 +76,7 @@ class SiteScores:
 
     def _record_holdout(self, said: Statistics) -> ClassCounts:
         summary, by_folds = self.recorder.summary, self.queries.federation.settings.scored_by_folds
-        headline = total = ClassCounts(said["agreement"], said["squares"])
+        headline = total = ClassCounts(said["agreement"], said["squares"], said.get("errors"))
         if "cell_agreement" in said:  # A mean over the images would reward knowing the site.
             headline = ClassCounts(said["cell_agreement"], said["cell_squares"])
         summary.scored_by = "folds" if by_folds else "holdout"
@@ -215,7 +221,7 @@ class SiteScores:
 
     @property
     def _agreement_shape(self) -> Shapes:
-        return {"agreement": (3, len(self.recorder.summary.classes))}
+        return {"agreement": (3, len(self.recorder.summary.target.choices))}
 
 
 def _are_counts(rows: NDArray[np.float64], most: int) -> bool:

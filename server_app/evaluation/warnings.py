@@ -30,6 +30,7 @@ def regression_warning(regression: Regression, settings: Settings) -> str:
 
 def class_warnings(summary: Summary, counts: ClassCounts) -> list[str]:
     """Warn of classes that the model neglects, or that the score leaves out."""
+    counts = counts.of_classes(summary.target.class_choices)
     never, unscored = (
         [summary.classes[number] for number in numbers]
         for numbers in (counts.never_predicted, counts.unscored)

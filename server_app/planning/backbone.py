@@ -101,7 +101,7 @@ def with_model(chosen: Chosen, given: Given, sizes: Sizes) -> dict[str, str]:
         else:
             chosen["model"] = _FALLBACK_MODEL
         unfrozen = {key: value for key, value in chosen.items() if key != "finetune.rounds"}
-        is_open = unfrozen != chosen and not given.is_private
+        is_open = unfrozen != chosen and not given.only_probes(chosen)
         if is_open and _fine_tuning_pays(given.resolved(unfrozen), sizes):
             chosen = unfrozen
     elif given.has_saved_model and settings.model.type == "pretrained":

@@ -4,13 +4,13 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 
-from fedltf_core.data.checks import class_warnings, per_class, problems_text, too_many_unreadable
+from fedltf_core.data.checks import class_warnings, problems_text, too_many_unreadable
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.data.user_data.cache import ImageCache
-from fedltf_core.data.user_data.labels import LabelRules, class_list, mark_warnings
+from fedltf_core.data.user_data.findings import spellings_of
+from fedltf_core.data.user_data.labels import LabelRules, class_list, mark_warnings, order_notes
 from fedltf_core.data.user_data.preprocessing import (
     choose_preprocessing,
     combined_stats,
@@ -22,6 +22,7 @@ from fedltf_core.events import listening
 from fedltf_core.names import format_names, misspelt_class, naming_files
 from fedltf_core.settings.choices import FIRST_CHOICES, Given
 from fedltf_core.settings.schema import Settings
+from fedltf_core.targets import means_no_finding
 from fedltf_core.wire.protocol import Consent, DataSurvey
 from server_app.planning.backbone import Sizes, candidates, with_model
 from server_app.planning.first_model import with_interpolation
@@ -60,7 +61,8 @@ def chosen_settings(given: Given, proposed: Settings, consents: Mapping[str, Con
         tested=len(survey_data(proposed.data, ImageCache(cache_folder())).test),
         longer_side=combined_stats([survey.traits for survey, _ in surveys]).longer_side,
     )
-    return given.resolved(with_model(FIRST_CHOICES, given, sizes))
+    findings = {"data.findings": "true"} if any(x.findings for x, _ in surveys) else {}
+    return given.resolved(with_model(FIRST_CHOICES | findings, given, sizes))
 
 
 def with_sites(settings: Settings, names: Collection[str]) -> Settings:
@@ -80,13 +82,16 @@ def deployed_plan(settings: Settings, consents: Mapping[str, Consent]) -> Plan:
         spellings.update(each.labels)  # Adding would drop those whose count is withheld.
     on_server = survey_data(settings.data, ImageCache(cache_folder()))
     test, rules = on_server.test, LabelRules(settings.data)
-    joined = chain(on_server.several_labels, *(each.several_labels for each in surveys.values()))
+    findings = on_server.findings or any(each.findings for each in surveys.values())
     classes = class_list(
-        {label: count for label, count in spellings.items() if not rules.means_no_label(label)},
-        {entry.label for entry in test},
+        {
+            label: count
+            for label, count in spellings.items()
+            if not (rules.means_no_label(label) or (findings and means_no_finding(label)))
+        },
+        spellings_of((entry.label for entry in test), findings=findings),
         settings.data,
         fixed=settings.data.classes,
-        several_labels=[label for label in joined if not rules.means_no_label(label)],
     )
     warnings = [*on_server.warnings, *mark_warnings(classes.names, settings.data)]
     if len(classes.names) < 2:
@@ -98,12 +103,13 @@ def deployed_plan(settings: Settings, consents: Mapping[str, Consent]) -> Plan:
     held = {name: set(map(classes.key, each.labels)) for name, each in surveys.items()}
     present = {site: {n: classes.key(n) in held[site] for n in classes.names} for site in held}
     if not settings.data.classes:
-        _refuse_stray_classes(present, classes.names)
+        _refuse_stray_classes(present, classes.names, share_a_list=not findings)
     preprocessing = choose_preprocessing(
         settings.data, combined_stats([each.traits for each in surveys.values()])
     )
     shared: dict[str, object] = {
         "data.classes": classes.names,
+        "data.findings": findings,
         "data.channels": preprocessing.channels,
         "data.white_level": preprocessing.white_level,
         "data.float_range": preprocessing.float_range,
@@ -116,15 +122,15 @@ def deployed_plan(settings: Settings, consents: Mapping[str, Consent]) -> Plan:
     settings = settings.with_values(shared)
     sized = settings.with_values({"data.image_size": preprocessing.image_size})
     dataset = load_dataset(sized.data)
-    if refusal := too_many_unreadable(dataset.findings):
+    if refusal := too_many_unreadable(dataset.remarks):
         raise DataError(f"data.test: {refusal}")
     warnings += depth_warnings(
         {name: each.usual_white for name, each in surveys.items()}, preprocessing
     )
-    tested = per_class(dataset.test.labels, classes.names)
+    tested = dataset.target.per_class(dataset.test.labels)
     if not settings.is_private:  # Its sites do not say which classes they have.
         warnings += class_warnings(present, tested, real_sites=True)
-    if problems := dataset.findings.problems:
+    if problems := dataset.remarks.problems:
         warnings.append(naming_files("The test set has problems.", problems_text(problems)))
     sites = [SiteSummary(name=name, images=each.images) for name, each in surveys.items()]
     plan = finished_plan(settings, dataset, sites, memory=memory)
@@ -133,13 +139,18 @@ def deployed_plan(settings: Settings, consents: Mapping[str, Consent]) -> Plan:
         plan,
         settings=plan.settings.with_values({"data.image_size": preprocessing.image_size}),
         partition="each with its own data",
-        notes=[*classes.merges, *on_server.notes, *plan.notes],
+        notes=[
+            *classes.merges,
+            *on_server.notes,
+            *order_notes(classes.names, settings.data) * (not findings),
+            *plan.notes,
+        ],
         warnings=[*warnings, *plan.warnings],
     )
 
 
 def _refuse_stray_classes(
-    present: Mapping[str, Mapping[str, bool]], classes: Sequence[str]
+    present: Mapping[str, Mapping[str, bool]], classes: Sequence[str], *, share_a_list: bool
 ) -> None:
     """Stop for a site's class that is probably the other sites' class under another name.
 
@@ -147,7 +158,7 @@ def _refuse_stray_classes(
     the rest. `present` marks the classes of each site.
     """
     holders = {name: {site for site, own in present.items() if own[name]} for name in classes}
-    have_a_list = any(len(sites) == len(present) for sites in holders.values())
+    have_a_list = share_a_list and any(len(sites) == len(present) for sites in holders.values())
     strays, meant = [], set[str]()
     for name, sites in sorted(holders.items(), key=lambda each: len(each[1])):
         if not 0 < len(sites) < len(present) or name in meant:

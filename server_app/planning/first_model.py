@@ -19,6 +19,7 @@ from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.privacy_statement import PrivacyStatement
 from fedltf_core.settings.schema import DataSettings, Settings
 from fedltf_core.storage.model_file import read_model
+from fedltf_core.targets import Target
 from server_app.planning.reuse import source_of
 from server_app.records.run_folder import RunFolder
 
@@ -45,15 +46,13 @@ def with_interpolation(settings: Settings) -> Settings:
     return settings.with_values({"model.interpolation": chosen, "data.interpolation": chosen})
 
 
-def first_model(
-    settings: Settings, classes: tuple[str, ...], preprocessing: Preprocessing
-) -> FirstModel:
+def first_model(settings: Settings, target: Target, preprocessing: Preprocessing) -> FirstModel:
     """Describe the run's network, and build it with the weights that it starts from."""
     spec = ModelSpec(
         settings.model.type,
         preprocessing.channels,
         preprocessing.image_size,
-        classes,
+        target.classes,
         fit=preprocessing.fit,
         white_level=preprocessing.white_level,
         interpolation=preprocessing.interpolation,
@@ -64,6 +63,7 @@ def first_model(
             phase.rounds and phase.teaches_backbone_labels for phase in settings.phases.values()
         ),
         privacy=PrivacyStatement.of(settings),
+        predicts=target.predicts,
     )
     with seeded_initialisation(settings.seed, "network"):
         if settings.model.source:
@@ -94,6 +94,7 @@ def _from_saved_model(source: Path, spec: ModelSpec) -> FirstModel:
     )
     matched = _saved_rows(saved.classes, spec.classes)
     network.head = _head_with_rows(network.head, matched)
+    network.target = spec.target
     new = [name for name, row in zip(spec.classes, matched, strict=True) if row is None]
     dropped = [name for row, name in enumerate(saved.classes) if row not in matched]
     note = (

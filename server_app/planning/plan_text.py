@@ -10,6 +10,7 @@ from server_app.records.narration import noise_text, told_text
 from server_app.records.privacy_text import privacy_line, privacy_text
 
 _MOST_SITES_LISTED = 24
+_PLURALS = {"class": "classes", "grade": "grades", "findings": "findings"}
 
 
 def plan_text(plan: Plan) -> str:
@@ -29,7 +30,7 @@ def plan_text(plan: Plan) -> str:
         f"seed {settings.seed}\n"
         f"Data     {settings.data.type}: {f'{images:,}' if known else 'uncounted'} training "
         f"{scored_on}, "
-        f"{len(model.classes)} classes, {model.image_size} px\n"
+        f"{len(model.classes)} {_PLURALS[model.predicts]}, {model.image_size} px\n"
         f"Sites    {len(plan.sites)}, {plan.partition}; {noise_text(settings, plan.sites)}\n"
         f"Privacy  {privacy_line(privacy)}\n"
         f"Runs on  {plan.hardware} ({settings.runtime})\n"

@@ -18,6 +18,7 @@ from fedltf_core.models.pretrained.blocks import split_network
 from fedltf_core.names import naming_files
 from fedltf_core.settings.phases import CorrectedSettings, PretrainSettings
 from fedltf_core.settings.plugins.code import check_code
+from fedltf_core.settings.relevance import refuse_what_findings_lack
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training.memory import check_classes_fit, weight_bytes, with_batches_that_fit
 from fedltf_core.wire.protocol import KEPT_ROUNDS
@@ -101,6 +102,8 @@ def finished_plan(
     settings: Settings, dataset: Dataset, sites: list[SiteSummary], *, memory: int | None
 ) -> Plan:
     """Add the model to data and sites that are settled, and check that it all fits."""
+    if not dataset.target.exclusive:
+        refuse_what_findings_lack(settings, is_private=settings.is_private)
     hardware = choose_hardware(settings.device, settings.precision)
     least = 1 if settings.privacy.secure_aggregation else settings.federation.min_images
     counted = [Site(s.name, s.trainable, s.labelled, None, least) for s in sites]
@@ -112,7 +115,7 @@ def finished_plan(
         ]
     label_space(dataset.classes, settings)  # Deployed sites would find a wrong map only later.
     check_code(settings)
-    first = first_model(settings, dataset.classes, dataset.preprocessing)
+    first = first_model(settings, dataset.target, dataset.preprocessing)
     model, network = first.spec, first.network
     for phase in settings.phases_of(CorrectedSettings).values():
         if phase.rounds and phase.blocks:

@@ -1,5 +1,6 @@
 """A list of the user's images that the server reads, so that a resume can name what has changed."""
 
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +17,7 @@ class Inventory(JsonFile):
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        images: dict[str, str] = {}
+        images, text = dict[str, str](), cache(dataset.target.text)
         for name, split in (("train", dataset.train), ("test", dataset.test)):
             if split.digests is None or split.paths is None:
                 continue
@@ -26,7 +27,7 @@ class Inventory(JsonFile):
             for path, label, *facts in zip(
                 split.paths, split.labels.tolist(), *columns, strict=True
             ):
-                given = dataset.classes[label] if label >= 0 else ""
+                given = text(label)
                 images[path] = images.get(path, "") + " ".join([name, given, *facts])
         return cls(images=images)
 

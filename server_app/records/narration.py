@@ -10,20 +10,23 @@ from fedltf_core.settings.privacy_statement import UNPROTECTED
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
 from fedltf_core.storage.page import interval_text
-from server_app.records.findings import (
+from server_app.records.privacy_text import PRIVATE_SCORES, privacy_line
+from server_app.records.sentences import (
     before_reviews_text,
     chance_text,
+    findings_table,
     gain_text,
     leak_text,
     look_alikes_text,
+    mean_auroc_text,
     new_site_text,
     noise_estimate_text,
     reviews_text,
     scored_on_text,
     site_effect_text,
     spot_check_text,
+    target_text,
 )
-from server_app.records.privacy_text import PRIVATE_SCORES, privacy_line
 from server_app.records.summary import PhaseSummary, SiteSummary, Summary
 
 _MOST_CLASSES_LISTED = 20
@@ -133,6 +136,7 @@ def _result(summary: Summary) -> list[str]:
     if summary.regression and summary.regression.handed_over:
         lines.append(f"The result is the model of {summary.regression.better_phase}.")
     texts = (
+        target_text,
         before_reviews_text,
         site_effect_text,
         new_site_text,
@@ -141,11 +145,15 @@ def _result(summary: Summary) -> list[str]:
         leak_text,
         chance_text,
     )
-    return [*lines, *filter(None, (text(summary) for text in texts))]
+    return list(
+        filter(None, [mean_auroc_text(summary), *lines, *(text(summary) for text in texts)])
+    )
 
 
 def _class_table(summary: Summary) -> list[str]:
     classes = summary.per_class or []
+    if classes and not summary.target.exclusive:
+        return ["", format_table(*findings_table(summary))]
     rest = len(classes) - _MOST_CLASSES_LISTED
     if rest > 0:
         classes = sorted(classes, key=lambda each: (each.recall is None, each.recall))[:-rest]

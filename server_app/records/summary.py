@@ -1,5 +1,7 @@
 """The content of summary.json. Accuracies are percentages, and rates are fractions."""
 
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Literal, Self
 
 import numpy as np
@@ -10,6 +12,7 @@ from fedltf_core import __version__
 from fedltf_core.metrics import ClassCounts, Interval, stratified_share
 from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
+from fedltf_core.targets import Predicts, Target, target_of
 from fedltf_core.thresholds import Curves
 
 _NEARLY_ALL = 0.95  # A draw from all the sites may miss a small one.
@@ -82,6 +85,12 @@ class ClassSummary(BaseModel):
     recall: float | None
     interval: Interval | None
     auroc: float | None = None
+    average_precision: float | None = None
+    # These are a finding's.
+    images_without: int | None = None
+    threshold: float | None = None
+    missed_labels: Interval | None = None
+    false_labels: Interval | None = None
 
 
 class LeakSummary(BaseModel):
@@ -151,10 +160,14 @@ class Summary(BaseModel):
     status: Literal["running", "completed", "failed", "interrupted"] = "running"
     method: str
     classes: list[str]
+    predicts: Predicts = "class"
     test_accuracy: float | None = None
     balanced_accuracy: float | None = None
     holdout_agreement: float | None = None
     balanced_holdout_agreement: float | None = None
+    kappa: float | None = None
+    mean_error: float | None = None
+    mean_auroc: float | None = None
     agreement_before_reviews: float | None = None
     scored_by: Literal["folds", "holdout"] | None = None
     scored_groups: float | None = None
@@ -186,6 +199,10 @@ class Summary(BaseModel):
     fedltf_version: str = __version__
 
     @property
+    def target(self) -> Target:
+        return target_of(self.predicts, self.classes)
+
+    @property
     def headline(self) -> float | None:
         """The test accuracy or, without a test set, the agreement with the held-out labels."""
         return self.holdout_agreement if self.test_accuracy is None else self.test_accuracy
@@ -206,17 +223,24 @@ class Summary(BaseModel):
 
     @property
     def scored_images(self) -> int:
-        return sum(each.images for each in self.per_class or ())
+        return sum(each.images + (each.images_without or 0) for each in self.per_class or ())
 
     def describe_headline(self, counts: ClassCounts, unweighted: ClassCounts | None = None) -> None:
         """Note the intervals and each class's recall, from the counts behind the headline."""
-        self.scored_groups, sizes = round(counts.groups, 1), (unweighted or counts).counts[0]
+        whole, own = unweighted or counts, self.target.class_choices
+        self.scored_groups, self.kappa, self.mean_error = (
+            round(counts.groups, 1),
+            whole.kappa,
+            whole.mean_error,
+        )
         self.interval, self.balanced_interval = counts.interval, counts.balanced_interval
+        counts, sizes = counts.of_classes(own), whole.counts[0]
         self.weak_classes = [self.classes[number] for number in counts.weak_classes]
         self.per_class = [
             ClassSummary(
                 name=name,
-                images=int(sizes[number]),
+                images=int(sizes[own[number]]),
+                images_without=None if self.target.exclusive else int(sizes[own[number] - 1]),
                 recall=round(100 * correct / images, 2) if images else None,
                 interval=counts.recall_interval(number),
             )
@@ -227,7 +251,23 @@ class Summary(BaseModel):
 
     def describe_curves(self, curves: Curves) -> None:
         for number, each in enumerate(self.per_class or ()):
-            each.auroc = curves.auroc(number)
+            each.auroc, each.average_precision = (
+                curves.auroc(number),
+                curves.average_precision(number),
+            )
+        areas = [each.auroc for each in self.per_class or () if each.auroc is not None]
+        self.mean_auroc = round(fmean(areas), 4) if areas else None
+
+    def describe_findings(self, errors: NDArray[np.float64], thresholds: Sequence[float]) -> None:
+        """`errors` has the sites' summed `label_errors` for each finding."""
+        for each, row, threshold in zip(self.per_class or (), errors, thresholds, strict=False):
+            each.threshold, (labelled, missed, false) = threshold, np.split(row.clip(min=0), [1, 3])
+            if labelled.round():
+                present = np.maximum(labelled - false + missed, 1e-9)
+                each.missed_labels, each.false_labels = (
+                    (round(low, 4), round(high, 4))
+                    for low, high in np.clip([missed / present, false / labelled], 0, 1).tolist()
+                )
 
     def count_images(self, phase: PhaseSummary, counted: int, asked: int) -> None:
         """Add a round's images to the phase, and update the run's `counted_share`."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Split
+from fedltf_core.data.dataset import Dataset, Labels, Split
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.hardware import Hardware
 from fedltf_core.models import Network
@@ -38,8 +38,7 @@ def measure(
     shares = {} if settings.sites_bring_data else split_among_sites(dataset, settings)
 
     def counts(labels: Labels) -> list[int]:
-        # A table's true label may be none of the classes.
-        return list(np.bincount(labels[labels != NO_LABEL], minlength=classes)[:classes].tolist())
+        return list(dataset.target.per_class(labels).values())
 
     diagnostics.given_counts = diagnostics.given_counts or {
         n: counts(s.given_labels) for n, s in shares.items()
@@ -48,7 +47,7 @@ def measure(
         diagnostics.true_counts = {
             name: counts(share.true_labels) for name, share in shares.items()
         }
-    if len(test := dataset.test):
+    if len(test := dataset.test) and dataset.target.exclusive:
         hardware = Hardware(device, bf16=False)
         if predicted is None:
             network = hardware.place(read_model(folder.path / MODEL_FILE)[0])

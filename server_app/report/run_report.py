@@ -26,10 +26,10 @@ from fedltf_core.storage.page import (
 )
 from fedltf_core.thresholds import Curves
 from server_app.records.diagnostics import Diagnostics
-from server_app.records.findings import score_text
 from server_app.records.narration import noise_text, told_text
 from server_app.records.privacy_text import what_left_the_sites
 from server_app.records.run_folder import RunFolder
+from server_app.records.sentences import findings_table, score_text
 from server_app.records.summary import SiteSummary, SpotCheckSummary, Summary
 from server_app.report import curves, maps
 from server_app.report.coverage import coverage_section
@@ -41,6 +41,13 @@ _MOST_WARNINGS = 20
 _TERMS = (
     f"{RECALL} Its precision is the share that is right when the model names it. Its AUROC is the "
     "chance that one of its images scores above another image: 0.5 for a guess, and 1 at best."
+)
+_FINDINGS = (
+    "A finding's AUROC is the chance that an image with it scores above one without it. Its "
+    "average precision is the share of alarms that are real, as a mean over all thresholds. "
+    "`fedltf predict` names it from its threshold up, and then finds the share under Recall. "
+    "Missed labels are a share of the images that have it, and false labels a share of those that "
+    "are labelled with it. Both are ranges, since a weak model cannot tell its errors from theirs."
 )
 _LOCATION_OVERRIDES = ("output_dir=", "pretrain.from=")
 
@@ -141,6 +148,9 @@ def _phases(summary: Summary) -> Table:
 
 
 def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
+    if not summary.target.exclusive:
+        tables = [Table(*findings_table(summary))] if summary.per_class else []
+        return Section("Findings", [_FINDINGS] * len(tables), tables=tables)
     if diagnostics.confusion:
         matrix = np.array(diagnostics.confusion)
         counts, texts = [matrix.sum(axis=1), matrix.sum(axis=0), matrix.diagonal()], []
@@ -166,8 +176,9 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
             ClassCounts(np.array(counts)).per_class(), summary.per_class or (), strict=False
         )
     ]
+    auroc = "AUROC, this grade or worse" if summary.predicts == "grade" else "AUROC"
     confusion = _drawn(maps.confusion(diagnostics, summary.classes))
-    table = Table(["Class", "Images", "Recall", "95% interval", "Precision", "AUROC"], rows)
+    table = Table(["Class", "Images", "Recall", "95% interval", "Precision", auroc], rows)
     return Section("Classes", [_TERMS, *texts], confusion, [table.without_blank_columns()])
 
 

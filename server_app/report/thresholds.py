@@ -21,7 +21,7 @@ _MOST_CLASSES, _FEW_CLASSES = 10, 3
 
 def thresholds_section(curves: Curves | None, summary: Summary, *, corrected: bool) -> Section:
     """`corrected` says whether the curves allow for wrong labels."""
-    title, classes = "Thresholds", summary.classes
+    title, classes = "Thresholds", list(map(summary.target.alarm_name, range(len(summary.classes))))
     areas = {n: area for n in range(len(classes)) if curves and (area := curves.auroc(n))}
     if not (curves and areas):
         return Section(title)

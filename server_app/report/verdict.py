@@ -5,12 +5,14 @@ from functools import partial
 from fedltf_core.metrics import FEWEST_TO_JUDGE
 from fedltf_core.names import format_names
 from fedltf_core.storage.page import Section, decimals_for, percent
-from server_app.records.findings import (
+from server_app.records.privacy_text import PRIVATE_SCORES
+from server_app.records.sentences import (
     before_reviews_text,
     chance_text,
     gain_text,
     leak_text,
     look_alikes_text,
+    mean_auroc_text,
     new_site_text,
     noise_estimate_text,
     range_text,
@@ -19,8 +21,8 @@ from server_app.records.findings import (
     scored_on_text,
     site_effect_text,
     spot_check_text,
+    target_text,
 )
-from server_app.records.privacy_text import PRIVATE_SCORES
 from server_app.records.summary import Summary
 
 _WIDE_INTERVAL = 15  # Percentage points.
@@ -31,6 +33,8 @@ def heading(summary: Summary) -> str:
     if summary.status != "completed":
         state = {"running": "has not finished", "interrupted": "was interrupted"}
         return f"This run of {summary.method} {state.get(summary.status, 'failed')}."
+    if text := mean_auroc_text(summary):
+        return text
     score = partial(score_text, summary)
     if summary.leaks and (without := summary.leaks.test_accuracy_without) is not None:
         return (
@@ -59,7 +63,13 @@ def verdict(summary: Summary, command: str) -> list[Section]:
     measured = [[leak_text(summary), _evidence(summary)], [spot_check_text(summary)]]
     main, other = measured[::-1] if summary.whole_spot_check else measured
     first = [
-        [*main, chance_text(summary), _regression(summary), site_effect_text(summary)],
+        [
+            *main,
+            target_text(summary),
+            chance_text(summary),
+            _regression(summary),
+            site_effect_text(summary),
+        ],
         [_classes(summary), _weakest_site(summary), gain_text(summary.sites)],
         ["What to do next:", *_next_steps(summary)],
     ]
@@ -85,9 +95,10 @@ def _evidence(summary: Summary) -> str:
         unknown = "No image was kept aside, so nobody knows yet how good the model is."
         return "" if summary.spot_check else unknown
     sentences = []
-    if summary.whole_spot_check:
+    if summary.whole_spot_check or mean_auroc_text(summary):  # The heading has another figure.
         agreement = score_text(summary, summary.headline)
-        sentences.append(f"The model agrees with {agreement} of the held-out labels.")
+        which = "held-out" if summary.test_accuracy is None else "test set's"
+        sentences.append(f"The model agrees with {agreement} of the {which} labels.")
     if summary.interval and not summary.leaks:
         by_folds = summary.test_accuracy is None and summary.scored_by == "folds"
         how = (

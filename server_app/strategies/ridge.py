@@ -10,10 +10,12 @@ from torch import nn
 
 from fedltf_core.events import Event, emit
 from fedltf_core.names import format_names
+from fedltf_core.probe.findings import fit_findings
 from fedltf_core.probe.fit import SUMS_IN_A_FIT, Options, Probe, fit_probe, refit
 from fedltf_core.probe.noise import has_rare_class
 from fedltf_core.probe.site import Question, Sums
 from fedltf_core.settings.phases import RidgeSettings
+from fedltf_core.thresholds import BINS, Curves
 from fedltf_core.wire.protocol import Shapes, Statistics
 from server_app.rounds.round import Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
@@ -28,6 +30,7 @@ from server_app.transport.site_registry import Site
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
 _MOST_REFITS = 5  # Of more sites, several are left out together.
+_SITE_EFFECTS = ("none", "unknown", "shortcut")
 _TINY_CLASS_BELOW = 5  # Images.
 
 
@@ -60,29 +63,43 @@ class RidgeStrategy(PhaseStrategy):
     def run_round(
         self, number: int, queries: Queries, frozen: FrozenInputs, advance: Callable[[float], None]
     ) -> None:
-        network, classes = self.federation.network, self.federation.model.classes
+        network, target = self.federation.network, self.federation.model.target
         self.asked, self.outcome = self.eligible_sites(), Outcome()
         sums = _SiteSums(self, queries, frozen, advance, list(self.asked))
         keys = self.settings.model_dump(include={"ridge", "balance", "weigh_sites"})
-        probe = None
-        while probe is None:
+        keys["ordered"], probes = target.predicts == "grade", list[Probe]()
+        while not probes:
             with suppress(_SiteLeftError):
-                options = Options(network.features, len(classes), len(sums.sites), **keys)
-                probe = fit_probe(sums, options)
-        network.head.load_state_dict(probe.layer())
+                options = Options(network.features, len(target.classes), len(sums.sites), **keys)
+                probes = [fit_probe(sums, options)] if target.exclusive else sums.findings(options)
+        layers = [probe.layer() for probe in probes]
+        network.head.load_state_dict(
+            {name: target.joined([x[name].t() for x in layers]).t() for name in layers[0]}
+        )
 
-        self.even_classes = not probe.last.log_prior.any()
+        self.even_classes = not any(probe.last.log_prior.any() for probe in probes)
         outcome = self.outcome
-        if self._has_sites_to_leave_out(sums.sites):
+        if target.exclusive and self._has_sites_to_leave_out(sums.sites):
             with suppress(_SiteLeftError):
-                outcome.as_new_site = sums.scores_as_new_sites(probe, options)
+                outcome.as_new_site = sums.scores_as_new_sites(probes[0], options)
         advance(sums.left)
         outcome.counted = [site.name for site in sums.sites]
         outcome.images_asked = sum(site.labelled for site in self.asked)
         outcome.images_counted = sum(site.labelled for site in sums.sites)
-        outcome.statistics = {"loss": np.asarray(probe.loss), "ridge": np.asarray(probe.ridge)}
-        outcome.site_effect = probe.site_effect, round(100 * probe.cell_recall, 2)
-        outcome.warnings += _warnings(probe, outcome.images_counted, self.federation, self.name)
+        outcome.statistics = {
+            name: np.mean([getattr(probe, name) for probe in probes]) for name in ("loss", "ridge")
+        }
+        worst = max(probes, key=lambda probe: _SITE_EFFECTS.index(probe.site_effect))
+        outcome.site_effect = worst.site_effect, round(100 * worst.cell_recall, 2)
+        if target.exclusive:
+            outcome.warnings += _warnings(worst, outcome.images_counted, self.federation, self.name)
+        elif unseen := [
+            x for x, p in zip(target.classes, probes, strict=True) if not p.label_counts.all()
+        ]:
+            outcome.warnings.append(
+                f"The probe cannot learn {format_names(unseen)}: it saw no image with it, or none "
+                "without it. A site leaves a finding out where it has fewer than its min-images."
+            )
 
     def _has_sites_to_leave_out(self, sites: Sequence[Site]) -> bool:
         """A fit without a site gives its sums away, and sites dealt from one pool hardly differ."""
@@ -104,10 +121,21 @@ class _SiteSums:
     is_aside: bool = False  # A failure then ends only what these sums are for.
 
     def __call__(self, name: str, question: Question | None, shapes: Shapes) -> Sums:
-        total = self._add_up(
-            f"ridge_{name}", {"question": vars(question) if question else {}}, shapes
+        return self.ask(name, vars(question) if question else {}, shapes)
+
+    def findings(self, options: Options) -> list[Probe]:
+        """Fit each finding, and give it the threshold that is best out of fold."""
+        probes = fit_findings(self.ask, options)
+        counts = self.ask("curves", {}, {"curves": (len(probes), 2, BINS)})["curves"]
+        curves = Curves(counts.clamp_min(0).numpy())
+        self.strategy.federation.set_thresholds(
+            tuple(map(curves.best_threshold, range(len(probes))))
         )
-        share = min(self.left, 0.5 / SUMS_IN_A_FIT if question else 0.5)
+        return probes
+
+    def ask(self, name: str, sent: Sums, shapes: Shapes) -> Sums:
+        total = self._add_up(f"ridge_{name}", {"question": sent}, shapes)
+        share = min(self.left, 0.5 if name == "moments" else 0.5 / SUMS_IN_A_FIT)
         self.left -= share
         self.advance(share)
         return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
@@ -162,7 +190,9 @@ class _SiteSums:
 
 def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:
     """Refuse negative counts, and values that would overflow float32 on the way to the layer."""
-    counts_hold = all(sums[name].min() >= 0 for name in ("labels", "cells") if name in sums)
+    counts_hold = all(
+        x.min() >= 0 for name, x in sums.items() if name.endswith(("labels", "cells"))
+    )
     return counts_hold and fit_float32(sums)
 
 

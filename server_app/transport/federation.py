@@ -1,6 +1,6 @@
 """What the phases of a run share: the settings, the global model and the sites."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ class Federation:
     @property
     def folder(self) -> Path:
         return self.settings.output_dir
+
+    def set_thresholds(self, thresholds: tuple[float, ...]) -> None:
+        self.model = replace(self.model, thresholds=thresholds)
+        self.network.target = self.model.target
 
     def order(self, task: str, site: Site, **details: Any) -> Order:
         """Address a task to a site. `details` are further fields of the Order."""

@@ -17,6 +17,7 @@ from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.models.pretrained.blocks import split_network
 from fedltf_core.probe.noise import posterior
+from fedltf_core.targets import Target
 from server_app.planning.first_model import first_model
 from tests.support.backbones import dinov2_model, timm_model, transformers_model
 from tests.support.runs import TINY, same_weights, settings_for, weights_of
@@ -51,7 +52,7 @@ def changed_names(folder):
 )
 def test_the_two_parts_are_the_network(kind, blocks, tmp_path):
     settings = settings_for(*saved(kind, tmp_path))
-    network = first_model(settings, ("a", "b"), Preprocessing(1, 20)).network.eval()
+    network = first_model(settings, Target(("a", "b")), Preprocessing(1, 20)).network.eval()
     pixels = torch.rand(3, 1, 20, 20)
 
     early, last = split_network(network, blocks)

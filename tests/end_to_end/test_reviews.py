@@ -219,7 +219,7 @@ def test_a_later_run_scores_on_the_spot_check_and_says_so(spot_checked, tmp_path
         assert sentence in text
         assert "25% of their labels were wrong" in text
         assert "speaks only for north" in text
-    assert "12 spot-checked images right" in (folder / "sites/north/report.html").read_text()
+    assert "12 spot-checked labels right" in (folder / "sites/north/report.html").read_text()
 
 
 @pytest.mark.parametrize(("task", "name"), [("spot_check", "model"), ("prepare", "reviews")])

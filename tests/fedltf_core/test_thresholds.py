@@ -7,7 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from fedltf_core.thresholds import Curves, probability_text
+from fedltf_core.targets import Target
+from fedltf_core.thresholds import probability_text
+
+
+def curves_of(logits, *rest, **options):
+    return Target(tuple("abc"[: logits.shape[1]])).curves(logits, *rest, **options)
 
 
 def scored(images, seed=0, scale=1.0):
@@ -27,7 +32,7 @@ def found(curves, sensitivity, scale=1.0):
 def test_the_area_and_the_thresholds_are_those_of_the_scores(scale):
     logits, true = scored(8000, scale=scale)
 
-    curves = Curves.of(logits, true)
+    curves = curves_of(logits, true)
 
     assert curves.auroc(1) == pytest.approx(roc_auc_score(true, logits[:, 1]), abs=0.002)
     point = curves.at(1, 0.95)
@@ -40,7 +45,7 @@ def test_the_posteriors_straighten_a_curve_that_wrong_labels_bend():
     labels = torch.where(torch.arange(8000) % 10 < 2, 1 - true, true)
     posterior = (logits + torch.tensor([[0.8, 0.2], [0.2, 0.8]]).log()[labels]).softmax(dim=1)
 
-    bent, straight = Curves.of(logits, labels), Curves.of(logits, labels, posterior)
+    bent, straight = curves_of(logits, labels), curves_of(logits, labels, posterior)
 
     assert found(bent, 0.9)[0] > 0.97
     assert found(straight, 0.9)[0] == pytest.approx(0.9, abs=0.015)
@@ -48,7 +53,7 @@ def test_the_posteriors_straighten_a_curve_that_wrong_labels_bend():
 
 @given(st.integers(10, 80), st.integers(1, 5), st.integers(0, 99))
 def test_no_bin_holds_fewer_images_than_the_minimum(images, least, seed):
-    counts = Curves.of(*scored(images, seed), min_images=least).counts
+    counts = curves_of(*scored(images, seed), min_images=least).counts
 
     assert counts[counts > 0].min() >= least
     assert np.array_equal(counts.sum(axis=(1, 2)), [images, images])
@@ -57,8 +62,8 @@ def test_no_bin_holds_fewer_images_than_the_minimum(images, least, seed):
 def test_a_class_of_four_images_has_no_curve_and_a_diverged_model_no_skill():
     logits, true = scored(200)
 
-    assert Curves.of(logits[:8], true[:8]).auroc(1) is None
-    assert Curves.of(logits * torch.nan, true).auroc(1) == 0.5
+    assert curves_of(logits[:8], true[:8]).auroc(1) is None
+    assert curves_of(logits * torch.nan, true).auroc(1) == 0.5
 
 
 def test_a_threshold_near_1_keeps_its_digits():

@@ -49,7 +49,7 @@ def _check_data(
     from fedltf.autoconfig.overrides import reading_overrides
     from fedltf.display import Display
     from fedltf.review.samples import refuse_target, write_samples
-    from fedltf_core.data.checks import check_dataset, per_class
+    from fedltf_core.data.checks import check_dataset
     from fedltf_core.data.dataset import NO_LABEL
     from fedltf_core.data.sources import load_dataset
     from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
@@ -68,18 +68,19 @@ def _check_data(
     findings: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "classes": list(dataset.classes),
+        "predicts": dataset.predicts,
         "sites": [
             {
                 "name": name,
                 "images": len(share.rows),
-                "per_class": per_class(share.given_labels, dataset.classes),
+                "per_class": dataset.target.per_class(share.given_labels),
                 "unlabelled": int((share.given_labels == NO_LABEL).sum()),
             }
             for name, share in checked.shares.items()
         ],
         "test": {
             "images": len(dataset.test),
-            "per_class": per_class(dataset.test.labels, dataset.classes),
+            "per_class": dataset.target.per_class(dataset.test.labels),
         },
         "preprocessing": dataset.preprocessing.as_dict(),
         "problems": [{"path": each.path, "problem": each.problem} for each in checked.problems],

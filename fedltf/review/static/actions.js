@@ -3,7 +3,10 @@
 import { EXCLUDED, ask, forgetBroken, isBroken } from "./api.js";
 import * as draw from "./draw.js";
 import { say } from "./elements.js";
-import { card, group, isSpotCheck, keep, onStage, proposal, state, unconfirmed } from "./state.js";
+import {
+  askedFinding, card, findingOf, group, isPresent, isSpotCheck, keep, onStage, proposal, state,
+  unconfirmed,
+} from "./state.js";
 
 // Nobody judges an image in less. What comes sooner is a bounce, or was meant for the one before.
 const LOOK_MS = { least: 350, each: 100, most: 2000 };
@@ -45,6 +48,7 @@ async function load(turn = { rows: state.place.rows }) {
   const rows = state.shown.cards.map(({ row }) => row);
   if (String(rows) !== String(place.rows)) {
     Object.assign(state, { wholeGroup: false, opened: null, since: new Map() });
+    place.present = [];
   }
   place.rows = rows;
   place.skipped = place.skipped.filter((row) => rows.includes(row));
@@ -97,12 +101,12 @@ function remember(step) {
   keep();
 }
 
-// `labelOf` gives an image's class or EXCLUDED, and null to leave it out.
+// `labelOf` gives an image's class or EXCLUDED, and null to leave it out. With `then` 0, stay.
 async function decide(labelOf, at, then = 1) {
   if (!card()) return;
   const choices = (state.wholeGroup ? group() : [card()]).map((each) => [each, labelOf(each)]);
   if (choices[0][1] === null || !(await save(choices.filter(([, x]) => x !== null), at))) return;
-  if (!state.place.grid) return nextPage();
+  if (!state.place.grid && then) return nextPage();
   await load();
   move(then);
 }
@@ -125,7 +129,20 @@ export const ACTIONS = {
   keep: (at) => decide(({ given }) => given, at),
   accept: (at) => decide(() => card().suggested, at),
   exclude: (at) => decide(() => EXCLUDED, at),
-  choose: (at, label) => decide(() => label, at),
+  choose(at, label) {
+    const isAside = card() && state.run.findings && findingOf(label) !== askedFinding();
+    return decide(() => label, at, isAside ? 0 : 1);
+  },
+  switch(at, finding) {
+    if (!card() || 2 * finding >= state.run.classes.length) return;
+    if (!isSpotCheck()) return ACTIONS.choose(at, 2 * finding + !isPresent(finding));
+    const others = state.place.present.filter((each) => each !== finding);
+    state.place.present = isPresent(finding) ? others : [...others, finding];
+  },
+  answer(at) {
+    const findings = [...Array(state.run.classes.length / 2).keys()];
+    return decide(() => findings.map((each) => 2 * each + isPresent(each)), at);
+  },
   flip(at) {
     const { given, suggested, decided } = card();
     return decide(() => ((decided ?? proposal(card())) === suggested ? given : suggested), at, 0);

@@ -4,8 +4,8 @@ import { EXCLUDED, image, isBroken } from "./api.js";
 import { $, button, element, say } from "./elements.js";
 import * as picker from "./picker.js";
 import {
-  SKIPPED, card, group, isPicking, isSpotCheck, onStage, proposal, showsAnother, showsTiles, state,
-  unconfirmed,
+  SKIPPED, askedFinding, card, group, isPicking, isPresent, isSpotCheck, isTyping, onStage, proposal,
+  showsAnother, showsTiles, state, unconfirmed,
 } from "./state.js";
 import * as viewer from "./viewer.js";
 
@@ -32,6 +32,10 @@ export function picture(row) {
 export function drawRun() {
   const { run } = state;
   document.body.classList.add(isSpotCheck() ? "spot-check" : "suspects");
+  document.body.classList.toggle("typing", isTyping());
+  document.body.classList.toggle("findings", run.findings);
+  const findings = run.findings ? run.classes.filter((_, choice) => choice % 2) : [];
+  $("switches").append(...findings.map(findingSwitch));
   $("title").textContent = isSpotCheck() ? "Spot check" : "Review labels";
   $("name").textContent = run.name;
   document.title = `${$("title").textContent}: ${run.name}`;
@@ -43,6 +47,26 @@ export function drawRun() {
   $("work").hidden = false;
   picker.setClasses(run.classes);
   drawFilters();
+}
+
+function findingSwitch(name, finding) {
+  const properties = { type: "button", role: "switch", data: { action: "switch", value: finding } };
+  const key = finding < 9 ? [element("kbd", {}, finding + 1)] : [];
+  return element("button", properties, element("bdi", {}, name), ...key);
+}
+
+function drawSwitches() {
+  const names = state.run.classes;
+  const question = isSpotCheck() ? "Which findings are there?" : `Is there ${names[2 * askedFinding() + 1]}?`;
+  say("question", question);
+  [...$("switches").children].forEach((each, finding) => {
+    const { decided = null, flagged } = card().findings?.[finding] ?? {};
+    each.ariaChecked = isPresent(finding) ?? false;
+    each.title = isPresent(finding) === null ? "Not assessed" : "";
+    each.classList.toggle("unassessed", isPresent(finding) === null);
+    each.classList.toggle("reviewed", decided !== null && decided !== EXCLUDED);
+    each.classList.toggle("flagged", Boolean(flagged) && decided === null);
+  });
 }
 
 export function drawFilters() {
@@ -80,6 +104,7 @@ export function render() {
   drawPicker();
   if (!card()) drawEnd();
   else if (!isSpotCheck()) drawChoices(card());
+  if (card() && state.run.findings) drawSwitches();
   drawStage();
   const focused = document.activeElement;
   const isLost = focused === document.body || !focused.checkVisibility() || focused.disabled;
@@ -97,7 +122,7 @@ function drawProgress() {
   const byFlags = isWaiting() && place.filters.goal === "labels" && shown.flagged_done < shown.flagged;
   const [value, max] = byFlags ? [shown.flagged_done, shown.flagged] : [shown.reviewed, shown.total];
   const parts = [`${number(value)} of ${number(max)} ${isSpotCheck() ? "answered" : "reviewed"}`];
-  if (byFlags) parts[0] = `${number(value)} of ${number(max)} flagged images reviewed`;
+  if (byFlags) parts[0] = `${number(value)} of ${number(max)} flagged ${state.run.findings ? "findings" : "images"} reviewed`;
   else if (shown.flagged && shown.flagged === shown.flagged_done) parts.push("all flagged ones done");
   for (const key of ["relabelled", "excluded"]) {
     if (shown[key]) parts.push(`${number(shown[key])} ${key}`);
@@ -150,7 +175,10 @@ function describe({ given }, label) {
 
 function decisionText(each, label) {
   if (label === EXCLUDED) return "excluded";
-  if (isSpotCheck()) return state.run.classes[label];
+  if (Array.isArray(label)) {
+    return label.filter((x) => x % 2).map((x) => state.run.classes[x]).join(", ") || "no finding";
+  }
+  if (isSpotCheck() || state.run.findings) return state.run.classes[label];
   const { style, verb, name } = describe(each, label);
   return `${style === "keep" ? "kept" : verb} ${name}`;
 }
@@ -197,14 +225,14 @@ function drawChoices(each) {
   say("decided", isDecided ? `Your decision: ${decisionText(each, each.decided)}` : "");
   for (const key of ["given", "suggested"]) {
     const rows = examplesOf(each, each[key]);
-    $(key).querySelector(".class-name").textContent = run.classes[each[key]] ?? "None";
-    $(key).querySelector("p").textContent = rows.length ? "Sure examples of this class" : "No sure example";
+    $(key).querySelector(".class-name").textContent = run.classes[each[key]] ?? (run.findings ? "Not assessed" : "None");
+    $(key).querySelector("p").textContent = rows.length ? "Sure examples" : "No sure example";
     drawThumbnails($(key).querySelector(".thumbnails"), rows, key);
   }
   $("given").querySelector("h2").textContent = isDecided ? "Label before the review" : "Given label";
   $("suggested").hidden = each.suggested === null;
   $("suggested").querySelector("h2").textContent =
-    each.flagged || each.given === null ? "Suggestion" : "Likeliest other class";
+    each.flagged || each.given === null ? "Suggestion" : state.run.findings ? "Otherwise" : "Likeliest other class";
   $("score").hidden = each.score === null || isDecided;
   $("score").querySelector("progress").value = each.score ?? 0;
   $("score-text").textContent = `Score: ${Math.round(100 * each.score)}% likely to be wrong`;

@@ -4,7 +4,7 @@ import { ACTIONS, enqueue, start } from "./actions.js";
 import * as draw from "./draw.js";
 import { $ } from "./elements.js";
 import * as picker from "./picker.js";
-import { card, isPicking, isSpotCheck, showsAnother, showsTiles, state } from "./state.js";
+import { card, isPicking, isSpotCheck, isTyping, showsAnother, showsTiles, state } from "./state.js";
 import * as viewer from "./viewer.js";
 
 const DOUBLE_CLICK = { milliseconds: 400, pixels: 20 };
@@ -58,6 +58,9 @@ function actionOfKey(event) {
   if (target.closest("#filters")) {
     return (key === "Escape" || (key === "Enter" && target === $("search"))) && ["leave"];
   }
+  if (key === "Enter" && isSpotCheck() && target.matches("[role=switch], #work")) {
+    if (!isTyping()) return ["answer"];
+  }
   if (target.matches("button") && (key === "Enter" || key === " ")) return;
   if (target.type === "range" && key in ARROWS) return;
   const hasText = isPicking() && $("query").value !== "";
@@ -78,7 +81,9 @@ function actionOfKey(event) {
   } else if (key === "ArrowLeft" || key === "ArrowRight") {
     return [key === "ArrowLeft" ? "previous" : "next"];
   }
-  return !isSpotCheck() && key.toLowerCase() in LETTERS && [LETTERS[key.toLowerCase()]];
+  if (state.run.findings && /^[1-9]$/.test(key)) return ["switch", key - 1];
+  const name = LETTERS[key.toLowerCase()];
+  return name && (!isSpotCheck() || ["exclude", "skip", "undo"].includes(name)) && [name];
 }
 
 // Wherever the focus has strayed, no key is a shortcut while the picker is open.

@@ -14,6 +14,7 @@ export const state = {
     grid: false,
     rows: [],
     current: null,
+    present: [], // In a spot check, the findings that are switched on and not yet saved.
     skipped: [], // The tiles that confirming the page leaves out.
   },
   steps: kept.steps ?? [], // Oldest first: a place, and the server's name for what was saved there.
@@ -33,7 +34,8 @@ export function keep() {
 }
 
 export const isSpotCheck = () => state.run.kind === "spot_check";
-export const isPicking = () => Boolean(card()) && (state.picking || isSpotCheck());
+export const isTyping = () => isSpotCheck() && !state.run.findings;
+export const isPicking = () => Boolean(card()) && (state.picking || isTyping());
 export const card = () => state.shown?.cards.find(({ row }) => row === state.place.current);
 
 // An image that has a decision of its own, such as a blurred one that was excluded, keeps it.
@@ -60,3 +62,15 @@ export function proposal({ row, flagged, given, suggested }) {
 
 export const unconfirmed = () =>
   state.shown.cards.filter((each) => each.decided === null && proposal(each) !== SKIPPED);
+
+// A finding has two choices: 2n for absent and 2n + 1 for present.
+export const findingOf = (choice) => choice >> 1;
+export const askedFinding = () => card().row % (state.run.classes.length / 2);
+
+// True or false; null if the finding was not assessed.
+export function isPresent(finding) {
+  if (isSpotCheck()) return state.place.present.includes(finding);
+  const { given, decided } = card().findings[finding];
+  const choice = decided !== null && decided >= 0 ? decided : given;
+  return choice === null ? null : choice % 2 === 1;
+}

@@ -1,16 +1,17 @@
 """Decode a survey's images, and make a data set of them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Findings, Labels, Problem, Split, texts
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Problem, Remarks, Split, texts
 from fedltf_core.data.leaks import mark_near_duplicates
 from fedltf_core.data.look_alikes import mark_look_alikes
 from fedltf_core.data.user_data.cache import CachedImage, ImageCache
-from fedltf_core.data.user_data.labels import class_list, mark_warnings
+from fedltf_core.data.user_data.findings import numbered_findings, refuse_too_many
+from fedltf_core.data.user_data.labels import class_list, mark_warnings, order_notes
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
 from fedltf_core.data.user_data.preprocessing import (
@@ -22,6 +23,7 @@ from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.names import ClassList, format_names
 from fedltf_core.pixels import Pixels
 from fedltf_core.settings.schema import DataSettings
+from fedltf_core.targets import Predicts, target_of
 
 
 def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Dataset:
@@ -30,13 +32,11 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     preprocessing = choose_preprocessing(settings, survey.stats())
 
     def classes_of(train: Sequence[Entry], test: Sequence[Entry]) -> ClassList:
-        return class_list(
-            Counter(entry.label for entry in train if entry.label),
-            {entry.label for entry in test},
-            settings,
-            fixed=LAYOUTS[settings.type].fixed_classes(settings),
-            several_labels=survey.several_labels,
-        )
+        fixed = LAYOUTS[settings.type].fixed_classes(settings)
+        classes = class_list(survey.spellings(train), survey.spellings(test), settings, fixed=fixed)
+        if survey.findings:
+            refuse_too_many(classes.names)
+        return classes
 
     classes_of(survey.train, survey.test)  # Refuses wrong classes before the slow part.
 
@@ -52,18 +52,26 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
     ]
     train, test = ([e for e in part if e.file in cached] for part in (survey.train, survey.test))
     classes = classes_of(train, test)
+    predicts: Predicts = "findings" if survey.findings else "grade" if settings.ordered else "class"
+    if survey.findings:
+        train, test = ([replace(e, true_label="") for e in part] for part in (train, test))
+        labels, notes = numbered_findings([*train, *test], target_of(predicts, classes.names))
+    else:
+        numbers, notes = classes.numbers(), order_notes(classes.names, settings)
+        truths = (e.true_label if classes.key(e.true_label) in numbers else e.label for e in test)
+        labels = _numbered([*(entry.label for entry in train), *truths], classes)
 
     def pixels(entries: Sequence[Entry]) -> Pixels:
         return cache.pixels([(digest_of[e.file], e.file) for e in entries], preprocessing)
 
-    def split(entries: Sequence[Entry]) -> Split:
+    def split(entries: Sequence[Entry], labels: Labels) -> Split:
         def column(name: str) -> list[str]:
             return [getattr(entry, name) for entry in entries]
 
         known = any(column("true_label"))
         return Split(
             images=pixels(entries),
-            labels=_numbered(column("label"), classes),
+            labels=labels,
             true_labels=_numbered(column("true_label"), classes) if known else None,
             paths=texts(column("path")),
             files=texts(column("file")),
@@ -74,10 +82,10 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
             ballots=_ballots(entries, classes) if any(column("ballots")) else None,
         )
 
-    findings = Findings(
+    remarks = Remarks(
         files=survey.tried,
         problems=(*survey.problems, *unreadable, *_duplicates(train, test, cached, classes.key)),
-        notes=(*classes.merges, *survey.notes),
+        notes=(*classes.merges, *survey.notes, *notes),
         warnings=(
             *survey.warnings,
             *mark_warnings(classes.names, settings),
@@ -85,12 +93,9 @@ def read_user_data(settings: DataSettings, cache: ImageCache, site: str = "") ->
             *unnamed_depth_warnings(settings, survey.stats()),
         ),
     )
-    numbers = classes.numbers()
-    test = [
-        replace(e, label=e.true_label) if classes.key(e.true_label) in numbers else e for e in test
-    ]
+    parts = split(train, labels[: len(train)]), split(test, labels[len(train) :])
     dataset = Dataset(
-        classes.names, split(train), split(test), preprocessing, findings, settings.file_by_file
+        classes.names, *parts, preprocessing, remarks, settings.file_by_file, predicts
     )
     if settings.near_duplicates:
         hashes = texts([cached[entry.file].pixel_hash for entry in (*train, *test)])

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.user_data.contents import Contents
+from fedltf_core.data.user_data.findings import IS_SET
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
     Entry,
@@ -24,7 +25,6 @@ from fedltf_core.data.user_data.listing import (
     taken_from,
 )
 from fedltf_core.data.user_data.table.columns import OPTIONAL
-from fedltf_core.data.user_data.table.traits import IS_SET
 from fedltf_core.data.user_data.table.unpack import unpack
 from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError

@@ -32,7 +32,7 @@ def with_groups(
         return train, {}
     for source, reading, group_of in _sources(train, listing):
         groups = list(map(group_of, train))
-        if not _fill_the_folds(train, groups):
+        if not _fill_the_folds(train, groups, by_label=not listing.findings):
             continue
         ((key, value),) = reading.items()
         if shared := set(groups) & set(map(group_of, test)) - {""}:
@@ -100,14 +100,14 @@ def _sources(
             yield "The level of folders below the classes", *by(rf"^((?:[^/]+/){{{depth}}})")
 
 
-def _fill_the_folds(train: Sequence[Entry], groups: Sequence[str]) -> bool:
+def _fill_the_folds(train: Sequence[Entry], groups: Sequence[str], *, by_label: bool) -> bool:
     """Most images must have a group, and at least half the classes one for each fold."""
     named, by_class = [group for group in groups if group], defaultdict(set)
     if not len(set(named)) < len(named) >= len(train) / 2:
         return False
     for entry, group in zip(train, groups, strict=True):
         if entry.label:
-            by_class[class_key(entry.label)].add(group or entry.path)
+            by_class[class_key(entry.label) if by_label else ""].add(group or entry.path)
     return sum(len(own) >= FOLDS for own in by_class.values()) >= len(by_class) / 2 > 0
 
 

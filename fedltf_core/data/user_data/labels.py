@@ -2,9 +2,9 @@
 
 import ast
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 from fedltf_core.data.user_data.listing import SPLIT_NAMES, SplitName
@@ -20,10 +20,11 @@ from fedltf_core.settings.schema import DataSettings
 
 # What a spreadsheet shows for a formula that failed, in several languages.
 _ERROR = r"#(n/a|n/d|nv|n/b|ref!|value!|name\?|div/0!|null!|num!|wert!|bezug!|valeur!)"
-_NO_LABEL = re.compile(rf"_?(unlabell?ed|no[ _-]?labels?|not[ _-]?labell?ed)|{_ERROR}|")
+_NO_LABEL = re.compile(rf"_?(unlabell?ed|no[ _-]?labels?|not[ _-]?labell?ed)|\[ ?\]|{_ERROR}|")
 _PERHAPS_NO_LABEL = ("na", "n/a", "nan", "null", "?", "-")
 _NO_GROUP = re.compile(rf"na|n/a|nan|null|none|unknown|\?|-|{_ERROR}")
-BLANK = "blank"  # Stands for an empty cell in `data.accepted`.
+_NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?")
+BLANK = "blank"  # Stands for an empty cell in `data.accepted` and `data.absent`.
 _LIST = re.compile(r"""(\{"choices": *)?(\[ *['"].*['"] *\])\}?""")
 
 
@@ -48,7 +49,7 @@ class LabelRules:
 
     def label(self, cell: str) -> str:
         """Return a cell's label. A list of one name, as Python or JSON write it, is that name."""
-        names = _listed(cell.strip())
+        names = listed(cell.strip())
         return names[0] if len(names) == 1 else cell.strip() or self._blank
 
     def group(self, cell: str) -> str:
@@ -67,27 +68,41 @@ def class_list(
     settings: DataSettings,
     *,
     fixed: Sequence[str] | None,
-    several_labels: Iterable[str],
 ) -> ClassList:
     """Merge the labels' spellings into classes, and refuse those that cannot be learnt or tested.
 
     `trained` counts each spelling. `fixed` gives the classes, if the labels do not decide them.
     """
     key = LabelRules(settings).key
-    named = set(map(key, fixed or ()))
-    if several := sorted({repr(each) for each in several_labels if key(each) not in named}):
-        raise DataError(
-            f"Some images have several labels in one cell: {format_names(several, 5)}. An image "
-            "can have only one class, so keep one label for each. If these really are classes, "
-            "name all the classes in data.classes."
-        )
     if trained and tested and set(map(key, trained)).isdisjoint(map(key, tested)):
         raise DataError(
             f"The test set shares no class with training. It has {format_names(sorted(tested))}, "
             f"and training has {format_names(sorted(trained))}. Give the classes the same names "
             "in both, or name another test set."
         )
-    return merge_class_names(trained, tested, fixed, key)
+    classes = merge_class_names(trained, tested, fixed, key)
+    return _by_their_numbers(classes) if settings.ordered and not fixed else classes
+
+
+def _by_their_numbers(classes: ClassList) -> ClassList:
+    numbers = {name: _NUMBER.findall(name) for name in classes.names}
+    grades = {float(found[0]): name for name, found in numbers.items() if len(found) == 1}
+    if len(grades) < len(numbers):
+        raise DataError(
+            f"data.ordered needs the order of {format_names(classes.names, 20)}, which have no "
+            "number each. List them in data.classes, from the mildest to the worst."
+        )
+    return replace(classes, names=tuple(grades[number] for number in sorted(grades)))
+
+
+def order_notes(classes: Sequence[str], settings: DataSettings) -> list[str]:
+    """Suggest `data.ordered` for three or more consecutive numbers."""
+    numbers = sorted(
+        int(key) for name in classes if re.fullmatch(r"-?\d{1,9}", key := class_key(name))
+    )
+    are_grades = len(classes) == len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+    text = "The classes are consecutive numbers. If they are grades, add data.ordered=true."
+    return [text] * (are_grades and not settings.ordered)
 
 
 def mark_warnings(classes: Sequence[str], settings: DataSettings) -> list[str]:
@@ -104,30 +119,8 @@ def mark_warnings(classes: Sequence[str], settings: DataSettings) -> list[str]:
     ]
 
 
-def several_labels(labels: Collection[str]) -> list[str]:
-    """Pick the cells that join labels which are used elsewhere, as `cat|dog` does.
-
-    A name such as `great white shark` or `tench, Tinca tinca` is one label.
-    """
-    found = {label for label in labels if len(_listed(label)) > 1}
-    whole = set(map(class_key, labels))
-    for separator in "|;,+ ":
-        parts = {key: {p.strip() for p in key.split(separator)} - {""} for key in whole}
-        uses = Counter(part for each in parts.values() for part in each)
-        # Words that combine freely give more cells than there are words, and of several lengths.
-        combine = len(parts) > len(uses) and len(set(map(len, parts.values()))) > 1
-        joined = [key for key, own in parts.items() if len(own) > 1 and own <= whole]
-        if separator == " " and len(joined) == 1 and not joined[0].replace(" ", "").isdigit():
-            continue  # One `apple pie` beside `apple` and `pie` is a name.
-        for label in labels:
-            own = parts[class_key(label)]
-            all_recur = all(uses[part] > 1 for part in own) and (combine or separator in "|;")
-            if len(own) > 1 and (own <= whole or all_recur or (separator == "|" and own & whole)):
-                found.add(label)
-    return sorted(found)
-
-
-def _listed(cell: str) -> list[str]:
+def listed(cell: str) -> list[str]:
+    """Return the names in a list as Python or JSON write it; none for any other text."""
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if match := _LIST.fullmatch(cell):
             return [str(each).strip() for each in ast.literal_eval(match[2])]

@@ -44,7 +44,7 @@ class Listing:
     Attributes:
         problems: The files that it passes over.
         marks: How many images bore each mark that means no label.
-        several_labels: The labels that look like several in one cell.
+        findings: Whether the labels are findings, as `findings_text` writes them.
         tables: Those that were found in a folder, and give its labels.
         group_columns: The name of the column behind `likely_group`, in each table that has one.
         doubts: What this reading leaves unexplained.
@@ -56,7 +56,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     marks: Counter[str] = field(default_factory=Counter)
-    several_labels: list[str] = field(default_factory=list)
+    findings: bool = False
     tables: list[str] = field(default_factory=list)
     group_columns: list[str] = field(default_factory=list)
     doubts: list[UnexplainedError] = field(default_factory=list)
@@ -64,7 +64,8 @@ class Listing:
 
     def extend(self, other: "Listing") -> None:
         for each in fields(self):
-            setattr(self, each.name, getattr(self, each.name) + getattr(other, each.name))
+            own, more = getattr(self, each.name), getattr(other, each.name)
+            setattr(self, each.name, own or more if isinstance(own, bool) else own + more)
 
     def as_test_set(self, prefix: str = "") -> "Listing":
         """Take the test split if there is one, and otherwise all. `prefix` starts each path."""

@@ -2,14 +2,14 @@
 
 import os
 import shlex
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import tomli_w
 
-from fedltf_core.data.user_data.labels import class_list, several_labels
+from fedltf_core.data.user_data.findings import spellings_of
+from fedltf_core.data.user_data.labels import class_list
 from fedltf_core.data.user_data.listing import MAX_UNREADABLE, Entry
 from fedltf_core.errors import (
     ChoiceError,
@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     train: Sequence[Entry]
     test: Sequence[Entry]
     unreadable: float
+    findings: bool
 
 
 def with_offers(
@@ -62,7 +63,9 @@ def with_offers(
         except (FedLTFError, OSError):
             return False
         every = (*outcome.train, *outcome.test)
-        result = frozenset((e.file, e.label, e.split, e.site, e.group) for e in every)
+        result = frozenset(
+            (e.file, e.label, e.split, e.site, e.group, outcome.findings) for e in every
+        )
         if result not in found or len(doubts) < len(found[result][1]):
             found[result] = offer, doubts
         return True
@@ -102,22 +105,23 @@ def _with_reading(settings: DataSettings, reading: Reading) -> DataSettings:
 
 def _offer(reading: Reading, outcome: Outcome, settings: DataSettings) -> Offer:
     """Raise a DataError if a run would refuse what the reading gives."""
-    train, test, unreadable = outcome
-    spellings = Counter(entry.label for entry in train if entry.label)
-    tested, several = {entry.label for entry in test}, several_labels(spellings)
-    classes = class_list(
-        spellings, tested, settings, fixed=settings.classes, several_labels=several
+    train, test, unreadable, findings = outcome
+    spellings, tested = (
+        spellings_of((e.label for e in x), findings=findings) for x in (train, test)
     )
+    classes = class_list(spellings, tested, settings, fixed=settings.classes)
+    labelled = sum(bool(entry.label) for entry in train)
     counts = classes.counts(dict(sorted(spellings.items())))
     if len(counts) < 2 or ("data.test" in reading and not test) or unreadable > MAX_UNREADABLE:
         raise DataError("A run would refuse this reading.")
+    kinds = f"with {len(counts):,} findings" if findings else f"in {len(counts):,} classes"
     parts = [
-        f"{counts.total():,} images in {len(counts):,} classes: "
+        f"{labelled:,} images {kinds}: "
         + format_names([f"{name} ({count:,})" for name, count in counts.items()], 6)
     ]
     sites, groups = {e.site for e in train} - {""}, {e.group for e in train} - {""}
     others = {
-        "without a label": len(train) - counts.total(),
+        "without a label": len(train) - labelled,
         "test images": len(test),
         "sites": len(sites),
         "groups": len(groups),

@@ -1,6 +1,7 @@
 """List a source and read its files' headers: all that is known before decoding."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from fedltf_core.data.dataset import Problem
 from fedltf_core.data.subset import subset_rows
 from fedltf_core.data.user_data.cache import FileInfo, ImageCache
 from fedltf_core.data.user_data.file_by_file import list_file_by_file
+from fedltf_core.data.user_data.findings import spellings_of
 from fedltf_core.data.user_data.folders import list_test_folder
 from fedltf_core.data.user_data.groups import private_group_warnings, with_groups
 from fedltf_core.data.user_data.layouts import LAYOUTS
@@ -32,9 +34,12 @@ class Survey:
     problems: list[Problem]
     notes: list[str]
     warnings: list[str]
-    several_labels: list[str]
+    findings: bool
     tables: list[str]
     grouped_by: Reading  # The override that would name the groups that were found.
+
+    def spellings(self, entries: Iterable[Entry]) -> Counter[str]:
+        return spellings_of((entry.label for entry in entries), findings=self.findings)
 
     def stats(self) -> ImageStats:
         """Sum up the training images' size, colour and bit depth."""
@@ -61,7 +66,9 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
     def tried(other: DataSettings) -> Outcome:
         survey = _survey(other, cache, site)
         unreadable = sum(problem.unreadable for problem in survey.problems)
-        return Outcome(survey.train, survey.test, unreadable / max(1, survey.tried))
+        return Outcome(
+            survey.train, survey.test, unreadable / max(1, survey.tried), survey.findings
+        )
 
     try:
         return _survey(settings, cache, site)
@@ -78,6 +85,7 @@ def _survey(settings: DataSettings, cache: ImageCache, site: str) -> Survey:
         wanted = ("", name_key(site))
         listing.entries = [entry for entry in listing.entries if name_key(entry.site) in wanted]
     train, test = _train_and_test(listing, settings, cache.root)
+    listing.findings |= settings.findings is True
     listing.doubts += [] if site else listing.one_class
     _stop_at_a_doubt(listing, settings)
     if site and test:
@@ -120,8 +128,6 @@ def _survey(settings: DataSettings, cache: ImageCache, site: str) -> Survey:
             f"{format_names([repr(mark) for mark in sorted(marks)])} is taken to mean no label, "
             f"{marks.total():,} times. To make it a class, name all the classes in data.classes."
         )
-    used = {entry.label for entry in (*train, *test)}
-    joined = [label for label in listing.several_labels if label in used]
     return Survey(
         train,
         test,
@@ -130,7 +136,7 @@ def _survey(settings: DataSettings, cache: ImageCache, site: str) -> Survey:
         listing.problems,
         listing.notes,
         listing.warnings,
-        joined,
+        listing.findings,
         listing.tables,
         grouped_by,
     )

@@ -31,7 +31,7 @@ def test_a_site_reads_its_table_by_its_own_columns_and_marks(nodes, tmp_path):
         "data.unlabelled": "?",
     }
     job = ("method=fedavg", "train.rounds=1")
-    with pytest.raises(fedltf.DataError, match=r"several labels in one cell: 'bag\|boot'"):
+    with pytest.raises(fedltf.SettingsError, match="several findings each, and method=fedavg"):
         nodes.train(*job, "output_dir=refused")
 
     summary = summary_of(nodes.train(*job, "data.unlabelled=-1,bag|boot"))

@@ -90,7 +90,10 @@ def test_undo_brings_back_what_stood_before_but_spares_another_commands_decision
     assert decisions.undo(step) == [0, 2]
 
     reopened, _ = opened(tmp_path)
-    assert {row: review.label for row, review in reopened.by_row.items()} == {0: "boot", 4: "boot"}
+    assert {row: review.label for row, review in reopened.by_image.items()} == {
+        0: "boot",
+        4: "boot",
+    }
     assert decisions.labels.tolist() == reopened.labels.tolist()
 
 
@@ -140,11 +143,11 @@ def test_a_spot_check_tells_nothing_until_its_last_answer_and_then_the_figures(t
     queue.decide({row: BAG if row < 9 else BOOT for row in range(1, 10)} | {10: EXCLUDED})
     before = {"cards": [{"row": 0}], "ahead": [], "total": 11, "reviewed": 10, "result": []}
     assert queue.show(View()) == before | {"earlier": 0, "later": 0, "listed": 1}
-    assert score_spot_check(images, decisions.by_row) is None
+    assert score_spot_check(images, decisions.by_image) is None
     assert "lacks 1 of its 11" in queue.summary()[0]
 
     decisions.undo(queue.decide({0: BOOT}))
-    assert score_spot_check(images, decisions.by_row) is None
+    assert score_spot_check(images, decisions.by_image) is None
     queue.decide({0: BAG})
 
     # Wilson's intervals for 8 and for 1 of 10.

@@ -2,12 +2,13 @@
 
 import pytest
 
-from fedltf_core.data.user_data.labels import class_list, mark_warnings, several_labels
+from fedltf_core.data.user_data.findings import several_labels
+from fedltf_core.data.user_data.labels import class_list, mark_warnings
 from fedltf_core.data.user_data.masks import masks_among
 from fedltf_core.errors import DataError
 from fedltf_core.settings.schema import DataSettings
 from tests.support.tables import csv_of, labels_of, listing_of, touch
-from tests.support.user_data import check, make_classes, refusal, rows_for, write_table
+from tests.support.user_data import check, make_classes, rows_for, write_table
 
 
 def settings(**values):
@@ -16,9 +17,7 @@ def settings(**values):
 
 def classes_of(labels, **values):
     data = settings(**values)
-    return class_list(
-        dict.fromkeys(labels, 1), (), data, fixed=data.classes, several_labels=()
-    ).names
+    return class_list(dict.fromkeys(labels, 1), (), data, fixed=data.classes).names
 
 
 def test_marks_mean_no_label_unless_they_are_named_as_classes(tmp_path):
@@ -82,15 +81,15 @@ def test_classes_that_differ_by_case_keep_their_own_images(tmp_path):
     ],
 )
 def test_several_labels_in_a_cell_are_told_from_long_names(labels, several):
-    assert several_labels(labels) == several
+    assert sorted(several_labels(labels)) == several
 
 
-def test_several_labels_in_a_cell_are_refused_unless_they_are_named_as_a_class(tmp_path):
+def test_several_labels_in_a_cell_are_findings_unless_they_are_named_as_a_class(tmp_path):
     rows = rows_for(make_classes(tmp_path, 4, kinds=("bag", "boot")))
     rows[0]["label"] = "bag|boot"
     data = ("data=table", f"data.labels={write_table(tmp_path / 'labels.csv', rows)}")
 
-    assert "several labels in one cell: 'bag|boot'" in refusal("check", *data)
+    assert check(*data, "partition.sites=1")["sites"][0]["per_class"] == {"bag": 4, "boot": 5}
     assert check(*data, "data.classes=bag,boot,bag|boot")["sites"][0]["per_class"]["bag|boot"] == 1
 
 

@@ -170,7 +170,7 @@ def test_the_data_decides_size_channels_and_white_unless_they_are_named(read, tm
 def test_one_bright_image_that_darkens_the_others_is_warned_of(read, tmp_path):
     for number, most in enumerate((4000, 4000, 65535)):
         save(tmp_path / f"images/bag/{number}.png", noise((9, 9), number, np.uint16, most))
-    assert "use 12 bits, but 65535 is white" in read()[0].findings.warnings[0]
+    assert "use 12 bits, but 65535 is white" in read()[0].remarks.warnings[0]
 
 
 def test_a_disk_too_small_for_the_images_is_refused_before_decoding(read, monkeypatch):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import cast
 
+from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET
 from fedltf_core.data.user_data.patterns import label_patterns
 from fedltf_core.data.user_data.table.other_columns import Columns, LabelForm, OtherColumns
-from fedltf_core.data.user_data.table.traits import BOOKKEEPING, IS_NOT_SET, IS_SET, ColumnTraits
+from fedltf_core.data.user_data.table.traits import BOOKKEEPING, ColumnTraits
 from fedltf_core.errors import DataError, UnexplainedError, suggestion
 from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import class_key
@@ -21,6 +22,12 @@ _PERSON = r"annotator|rater|reader|label+er|worker|expert|grader|observer|review
 _ANNOTATOR = re.compile(rf"({_PERSON})(_?id|_?name)?")
 _RATER = re.compile(rf"(label_)?({_PERSON})(_?\d+|_\w+)")
 _MASK = re.compile(r"mask|seg|thumb")
+_FORMS = {
+    "one_column": "",
+    "one_hot": ", one for each class",
+    "findings": ", one for each finding",
+    "raters": ", by majority",
+}
 
 
 class ColumnChooser:
@@ -62,10 +69,9 @@ class ColumnChooser:
         optional = {x: found[x][0] for x in (*OPTIONAL, "verdict") if len(found.get(x, ())) == 1}
         columns = Columns(path, labels, form, optional, doubts=self._doubts)
         if labels and [self._names[at] for at in (path, *labels)] != ["path", "label"]:
-            how = {"one_column": "", "one_hot": ", one for each class", "raters": ", by majority"}
             columns.notes.append(
                 f"{self._file.name} gives the images in the column {self._traits.quoted([path])}, "
-                f"and the labels in {self._traits.quoted(labels)}{how[form]}."
+                f"and the labels in {self._traits.quoted(labels)}{_FORMS[form]}."
             )
         others = OtherColumns(self._file, self._traits, self._free(), self._settings)
         others.explain_verdicts(columns, is_named="verdict" in found)
@@ -154,6 +160,8 @@ class ColumnChooser:
         if len(raters := self._matching(_RATER, free)) > 1:
             return raters, "raters"
         plausible = [at for at in free if traits.could_be_classes(at)]
+        if found := self._infer_findings(free, plausible):
+            return found
         self._refuse_stray_cell(plausible)
         binary = [at for at in plausible if traits.is_binary(at) and traits.values(at) - IS_SET]
         if len(binary) > 1 and not traits.first_with_several(binary):
@@ -194,11 +202,41 @@ class ColumnChooser:
             )
         return plausible, "one_column"
 
+    def _infer_findings(
+        self, free: list[int], plausible: list[int]
+    ) -> tuple[list[int], LabelForm] | None:
+        """Take a column that lists findings, or three or more that are each a finding's."""
+        traits = self._traits
+        if self._settings.findings is False:
+            return None
+        free = [at for at in free if not traits.is_circumstance(at)]
+        if len(listing := list(filter(traits.lists_findings, free))) == 1:
+            return listing, "one_column"
+        marked = [at for at in free if traits.is_finding(at) and not traits.accepted(at)]
+        marked = [at for at in marked if traits.values(at) - {""} and traits.values(at) - IS_SET]
+        if not (marked[1:] and self._have_findings(marked)):
+            return None
+        others = [at for at in plausible if at in free and len(traits.values(at) - {""}) > 1]
+        others = [at for at in others if at not in marked and not traits.accepted(at)]
+        if others or not marked[2:] or traits.mostly_agree(marked):
+            raise self._several_labels([marked, *([at] for at in others or marked)])
+        return marked, "findings"
+
+    def _have_findings(self, positions: list[int]) -> bool:
+        """Otherwise columns of 0 and 1 exclude one another, and are each a class's."""
+        traits, wanted = self._traits, self._settings.findings
+        if wanted is False or not all(map(traits.is_finding, positions)):
+            return False
+        are_binary = all(map(traits.is_binary, positions))
+        return wanted is True or not are_binary or bool(traits.first_with_several(positions))
+
     def _form_of(self, labels: list[int]) -> LabelForm:
         if len(labels) == 1:
             return "one_column"
         if self._matching(_RATER, labels) == labels:
             return "raters"
+        if self._have_findings(labels):
+            return "findings"
         if not all(map(self._traits.is_binary, labels)):
             self._refuse_stray_cell(labels)
             return "raters"
@@ -240,9 +278,10 @@ class ColumnChooser:
     def _not_one_hot(self, positions: list[int]) -> UnexplainedError:
         line, marked = self._traits.first_with_several(positions) or (0, [])
         return UnexplainedError(
-            f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. An "
-            "image can have only one class. data.columns.label names one column, or those that "
-            "exclude one another. If each column is a rater, list them in data.columns.annotator.",
+            f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. With "
+            "data.findings=false an image has one class. data.columns.label names one column, or "
+            "those that exclude one another. If each column is a rater, list them in "
+            "data.columns.annotator.",
             [self._traits.reading("label", [at]) for at in positions],
         )
 
@@ -250,6 +289,6 @@ class ColumnChooser:
         return UnexplainedError(
             f"Several columns of {self._file} could hold the labels: "
             f"{self._traits.described(at for each in choices for at in each)}. If each is a "
-            "rater, list them all in data.columns.label, with commas.",
+            "rater, list them all in data.columns.annotator, with commas.",
             [self._traits.reading("label", each) for each in choices],
         )

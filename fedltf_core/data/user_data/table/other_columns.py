@@ -17,7 +17,7 @@ from fedltf_core.settings.schema import DataSettings
 
 _MOST_SPLIT_VALUES = 10
 
-LabelForm = Literal["one_column", "one_hot", "raters"]
+LabelForm = Literal["one_column", "one_hot", "findings", "raters"]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +11,14 @@ from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.user_data.contents import Contents, excluding
-from fedltf_core.data.user_data.labels import LabelRules, several_labels
+from fedltf_core.data.user_data.findings import (
+    IS_SET,
+    are_findings,
+    explain_columns,
+    from_cell,
+    from_columns,
+)
+from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
     Entry,
     Listing,
@@ -25,15 +32,15 @@ from fedltf_core.data.user_data.table.cells import Cells, read_cells
 from fedltf_core.data.user_data.table.columns import ColumnChooser
 from fedltf_core.data.user_data.table.finder import FileFinder, narrow, ways_to_tell_apart
 from fedltf_core.data.user_data.table.other_columns import Columns
-from fedltf_core.data.user_data.table.traits import IS_SET
 from fedltf_core.data.user_data.table.unpack import unpack
-from fedltf_core.data.user_data.table.votes import Vote, merge_votes
+from fedltf_core.data.user_data.table.votes import Vote, merge_findings, merge_votes
 from fedltf_core.errors import DataError, FedLTFError, UnexplainedError
 from fedltf_core.images.files import is_clutter
 from fedltf_core.names import class_key, clean_name, format_names, name_key
 from fedltf_core.settings.schema import DataSettings
 from fedltf_core.tables.delimited import line_break_error
 from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, formula_error
+from fedltf_core.targets import NO_FINDING, means_no_finding
 
 Places = list[tuple[str, str]]  # Each image's path and its file.
 
@@ -77,7 +84,7 @@ def list_test_table(settings: DataSettings, cache_folder: Path) -> Listing:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
-    """A row's cells by their meaning. `labels` has one for each rater that has a column."""
+    """A row's cells by their meaning. `labels` has one for each rater's or finding's column."""
 
     index: int
     line: int
@@ -110,12 +117,12 @@ class TableReader:
         listing.doubts += columns.doubts
         if "likely_group" in columns.optional:
             listing.group_columns.append(table.header[columns.optional["likely_group"]].strip())
-        votes, pattern, refused = defaultdict(list), self._settings.label_pattern, 0
-        for row, entry in self._entries(file, split, near or split, listing):
+        pairs, votes = list(self._entries(file, split, near or split, listing)), defaultdict(list)
+        by_row, refused = self._labels(table, columns, pairs, listing), 0
+        for (row, entry), labels in zip(pairs, by_row, strict=True):
             verdict = row.optional.get("verdict")
             is_refused = verdict is not None and not self._rules.accepts(verdict)
             refused += is_refused
-            labels = [taken_from(entry.path, pattern)] if pattern else row.labels or [""]
             for number, given in enumerate(labels):
                 label = "" if is_refused else given
                 if label and self._rules.means_no_label(label):
@@ -125,9 +132,11 @@ class TableReader:
                 vote = Vote(row.line, replace(entry, label=label), rater)
                 votes[entry.path, entry.split, entry.site].append(vote)
         listing.entries = [
-            merge_votes(x, self._rules.key, listing.problems) for x in votes.values()
+            merge_findings(x)
+            if listing.findings
+            else merge_votes(x, self._rules.key, listing.problems)
+            for x in votes.values()
         ]
-        listing.several_labels = several_labels({each.label for each in listing.entries} - {""})
         if refused:
             listing.notes.append(
                 f"{refused:,} rows give no label, as their verdict is not accepted."
@@ -142,7 +151,37 @@ class TableReader:
                 f"{none:,} rows of {file.name} have no column set, and so no label. If they are a "
                 "class of their own, name it in data.blank_label."
             )
+        lists_them = listing.findings and columns.form == "one_column"
+        if lists_them and (none := sum(not each.label for each in listing.entries)):
+            listing.warnings.append(
+                f"{none:,} images of {file.name} have no label. If a blank cell means that there "
+                f"is no finding, add 'data.blank_label={NO_FINDING}'."
+            )
         return listing
+
+    def _labels(
+        self, table: Table, columns: Columns, pairs: list[tuple[_Row, Entry]], listing: Listing
+    ) -> list[list[str]]:
+        """Return each image's labels, one for each rater, and note whether they are findings."""
+        settings = self._settings
+        if columns.form == "findings":
+            names, cells = [table.header[at] for at in columns.labels], [r.labels for r, _ in pairs]
+            listing.findings = True
+            explain_columns(cells, settings, listing)
+            return [[x] for x in from_columns(names, cells, [e.site for _, e in pairs], settings)]
+        pattern = settings.label_pattern
+        labels = [[taken_from(e.path, pattern)] if pattern else r.labels or [""] for r, e in pairs]
+        counts = Counter(label for each in labels for label in each)
+        listing.findings = are_findings(counts, settings, listing)
+        if not listing.findings:
+            return labels
+        spelt = {
+            label: label
+            if self._rules.means_no_label(label) and not means_no_finding(label)
+            else from_cell(label, settings)
+            for label in counts
+        }
+        return [[spelt[label] for label in each] for each in labels]
 
     def images_named_in(self, file: Path) -> dict[int, str]:
         """Return an image for some rows of any file; nothing unless most rows name one."""
@@ -173,6 +212,8 @@ class TableReader:
             if columns.form == "one_hot":
                 marked = [at for at in columns.labels if class_key(cells[at]) in IS_SET]
                 labels = [self._rules.label("".join(table.header[at].strip() for at in marked))]
+            elif columns.form == "findings":
+                labels = [class_key(cells[at]) for at in columns.labels]
             else:
                 labels = [self._rules.label(cells[at]) for at in columns.labels]
             if not any(texts := [cells[at].strip() for at in used]):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
+from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET, UNSURE, several_labels
 from fedltf_core.data.user_data.labels import BLANK
 from fedltf_core.data.user_data.listing import splits_named_in
 from fedltf_core.errors import Reading
@@ -12,8 +13,6 @@ from fedltf_core.names import class_key, format_names
 from fedltf_core.settings.blocks import joined_names
 from fedltf_core.tables.table import Table, column_name
 
-IS_SET = {"1", "true", "yes", "x"}
-IS_NOT_SET = {"0", "false", "no", ""}
 _SAMPLED_ROWS, _FEW_VALUES, _FEW_SPLITS = 200, 10, 4
 _YES = IS_SET | {"y", "t"}
 
@@ -29,6 +28,7 @@ BOOKKEEPING = re.compile(
 _CIRCUMSTANCE = re.compile(
     r"(.*_)?(sex|gender|age|race|ethnicity|camera|device|scanner|modality|licen[sc]e)(_.*)?"
     r"|(is_)?(fe)?male|view(_position)?|laterality|hospital|institution|cent(er|re)"
+    r"|frontal.lateral|ap.pa"
 )
 _SPLIT = re.compile(
     r"(.*_)?(split|subset|usage)(_.*)?|(data_?)?set|(.*eval_)?partition|train_?(val_?)?test"
@@ -148,6 +148,18 @@ class ColumnTraits:
 
     def is_binary(self, at: int) -> bool:
         return self.values(at) <= IS_SET | IS_NOT_SET
+
+    def is_finding(self, at: int) -> bool:
+        return self.values(at) <= IS_SET | IS_NOT_SET | {UNSURE}
+
+    def lists_findings(self, at: int) -> bool:
+        """Tell cells such as `Edema|Effusion`, or lists, whose names recur."""
+        return "|" in several_labels({cell.strip() for cell in self.sample(at)} - {""}).values()
+
+    def mostly_agree(self, positions: Sequence[int]) -> bool:
+        """Raters set their columns in the same rows, and findings do not."""
+        sizes = Counter(sum(class_key(x[at]) in IS_SET for at in positions) for _, x in self.rows)
+        return 3 * sizes[len(positions)] > sizes.total() - sizes[0]
 
     def pair_one_to_one(self, one: int, other: int) -> bool:
         pairs = {(class_key(cells[one]), class_key(cells[other])) for _, cells in self.rows}

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from fedltf_core.data.dataset import Problem
 from fedltf_core.data.user_data.listing import Entry
-from fedltf_core.names import format_names
+from fedltf_core.names import class_key, format_names
+from fedltf_core.targets import findings_text, read_findings
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +41,22 @@ def merge_votes(votes: Sequence[Vote], key: Callable[[str], str], problems: list
     tally = "; ".join(f"{spelling[each]}: {count}" for each, count in ranked) if shown else ""
     ballots = tuple(spelling[each] for each, count in ranked for _ in range(count) if shown)
     return replace(entry, label=label, votes=tally, ballots=ballots)
+
+
+def merge_findings(votes: Sequence[Vote]) -> Entry:
+    """Join one image's rows: each finding by its raters' majority, or else if any row has it."""
+    if len(votes) == 1:
+        return votes[0].entry
+    by_majority, spelt = votes[0].rater is not None, dict[str, str]()
+    read = [read_findings(vote.entry.label) for vote in votes if vote.entry.label]
+    read = [
+        ({spelt.setdefault(class_key(n), n): x for n, x in own.items()}, rest) for own, rest in read
+    ]
+    marks = {}
+    for name in spelt.values():
+        cast = Counter(own.get(name, rest) for own, rest in read)
+        if not by_majority or cast[1] != cast[0]:
+            marks[name] = int(cast[1] > cast[0] * by_majority)
+    # After a tie, the findings that no rater named can no longer be told from the one in doubt.
+    is_whole = len(marks) == len(spelt) and any(rest == 0 for _, rest in read)
+    return replace(votes[0].entry, label=findings_text(marks, is_whole=is_whole))

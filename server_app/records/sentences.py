@@ -7,7 +7,7 @@ import numpy as np
 
 from fedltf_core.metrics import Interval, compare_accuracies
 from fedltf_core.names import format_names
-from fedltf_core.storage.page import decimals_for, interval_text, percent
+from fedltf_core.storage.page import decimals_for, interval_cell, interval_text, percent
 from server_app.records.summary import SiteSummary, SpotCheckSummary, Summary
 
 
@@ -18,6 +18,53 @@ def score_text(summary: Summary, score: float | None) -> str:
 
 def range_text(summary: Summary, interval: Interval | None) -> str:
     return interval_text(interval, decimals_for(summary.scored_groups))
+
+
+def target_text(summary: Summary) -> str:
+    """Give the figures that grades and findings have, beyond those of classes."""
+    if summary.kappa is not None:
+        return (
+            f"The quadratic kappa is {summary.kappa:.2f}, where 0 is chance and 1 is perfect. A "
+            f"prediction is off by {summary.mean_error:.2f} grades on average."
+        )
+    if summary.target.exclusive:
+        return ""
+    return "An accuracy or an agreement counts every finding of every image, and most are absent."
+
+
+def mean_auroc_text(summary: Summary) -> str:
+    """Give the headline of a model of findings."""
+    if summary.target.exclusive or summary.mean_auroc is None:
+        return ""
+    where = (
+        "the test images"
+        if summary.test_accuracy is not None
+        else "labels that it has not seen. Wrong ones lower it"
+    )
+    return f"The model's mean AUROC over the findings is {summary.mean_auroc:.3f}, on {where}."
+
+
+def findings_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    """Return a header, and a row for each finding."""
+
+    def cell(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    header = ["Finding", "Images", "AUROC", "Average precision", "Threshold", "Recall"]
+    return [*header, "Missed labels", "False labels"], [
+        [
+            each.name,
+            f"{each.images:,}",
+            *(cell(x, ".2f") for x in (each.auroc, each.average_precision)),
+            cell(each.threshold, ".2g"),
+            percent(each.recall, 0) or "-",
+            *(
+                interval_cell((100 * x[0], 100 * x[1])) if x else "-"
+                for x in (each.missed_labels, each.false_labels)
+            ),
+        ]
+        for each in summary.per_class or ()
+    ]
 
 
 def new_site_text(summary: Summary) -> str:
@@ -99,7 +146,7 @@ def scored_on_text(summary: Summary) -> str:
     """Count the images behind the headline, and their groups if those are what counts."""
     images, groups = summary.scored_images, round(summary.scored_groups or 0)
     worth = f", which are worth {groups:,} independent ones" if 0 < groups < 0.95 * images else ""
-    return f"{images:,} images{worth}"
+    return f"{images:,} {'images' if summary.target.exclusive else 'labels'}{worth}"
 
 
 def reviews_text(summary: Summary) -> str:
@@ -173,6 +220,10 @@ def leak_text(summary: Summary) -> str:
 def chance_text(summary: Summary) -> str:
     """Say so if the scores cannot show that the model beats guessing."""
     scored = sum(each.recall is not None for each in summary.per_class or ())
-    if scored < 2 or not summary.balanced_interval or summary.balanced_interval[0] > 100 / scored:
+    if (
+        scored < 2
+        or not summary.balanced_interval
+        or summary.balanced_interval[0] > 100 / min(scored, summary.target.width)
+    ):
         return ""
     return "These scores do not show that the model is better than guessing."

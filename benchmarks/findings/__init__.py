@@ -1,0 +1,1 @@
+"""Several findings in one image, and ordered grades."""
