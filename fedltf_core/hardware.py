@@ -36,8 +36,8 @@ class Hardware:
     fallback: str = ""
 
     def place(self, module: ModuleT) -> ModuleT:
-        """Move a module to the device, in the channels-last layout."""
-        return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        """Move a module to the device, in the layout that is best there."""
+        return module.to(self.device, memory_format=layout_for(self.device))  # type: ignore[call-overload,no-any-return]
 
     def move(self, values: Tensor) -> Tensor:
         return to_device(values, self.device)
@@ -52,7 +52,7 @@ class Hardware:
     def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
         """Run a module at this precision. The result is fp32, so that losses are too."""
         if inputs.ndim == 4:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
+            inputs = inputs.contiguous(memory_format=layout_for(self.device))
         with self.autocast():
             outputs: Tensor = module(inputs)
         return outputs.float()
@@ -111,6 +111,11 @@ class Hardware:
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{threads}"
 
 
+def layout_for(device: torch.device) -> torch.memory_format:
+    """Channels-last is faster, but gave wrong BatchNorm gradients on MPS (PyTorch's 175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Copy to a device. From pinned memory, the CPU need not wait for what a GPU has queued."""
     if device.type == "cuda" and values.device.type == "cpu":
@@ -133,11 +138,21 @@ def total_memory(device: torch.device) -> int:
     """Return the device's memory in bytes. Not the free part, so that runs repeat."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    total = psutil.virtual_memory().total
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # A container may have less than its host.
-            total = min(total, int(Path(limit).read_text()))
-    return total
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
+def _cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """A container, Slurm or systemd may limit our cgroup, or any above it."""
+    limits, own = [], root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        folder, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        for group in (relative := Path(path.lstrip("/")), *relative.parents):
+            with suppress(OSError, ValueError):  # It says "max" if there is none.
+                limits.append(int((root / "sys/fs/cgroup" / folder / group / name).read_text()))
+    return limits
 
 
 def has_bf16(device: torch.device) -> bool:

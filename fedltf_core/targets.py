@@ -264,10 +264,10 @@ class Findings(Target):
             answers[number] = mark
         return int(self.labels_of(torch.tensor([answers])))
 
-    def text(self, label: int) -> str:
+    def text(self, label: int, *, in_full: bool = False) -> str:
         answers = dict(zip(self.classes, self.by_question([label])[0].tolist(), strict=True))
         marks = {name: mark for name, mark in answers.items() if mark >= 0}
-        return findings_text(marks, is_whole=len(marks) == len(answers))
+        return findings_text(marks, is_whole=len(marks) == len(answers) and not in_full)
 
     def by_question(self, labels: Numbers) -> Tensor:
         labels = super().by_question(labels)

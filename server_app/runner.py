@@ -73,6 +73,16 @@ class Runner:
         site_scores = SiteScores(self._queries, recorder, evaluator)
         self._assessment = Assessment(site_scores, self._position.agreements)
 
+    @property
+    def _keeps_one_backbone(self) -> bool:
+        return self._settings.backbone_is_frozen and self._plan.model.pretrained is not None
+
+    @property
+    def _phase_of_the_result(self) -> list[str]:
+        """Name the phase whose model, a large one, need not be written beside the result."""
+        is_last = self._keeps_one_backbone and not self._settings.keep_better_phase
+        return self._settings.classifier_phases[-1:] * is_last
+
     def run(self) -> None:
         """Open the run at the sites, do the phases that are left, and close it."""
         self._open()
@@ -141,7 +151,7 @@ class Runner:
                 self._checkpoint_round(strategy, frozen)
             if step.trains:
                 progress.announce(round_line(step.title, outcome.metrics, phase.test_accuracy))
-        if strategy.rounds:
+        if strategy.rounds and [strategy.name] != self._phase_of_the_result:
             self._recorder.folder.save_phase(strategy.name, network, self._federation.model)
         self._assessment.after_phase(strategy, phase)
         phase.seconds = round(time.monotonic() - began, 2)
@@ -207,6 +217,7 @@ class Runner:
         federation = self._federation
         self._position.number += not first
         self._position.strategy = state
+        backbone = pack(federation.network.backbone) if self._keeps_one_backbone else None
         record = Record(
             run_id=federation.run_id,
             model=federation.model,
@@ -214,15 +225,19 @@ class Runner:
             summary=self._summary,
             position=self._position,
             minimum_met=federation.minimum_met,
+            backbone=digest(backbone) if backbone else None,
         )
+        changing = pack(federation.network.head if backbone else federation.network)
         self._recorder.folder.checkpoints.save(
-            Checkpoint(record, {**arrays, "network": pack(federation.network)})
+            Checkpoint(record, {**arrays, "network": changing}, backbone)
         )
 
     def _close(self) -> None:
         federation, measured = self._federation, self._restored.get(_CALIBRATION, {})
         calibration = Calibration.of(measured)
         self._recorder.folder.save_result(federation.network, federation.model, calibration)
+        for phase in self._phase_of_the_result:
+            self._recorder.folder.link_phase_to_result(phase)
         answers = close_sites(self._assessment.sites, calibration)
         try:
             self._queries.require_quorum(answers)

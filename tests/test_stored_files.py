@@ -15,6 +15,7 @@ from client_app.site.secure_runs import latest_peers
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.server_status import server_status
 from fedltf.deploy.toml_files import SiteFile, read_toml
+from fedltf.review.decisions import UNDECIDED, Decisions
 from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.names import without_files
@@ -26,6 +27,7 @@ from fedltf_core.storage.migrations import migrated_warning
 from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import match_reviews, read_reviews
 from server_app.records.run_folder import RunFolder
+from tests.support.findings import make_findings
 from tests.support.runs import ROOT, metrics_of
 from tests.support.user_data import make_copied_classes, pictures
 
@@ -269,3 +271,19 @@ def test_an_earlier_warning_reaches_a_report_without_its_files(warning):
     assert warning.startswith(shown.rstrip("."))
     assert len(shown) > 20
     assert "a b" not in shown
+
+
+def test_a_model_of_findings_opens_with_its_predictions_and_reviews(tmp_path):
+    run = V1.parent / "v3/findings"
+    model, paths = fedltf.load_model(run), make_findings(tmp_path, 6, seed=1)[0]
+    said = json.loads((run / "expected.json").read_text())
+    decisions = Decisions(Predictions.load(run), run / "reviews.csv")
+
+    assert model.predict([tmp_path / each for each in paths], answer_all=True) == said["labels"]
+    assert model.thresholds == pytest.approx(said["thresholds"])
+    assert [(x.label, x.kind) for x in decisions.by_image.values()] == [
+        ("bag=1|trouser=0", "suspect"),
+        ("bag|boot", "spot_check"),
+        ("No Finding", "unfinished_check"),
+    ]
+    assert decisions.labels[:9].tolist() == [1, UNDECIDED, 4, 1, 3, 4, 0, 2, 4]

@@ -91,18 +91,16 @@ class FrozenModels:
         assert weights is not None
         unpack(weights, module)
 
-    def outputs_of(self, module: nn.Module, name: str) -> Tensor:
+    def outputs_of(self, module: nn.Module, name: str, *, keep: bool) -> Tensor:
         """Return, on the CPU, the outputs of a module that `load_into` filled, for all images."""
+        key = f"{self.digests[name]}-outputs"
 
         def compute() -> Tensors:
             images = self.data.subset(torch.arange(len(self.data)))
             return {"outputs": self.received.hardware.outputs(module, images)}
 
-        return self.folder.cached(f"{self.digests[name]}-outputs", compute)["outputs"]
-
-    def has_outputs(self, name: str) -> bool:
-        """Say whether `outputs_of` has already kept its result."""
-        return self.folder.has_cached(f"{self.digests[name]}-outputs")
+        is_kept = keep or self.folder.has_cached(key)
+        return (self.folder.cached(key, compute) if is_kept else compute())["outputs"]
 
     def _module(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         module = self.received.empty(build)

@@ -34,10 +34,6 @@ _TWO_MIXES = (
     "If their mixes of classes differ much, the coordinator may also work out a sum of one site's "
     "features. probe.weigh_sites=false prevents that."
 )
-_OWN_FINDINGS = (
-    "Each finding is summed over the sites that record it. If one site alone records a finding, or "
-    "alone does not, the coordinator can work out sums of that site's features."
-)
 _NOISE = (
     "privacy.epsilon=3 would put a proven limit on all of that. In our benchmark it cost 12 "
     "points of accuracy with 1,000 images in all, and 5 with 5,000."
@@ -168,8 +164,10 @@ def _revealed(settings: Settings, terms: Terms, own: OwnImages | None, least: in
             "that gives its part away. If images or labels have changed in between, it can give "
             "single images away, even when many have changed."
         )
-        lines.append("A class that only this site has is its own part of the total.")
-        lines += [_OWN_FINDINGS] * bool(own and own.findings)
+        lines.append(
+            "A class that only this site has is its own part of the total. So are the sums for a "
+            "finding that this site alone records, or alone does not."
+        )
     if len(terms.peers) == 2:
         lines.append("There are only two sites, so each can work out the other's part.")
         weighs = any(probe.weigh_sites for probe in settings.phases_of(RidgeSettings).values())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedltf_core.errors import DataError
 from fedltf_core.probe.site import Estimate
-from fedltf_core.storage.files import append_to_log, read_tensors, write_tensors
+from fedltf_core.storage.files import append_to_log, frozen_file, read_tensors, write_tensors
 from fedltf_core.storage.migrations import migrated_estimate
 from fedltf_core.wire.weights import Weights, digest
 
@@ -25,8 +25,9 @@ _ESTIMATE_VERSION = 2
 class SiteFolder:
     """Holds `cache/`, which can always be rebuilt, and `state/`, which cannot."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, frozen: Path | None = None) -> None:
+        """`frozen` is a folder for the frozen models that other sites share."""
+        self.root, self._frozen = root, frozen or root / "cache"
         self.manifest = root / "state" / "manifest.json"
         self.private_mark = root / "state" / "private"  # The working files are a private run's.
         # Not among the working files: a run that is stopped while it closes needs these again.
@@ -49,11 +50,12 @@ class SiteFolder:
         """Cache a frozen model under its digest, after checking that."""
         if digest(weights) != named_digest:
             raise ValueError("a frozen model does not match the digest that names it")
-        write_tensors(self._cache_file(named_digest), _as_tensors(weights))
+        if self.frozen(named_digest) is None:
+            write_tensors(frozen_file(self._frozen, named_digest), _as_tensors(weights))
 
     def frozen(self, named_digest: str) -> Weights | None:
         """Return a cached frozen model, or None if it is missing or damaged."""
-        return _as_weights(_read(self._cache_file(named_digest)))
+        return _as_weights(_read(frozen_file(self._frozen, named_digest)))
 
     def state(self, phase: str, round_number: int) -> Weights | None:
         """Return the state that a round left, if it is still there."""

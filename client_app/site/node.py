@@ -13,7 +13,7 @@ from fedltf_core.errors import SettingsError
 from fedltf_core.settings.policy import NO_POLICY, Policy
 from fedltf_core.settings.schema import DataSettings, ReadingSettings, Settings
 from fedltf_core.settings.tree import Tree, assign
-from fedltf_core.storage.files import private_folder
+from fedltf_core.storage.files import FROZEN_FOLDER, private_folder
 from fedltf_core.wire.protocol import Order
 
 
@@ -161,4 +161,6 @@ def folder_for(order: Order, node: Node | None) -> SiteFolder:
         raise SettingsError(
             "the run folder is not on this machine; put output_dir on a shared disk"
         )
-    return SiteFolder(private_folder(order.settings.output_dir / "sites") / folder_name(order.site))
+    run = order.settings.output_dir
+    shared = run / FROZEN_FOLDER if order.settings.backbone_is_frozen else None
+    return SiteFolder(private_folder(run / "sites") / folder_name(order.site), shared)

@@ -120,17 +120,14 @@ def _loss_weights(settings: CorrectedSettings, estimate: Estimate) -> dict[str, 
 def _input_rows(learner: _Corrected, job: Job) -> dict[str, Rows]:
     """Run the frozen layers only once in the phase, if every epoch shows them the same images."""
     is_varied = job.phase(CorrectedSettings).augment.is_on or job.order.model.crop
-    if learner.early is not None and not is_varied and _has_room(learner.early, job):
-        return {"early_outputs": job.frozen.outputs_of(learner.early, "early")}
-    return {"images": job.images()}
-
-
-def _has_room(early: nn.Module, job: Job) -> bool:
-    if job.frozen.has_outputs("early"):
-        return True
-    needed = len(job.data) * job.hardware.outputs(early, job.data.subset(torch.arange(1))).nbytes
-    free = shutil.disk_usage(job.folder.root).free
-    return needed <= min(_MOST_CACHED_BYTES, _MOST_SHARE_OF_FREE_DISK * free)
+    if learner.early is None or is_varied:
+        return {"images": job.images()}
+    one = job.hardware.outputs(learner.early, job.data.subset(torch.arange(1)))
+    if (needed := len(job.data) * one.nbytes) > _MOST_CACHED_BYTES:
+        return {"images": job.images()}
+    # Without room they are computed in every round, so that a full disk changes no bit.
+    keep = needed <= _MOST_SHARE_OF_FREE_DISK * shutil.disk_usage(job.folder.root).free
+    return {"early_outputs": job.frozen.outputs_of(learner.early, "early", keep=keep)}
 
 
 def _targets(estimate: Estimate, certain: Tensor, job: Job) -> Tensor:

@@ -46,7 +46,8 @@ class Site:
                 raise ValueError("the loss has no gradient; build it from site.logits")
             return losses.expand(len(rows))  # A batch's mean is as good.
 
-        self._loss = self._job.train(nn.ModuleList([self.network, *also]), per_image, cpu_rows=True)
+        trained = nn.ModuleList([self.network, *also]).to(self._job.hardware.device)
+        self._loss = self._job.train(trained, per_image, cpu_rows=True)
 
 
 def run_plugin(job: Job) -> Report:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from fedltf.review.listing import listed_images
 from fedltf.review.results import Results
 from fedltf.review.suspects_table import SUSPECTS_FILE
@@ -89,7 +91,12 @@ def _findings(
         [target.number(answers[row]) or 0 if row in answers else -1 for row in range(len(entries))],
         given,
     )
-    return list(map(cache(target.text), labels.tolist())), int((labels != given).sum())
+    marks, sites = target.by_question(labels), np.array([entry.site for entry in entries])
+    # A finding that is absent all over a site has to be named there, to count as assessed.
+    in_full = {site: bool((marks[sites == site].amax(dim=0) == 0).any()) for site in set(sites)}
+    text = cache(target.text)
+    texts = [text(x, in_full=in_full[site]) for x, site in zip(labels.tolist(), sites, strict=True)]
+    return texts, int((labels != given).sum())
 
 
 def _refuse_target(results: Results, out: Path) -> None:

@@ -24,6 +24,7 @@ def predict_files(
     min_confidence: float | None = None,
     sensitivity: Sequence[str] = (),
     answer_all: bool = False,
+    device: str = "auto",
 ) -> None:
     """Write a CSV with a row for each image, to `out` or else to standard output.
 
@@ -37,7 +38,7 @@ def predict_files(
     wanted = parse_sensitivities(sensitivity)
     if out:
         refuse_image_or_model(out, ".csv")
-    classifier, files, problems = load_model(model, device="auto"), image_files(paths), {}
+    classifier, files, problems = load_model(model, device=device), image_files(paths), {}
 
     def readable() -> Iterator[NDArray[np.uint8]]:
         for place, file in enumerate(files):

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, conv2d
 
+from fedltf_core.hardware import layout_for
+
 _ANGLES = 4
 _FINE_WIDTH, _FINE_FREQUENCY = 0.8, 2.0  # In pixels, and in radians per pixel.
 _LARGEST_SIDE = 40
@@ -83,6 +85,8 @@ def _filtered(maps: Tensor, wavelets: Tensor, stride: int = 1) -> Tensor:
 
 def _channels_last(maps: Tensor) -> Tensor:
     """Unlike `contiguous`, this also gives a single map the strides that keep the layout."""
+    if layout_for(maps.device) != torch.channels_last:
+        return maps
     if maps.shape[1] == 1:
         return maps[:, 0, :, :, None].permute(0, 3, 1, 2)
     return maps.contiguous(memory_format=torch.channels_last)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
-from fedltf_core.hardware import Hardware
+from fedltf_core.hardware import Hardware, layout_for
 from fedltf_core.pixels import Pixels
 from fedltf_core.probe.fit import Options, fit_probe
 from fedltf_core.probe.site import Estimate, ProbeSite, smooth_choice
@@ -131,5 +131,5 @@ class _Shifted(nn.Module):
         for direction in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
             moved = (grid + 2 * _SHIFT * grid.new_tensor(direction)).clamp_(-edge, edge)
             view = grid_sample(pixels, moved, align_corners=False)
-            features.append(self.backbone(view.contiguous(memory_format=torch.channels_last)))
+            features.append(self.backbone(view.contiguous(memory_format=layout_for(view.device))))
         return torch.stack(features).float().mean(dim=0)

@@ -32,7 +32,7 @@ def fit_findings(ask: AskArrays, options: Options) -> list[Probe]:
     """Fit `options.classes` findings. Each fit runs in a thread, and waits there for its sums."""
     # Two classes cannot tell penalties apart. A rare finding is served by its threshold.
     ridge, balance = options.ridge or USUAL_PENALTY, options.balance is True
-    own = replace(options, classes=2, ridge=ridge, balance=balance)
+    own = replace(options, classes=2, ridge=ridge, balance=balance, even_mistakes=True)
     asked: SimpleQueue[tuple[int, _Request | Probe | BaseException]] = SimpleQueue()
 
     def wait_for(number: int, name: str, question: Question | None, shapes: Shapes) -> Sums:

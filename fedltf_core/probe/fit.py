@@ -55,6 +55,8 @@ class Options:
         sites: How many answer.
         standardise: Give each feature the same spread, unless the caller has weighed them.
         ordered: The classes are grades.
+        even_mistakes: Expect at first as many mistakes from a common class as from the rarest.
+            At one rate for all, every label of a rare finding could pass for a mistake.
     """
 
     features: int
@@ -65,6 +67,7 @@ class Options:
     weigh_sites: bool = True
     standardise: bool = True
     ordered: bool = False
+    even_mistakes: bool = False
 
 
 @dataclass(frozen=True)
@@ -189,11 +192,13 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
     # Under a shortcut the federation's mix says only how large each site is.
     balance = bool(options.balance) if own_mix else options.balance
     weights = torch.zeros(len(axes.spectrum), FOLDS + 1, 1, classes)
+    mix = class_mix(counts)
+    rate = USUAL_RATE * (mix.min() / mix)[:, None] if options.even_mistakes else USUAL_RATE
     question = Question(
         layers=weights,
         left_out=torch.arange(FOLDS + 1),
         centre=axes.centre,
-        transition_matrix=without_pattern(class_mix(counts), USUAL_RATE, ordered=options.ordered),
+        transition_matrix=without_pattern(mix, rate, ordered=options.ordered),
         scored=(by_fold > 0).sum(dim=0) > 1,
         bias=torch.zeros(classes),
         images=counts.sum(),
@@ -217,9 +222,7 @@ def _fit(ask: Ask, options: Options, axes: _Axes, by_fold: Tensor, *, own_mix: b
         question = last = replace(question, layers=layers, bias=bias)
         sums = _fit_noise(ask, last)
         if beats_chance:
-            shared = shared_transition_matrix(
-                sums["counts"].float(), class_mix(counts), ordered=options.ordered
-            )
+            shared = shared_transition_matrix(sums["counts"].float(), mix, ordered=options.ordered)
             question = replace(
                 last,
                 transition_matrix=shared,

@@ -41,7 +41,7 @@ def has_rare_class(counts: Tensor, below: float = 0.5) -> bool:
     return bool(len(present) and present.min() < below * present.mean())
 
 
-def without_pattern(targets: Tensor, rate: float, *, ordered: bool = False) -> Tensor:
+def without_pattern(targets: Tensor, rate: float | Tensor, *, ordered: bool = False) -> Tensor:
     """Return the T in which every class errs alike, and names others in proportion to `targets`.
 
     If the classes are `ordered`, a mistake is the rarer the further it goes.

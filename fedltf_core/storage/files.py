@@ -21,6 +21,8 @@ from fedltf_core.errors import DataError, LaterFormatError
 FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 PRIVATE, AS_USUAL = 0o600, 0o666  # The modes of files, before the user's umask.
+# In a run's folder: a frozen backbone, which the checkpoints and the simulated sites all use.
+FROZEN_FOLDER = Path("checkpoints", "frozen")
 _LONGEST_LOG_BYTES = 2**24
 
 
@@ -97,6 +99,10 @@ def write_tensors(
         temporary.write_bytes(
             save(plain, {"format_version": str(FORMAT_VERSION), **(metadata or {})})
         )
+
+
+def frozen_file(folder: Path, digest: str) -> Path:
+    return folder / f"{digest}.safetensors"
 
 
 def read_tensors(

@@ -83,6 +83,12 @@ def deployed_plan(settings: Settings, consents: Mapping[str, Consent]) -> Plan:
     on_server = survey_data(settings.data, ImageCache(cache_folder()))
     test, rules = on_server.test, LabelRules(settings.data)
     findings = on_server.findings or any(each.findings for each in surveys.values())
+    for name, each in surveys.items():
+        if findings and not each.findings and each.labels and set(each.labels) <= {"0", "1"}:
+            raise DataError(
+                f"This run learns findings, and the labels of {name} are only 0 and 1. Write them "
+                "there with the finding's name, as in Edema=1 and Edema=0."
+            )
     classes = class_list(
         {
             label: count

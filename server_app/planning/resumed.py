@@ -23,7 +23,9 @@ def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
     inventory = Inventory.of(dataset)
     inventory.require_same_as(RunFolder(settings.output_dir).inventory)
     network = uninitialised_network(record.model)
-    unpack(checkpoint.arrays["network"], network)
+    unpack(checkpoint.arrays["network"], network.head if checkpoint.backbone else network)
+    if checkpoint.backbone:
+        unpack(checkpoint.backbone, network.backbone)
     hardware = check_machine(settings)
     return Plan(
         settings,

@@ -1,7 +1,8 @@
-"""What a run needs to go on: one self-contained file per round, the latest few kept."""
+"""What a run needs to go on: one file per round, the latest few kept."""
 
 import hashlib
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,10 @@ from pydantic import BaseModel, JsonValue
 
 from fedltf_core.errors import DataError, LaterFormatError
 from fedltf_core.models import ModelSpec
-from fedltf_core.storage.files import read_tensors, write_tensors
+from fedltf_core.storage.files import FROZEN_FOLDER, frozen_file, read_tensors, write_tensors
 from fedltf_core.storage.migrations import migrated_checkpoint
 from fedltf_core.wire.protocol import KEPT_ROUNDS, MinimumMet, Models
+from fedltf_core.wire.weights import Weights, digest
 from server_app.records.summary import Summary
 from server_app.rounds.state import Handover
 from server_app.transport.site_registry import Site
@@ -60,21 +62,27 @@ class Record(BaseModel):
     summary: Summary
     position: Position
     minimum_met: MinimumMet | None = None
+    backbone: str | None = None  # The digest of one that is stored apart.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`arrays` holds the network, and what the phase under way keeps."""
+    """`arrays` holds the network, and what the phase under way keeps.
+
+    A pretrained `backbone` that stays frozen is stored once, and the network is then only its head.
+    """
 
     record: Record
     arrays: Models
+    backbone: Weights | None = None
 
 
 class Checkpoints:
     """The round-NNNNNN.safetensors files of one folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._frozen = folder, folder / FROZEN_FOLDER.name
+        self._stored: set[str | None] = set()
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Write the new one before any old one goes, so that a full disk loses nothing."""
@@ -84,6 +92,10 @@ class Checkpoints:
             for name, arrays in checkpoint.arrays.items()
             for key, array in arrays.items()
         }
+        if checkpoint.backbone and (name := checkpoint.record.backbone) not in self._stored:
+            weights = {key: torch.from_numpy(x) for key, x in checkpoint.backbone.items()}
+            write_tensors(frozen_file(self._frozen, str(name)), weights)
+            self._stored.add(name)
         metadata = {"record": record, "checksum": _checksum(record, tensors)}
         write_tensors(self._folder / f"round-{number:06}.safetensors", tensors, metadata)
         for other, file in self._files().items():
@@ -96,7 +108,7 @@ class Checkpoints:
         for _, file in sorted(self._files().items(), reverse=True):
             file.open("rb").close()  # One that merely cannot be opened now must not be lost.
             try:
-                return _read(file), damaged
+                return _read(file, self._frozen), damaged
             except LaterFormatError:
                 raise
             except (DataError, KeyError, ValueError):
@@ -104,6 +116,7 @@ class Checkpoints:
         return None, damaged
 
     def clear(self) -> None:
+        shutil.rmtree(self._frozen, ignore_errors=True)
         for file in self._files().values():
             file.unlink()
 
@@ -112,7 +125,7 @@ class Checkpoints:
         return {int(match[1]): file for match, file in named if match}
 
 
-def _read(file: Path) -> Checkpoint:
+def _read(file: Path, frozen: Path) -> Checkpoint:
     tensors, metadata = read_tensors(file)
     if _checksum(metadata["record"], tensors) != metadata["checksum"]:
         raise ValueError("the checksum fails")
@@ -121,7 +134,12 @@ def _read(file: Path) -> Checkpoint:
     for key, tensor in tensors.items():
         name, _, inner = key.rpartition("/")
         arrays.setdefault(name, {})[inner] = tensor.numpy().copy()
-    return Checkpoint(Record.model_validate_json(record), arrays)
+    if not (parsed := Record.model_validate_json(record)).backbone:
+        return Checkpoint(parsed, arrays)
+    stored, _ = read_tensors(frozen_file(frozen, parsed.backbone))
+    if digest(backbone := {key: x.numpy() for key, x in stored.items()}) != parsed.backbone:
+        raise ValueError("the backbone's digest fails")
+    return Checkpoint(parsed, arrays, backbone)
 
 
 def _checksum(record: str, tensors: Mapping[str, torch.Tensor]) -> str:

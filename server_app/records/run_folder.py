@@ -158,6 +158,13 @@ class RunFolder:
     def save_phase(self, phase: str, network: Network, spec: ModelSpec) -> None:
         save_model(self.phase_model(phase), network, spec)
 
+    def link_phase_to_result(self, phase: str) -> None:
+        (file := self.phase_model(phase)).unlink(missing_ok=True)
+        try:
+            file.hardlink_to(self.path / MODEL_FILE)
+        except OSError:  # The disk has no links.
+            shutil.copy(self.path / MODEL_FILE, file)
+
     def save_result(self, network: Network, spec: ModelSpec, calibration: Calibration) -> None:
         save_model(self.path / MODEL_FILE, network, spec, calibration)
 

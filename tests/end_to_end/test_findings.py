@@ -143,6 +143,10 @@ def test_findings_are_reviewed_and_spot_checked_on_the_page_and_trained_on(train
             second = page.inner_text("#path")
             press(page, "x")
         with served(results, spot_check=2) as url, tab(browser, url) as page:
+            for key in (*"pneumothorax", "Enter"):  # As one types a class in a spot check.
+                page.keyboard.press(key)
+                page.evaluate("window.skew += 120")
+            assert "came too soon" in settled(page).inner_text("#status")
             press(page, "1", "3", "2", "3", "Enter", "Enter")
             assert "spot check of 2 held-out images" in page.inner_text("#result")
     reviews = {review.path: review.label for review in read_reviews(results.reviews_file)}
@@ -180,7 +184,7 @@ def test_deployed_sites_with_different_findings_train_under_secure_sums(tmp_path
 
     assert (summary["predicts"], summary["privacy"]["secure_aggregation"]) == ("findings", True)
     assert [x["images"] + x["images_without"] for x in summary["per_class"]] == [300, 450, 300]
-    assert "summed over the sites that record it" in sites.questions()["north"]
+    assert "a finding that this site alone records" in " ".join(sites.questions()["north"].split())
     for model in (run, sites.sites["north"].path):
         found = fedltf.load_model(model).predict_proba([tmp_path / "new" / path for path in paths])
         assert roc_auc_score(true, found) > 0.97

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.autograd import grad
 from torch.nn.functional import cross_entropy
 
@@ -19,6 +20,7 @@ from fedltf_core.models.pretrained.blocks import split_network
 from fedltf_core.probe.noise import posterior
 from fedltf_core.targets import Target
 from server_app.planning.first_model import first_model
+from server_app.records.checkpoints import Checkpoints
 from tests.support.backbones import dinov2_model, timm_model, transformers_model
 from tests.support.runs import TINY, same_weights, settings_for, weights_of
 from tests.support.user_data import QUICK, make_classes
@@ -93,9 +95,11 @@ def test_outputs_too_large_to_keep_are_computed_again_to_the_same_end(
 ):
     kept = weights_of(train(*resnet, *PLAIN, "finetune.blocks=2").folder)
     monkeypatch.setattr(corrected, limit, 0)
-    monkeypatch.delattr(FrozenModels, "outputs_of")
+    if limit == "_MOST_CACHED_BYTES":
+        monkeypatch.delattr(FrozenModels, "outputs_of")
     again = weights_of(train(*resnet, *PLAIN, "finetune.blocks=2").folder)
-    assert all(torch.allclose(kept[name], again[name], atol=1e-4) for name in kept)
+    within = 1e-4 if limit == "_MOST_CACHED_BYTES" else 0  # A full disk changes no bit.
+    torch.testing.assert_close(again, kept, atol=within, rtol=0)
 
 
 def test_a_protocols_crop_stays_random_before_frozen_blocks(train, resnet, monkeypatch):
@@ -137,6 +141,29 @@ def test_a_stopped_run_with_every_part_ends_as_an_unbroken_one(
     fedltf.resume(folder)
 
     assert same_weights(weights_of(folder), weights_of(unbroken))
+
+
+def test_a_frozen_backbone_is_stored_once_and_serves_a_resume(train, resnet, tmp_path, monkeypatch):
+    def stored(folder):
+        files = {file.stat().st_ino: file for file in folder.rglob("*.safetensors")}.values()
+        return sum(any("conv1" in name for name in load_file(file)) for file in files)
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        if stored(folder):
+            raise KeyboardInterrupt
+
+    overrides, folder, save = (*resnet, "finetune.rounds=0"), tmp_path / "stopped", Checkpoints.save
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            fedltf.run(*TINY, *overrides, f"output_dir={folder}")
+    assert stored(folder) == 1
+
+    fedltf.resume(folder)
+
+    assert stored(folder) == 1
+    assert same_weights(weights_of(folder), weights_of(train(*overrides).folder))
 
 
 def test_the_posterior_of_a_step_has_the_gradient_of_the_forward_correction():

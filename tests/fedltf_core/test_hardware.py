@@ -1,10 +1,13 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 from fedltf_core import cpu, devices
 from fedltf_core.errors import SettingsError
-from fedltf_core.hardware import Hardware, choose_hardware
+from fedltf_core.hardware import Hardware, _cgroup_limits, choose_hardware, layout_for
 from tests.support.gpus import CUDA_FULL, MPS_FULL, NO_KERNEL, gpus
 
 
@@ -130,3 +133,32 @@ def test_auto_tries_every_card_and_a_failed_one_again_in_the_next_run():
         devices.choose_device("auto")
 
     assert tried == ["cuda", "cuda:1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "name"),
+    [
+        ("0::/slurm/job/step", "", "memory.max"),
+        ("4:memory:/slurm/job/step", "memory", "memory.limit_in_bytes"),
+    ],
+)
+def test_a_memory_limit_above_our_own_cgroup_is_seen(tmp_path, line, folder, name):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"7:pids:/other\n{line}\n")
+    for group, limit in {"slurm/job/step": "max", "slurm/job": "4096", "other": "1"}.items():
+        (place := tmp_path / "sys/fs/cgroup" / folder / group).mkdir(parents=True, exist_ok=True)
+        (place / name).write_text(f"{limit}\n")
+
+    assert _cgroup_limits(tmp_path) == [4096]
+
+
+def test_apples_gpu_gets_no_channels_last():
+    assert layout_for(torch.device("mps")) == torch.contiguous_format
+
+
+@pytest.mark.parametrize("package", ["fedltf", "client_app", "server_app"])
+def test_waiting_threads_are_told_not_to_spin_before_pytorch_is_loaded(package):
+    code = f"import os, sys, {package}; print(os.environ['GOMP_SPINCOUNT'], 'torch' in sys.modules)"
+    said = subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True)
+
+    assert said.stdout.split() == ["3000", "False"]

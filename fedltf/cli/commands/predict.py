@@ -32,6 +32,9 @@ def predict(
     answer_all: Annotated[
         bool, typer.Option("--answer-all", help="Label unfamiliar images too.")
     ] = False,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
+    ] = "auto",
 ) -> None:
     """Label images with a trained model. Columns: path, label, confidence, unfamiliar, problem."""
     with exit_codes():
@@ -45,4 +48,5 @@ def predict(
             min_confidence=min_confidence,
             sensitivity=sensitivity or (),
             answer_all=answer_all,
+            device=device,
         )

@@ -4,7 +4,7 @@ import { EXCLUDED, ask, forgetBroken, isBroken } from "./api.js";
 import * as draw from "./draw.js";
 import { say } from "./elements.js";
 import {
-  askedFinding, card, findingOf, group, isPresent, isSpotCheck, keep, onStage, proposal, state,
+  askedFinding, card, group, isPresent, isSpotCheck, keep, onStage, proposal, state,
   unconfirmed,
 } from "./state.js";
 
@@ -51,7 +51,7 @@ async function load(turn = { rows: state.place.rows }) {
     place.present = [];
   }
   place.rows = rows;
-  place.skipped = place.skipped.filter((row) => rows.includes(row));
+  if (!turn.rows) place.skipped = [];
   if (!rows.includes(place.current)) place.current = rows[0] ?? null;
 }
 
@@ -129,15 +129,20 @@ export const ACTIONS = {
   keep: (at) => decide(({ given }) => given, at),
   accept: (at) => decide(() => card().suggested, at),
   exclude: (at) => decide(() => EXCLUDED, at),
-  choose(at, label) {
-    const isAside = card() && state.run.findings && findingOf(label) !== askedFinding();
-    return decide(() => label, at, isAside ? 0 : 1);
-  },
+  choose: (at, label) => decide(() => label, at),
   switch(at, finding) {
     if (!card() || 2 * finding >= state.run.classes.length) return;
-    if (!isSpotCheck()) return ACTIONS.choose(at, 2 * finding + !isPresent(finding));
+    if (state.wholeGroup && finding !== askedFinding()) {
+      return say("status", "A group is decided only on the finding that is asked about.");
+    }
+    const choice = 2 * finding + !isPresent(finding);
+    if (!isSpotCheck()) return decide(() => choice, at, 0);
     const others = state.place.present.filter((each) => each !== finding);
     state.place.present = isPresent(finding) ? others : [...others, finding];
+  },
+  typed(at) {
+    if (card()) state.since.set(card().row, at); // An Enter that ends the word comes too soon.
+    say("status", "Set the findings with their switches, or with the keys 1 to 9.");
   },
   answer(at) {
     const findings = [...Array(state.run.classes.length / 2).keys()];

@@ -4,7 +4,7 @@ import { EXCLUDED, image, isBroken } from "./api.js";
 import { $, button, element, say } from "./elements.js";
 import * as picker from "./picker.js";
 import {
-  SKIPPED, askedFinding, card, group, isPicking, isPresent, isSpotCheck, isTyping, onStage, proposal,
+  SKIPPED, askedFinding, card, group, isPicking, isPresent, isSpotCheck, onStage, proposal,
   showsAnother, showsTiles, state, unconfirmed,
 } from "./state.js";
 import * as viewer from "./viewer.js";
@@ -32,7 +32,6 @@ export function picture(row) {
 export function drawRun() {
   const { run } = state;
   document.body.classList.add(isSpotCheck() ? "spot-check" : "suspects");
-  document.body.classList.toggle("typing", isTyping());
   document.body.classList.toggle("findings", run.findings);
   const findings = run.findings ? run.classes.filter((_, choice) => choice % 2) : [];
   $("switches").append(...findings.map(findingSwitch));

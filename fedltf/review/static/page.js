@@ -8,6 +8,7 @@ import { card, isPicking, isSpotCheck, isTyping, showsAnother, showsTiles, state
 import * as viewer from "./viewer.js";
 
 const DOUBLE_CLICK = { milliseconds: 400, pixels: 20 };
+const BOUNCE_MS = 100;
 const LETTERS = {
   k: "keep", a: "accept", c: "pick", x: "exclude", s: "skip",
   u: "undo", g: "grid", w: "group", o: "open", "/": "search",
@@ -25,6 +26,7 @@ const AT_ONCE = {
     setPicking(false);
     dispatch("choose", at, label);
   },
+  aimAtExclude: () => document.querySelector("[data-action=exclude]").focus(),
   clear: () => picker.clear(),
   search: () => $("search").focus(),
   leave: () => draw.focusWork(),
@@ -38,6 +40,7 @@ const MAY_REPEAT = ["move", "highlight", "zoomIn", "zoomOut", "pan", "select", "
 function dispatch(name, at, value) {
   if (!state.shown) return;
   if (name in AT_ONCE) return AT_ONCE[name](at, value);
+  if (name === "exclude") draw.focusWork(); // So that the next Enter does not exclude too.
   if (name === "exclude" || name === "skip" || name === "next") setPicking(false);
   enqueue(() => ACTIONS[name](at, value));
 }
@@ -82,8 +85,10 @@ function actionOfKey(event) {
     return [key === "ArrowLeft" ? "previous" : "next"];
   }
   if (state.run.findings && /^[1-9]$/.test(key)) return ["switch", key - 1];
+  // Someone may type a finding's name, as they would a class's.
+  if (isSpotCheck()) return key === "Delete" ? ["aimAtExclude"] : /^[a-z]$/i.test(key) && ["typed"];
   const name = LETTERS[key.toLowerCase()];
-  return name && (!isSpotCheck() || ["exclude", "skip", "undo"].includes(name)) && [name];
+  return name && [name];
 }
 
 // Wherever the focus has strayed, no key is a shortcut while the picker is open.
@@ -99,6 +104,7 @@ function actionInPicker(key, hasText) {
 
 let byPointer = false;
 let lastClick;
+let lastKey;
 
 // A touch screen may not count its taps.
 function isSecondClick(event) {
@@ -113,10 +119,12 @@ function isSecondClick(event) {
 addEventListener("pointerdown", () => (byPointer = true));
 addEventListener("keydown", (event) => {
   byPointer = false;
+  const isBounce = event.code === lastKey?.code && event.timeStamp - lastKey.timeStamp < BOUNCE_MS;
+  lastKey = event;
   const [name, value] = (state.shown && actionOfKey(event)) || [];
   if (!name) return;
   event.preventDefault();
-  if (!event.repeat || MAY_REPEAT.includes(name)) dispatch(name, event.timeStamp, value);
+  if (!(event.repeat || isBounce) || MAY_REPEAT.includes(name)) dispatch(name, event.timeStamp, value);
 });
 addEventListener("click", (event) => {
   const isSecond = isSecondClick(event);

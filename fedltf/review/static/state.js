@@ -64,7 +64,6 @@ export const unconfirmed = () =>
   state.shown.cards.filter((each) => each.decided === null && proposal(each) !== SKIPPED);
 
 // A finding has two choices: 2n for absent and 2n + 1 for present.
-export const findingOf = (choice) => choice >> 1;
 export const askedFinding = () => card().row % (state.run.classes.length / 2);
 
 // True or false; null if the finding was not assessed.

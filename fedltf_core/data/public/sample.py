@@ -1,12 +1,14 @@
 """The part of Fashion-MNIST that ships with the package.
 
-It is xz and base64 inside JSON because Flower's bundle drops binary files.
+It is base64 inside JSON because Flower's bundle drops binary files, and in parts because Flower
+publishes no file of over 1 MB. Joined, the parts are a tar.xz of the four IDX files.
 """
 
 import base64
-import hashlib
+import io
 import json
 import lzma
+import tarfile
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,17 +17,18 @@ from fedltf_core.data.public import classes
 from fedltf_core.data.public.idx import read_idx_dataset
 from fedltf_core.errors import DataError
 
-SAMPLE_FILE = Path(__file__).with_name("sample.json")
+SAMPLE_FOLDER = Path(__file__).with_name("sample_parts")
 
 
 @lru_cache(maxsize=1)
-def read_sample(file: Path = SAMPLE_FILE) -> Dataset:
+def read_sample(folder: Path = SAMPLE_FOLDER) -> Dataset:
     try:
-        files = {}
-        for name, entry in json.loads(file.read_bytes())["files"].items():
-            files[name] = lzma.decompress(base64.b64decode(entry["xz_base64"]))
-            if hashlib.sha256(files[name]).hexdigest() != entry["sha256"]:
-                raise ValueError(f"{name} fails its checksum")
+        parts = (json.loads(file.read_bytes())["base64"] for file in sorted(folder.glob("*.json")))
+        content = lzma.decompress(b"".join(map(base64.b64decode, parts)))  # xz has a checksum.
+        with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+            files = {x.name: content[x.offset_data : x.offset_data + x.size] for x in tar}
         return read_idx_dataset(classes.FASHION_MNIST, files)
-    except (OSError, ValueError, KeyError, lzma.LZMAError) as error:
-        raise DataError(f"The sample in {file} is damaged ({error}). Reinstall FedLTF.") from error
+    except (OSError, ValueError, KeyError, lzma.LZMAError, tarfile.TarError) as error:
+        raise DataError(
+            f"The sample in {folder} is damaged ({error}). Reinstall FedLTF."
+        ) from error

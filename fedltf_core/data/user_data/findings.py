@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from fedltf_core.data.dataset import Labels
-from fedltf_core.data.user_data.labels import BLANK, LabelRules, listed
+from fedltf_core.data.user_data.labels import BLANK, PERHAPS_NO_LABEL, LabelRules, listed
 from fedltf_core.data.user_data.listing import Entry, Listing
 from fedltf_core.errors import DataError, UnexplainedError
 from fedltf_core.names import class_key, format_names
@@ -24,9 +24,15 @@ from fedltf_core.targets import (
 IS_SET = {"1", "true", "yes", "x"}
 IS_NOT_SET = {"0", "false", "no", ""}
 UNSURE = "-1"
+RARELY = 0.01  # Of the labels. So few with several findings may be slips.
 
 _SEPARATORS = {"semicolon": ";", "comma": ",", "plus": "+", "space": " "}
-_RARELY = 0.01  # Of the labels. So few with several findings may be slips.
+_MARKS = {"y": "1", "t": "1", "n": "0", "f": "0"} | dict.fromkeys(PERHAPS_NO_LABEL, "")
+
+
+def mark_of(cell: str) -> str:
+    """Return a cell of a finding's column, with Y and N as 1 and 0, and NA as a blank."""
+    return _MARKS.get(key := class_key(cell), key)
 
 
 def several_labels(labels: Collection[str]) -> dict[str, str]:
@@ -34,6 +40,9 @@ def several_labels(labels: Collection[str]) -> dict[str, str]:
 
     A name such as `great white shark` or `tench, Tinca tinca` is one label.
     """
+    lists = list(map(listed, labels))
+    if len(set(map(len, lists))) == 1 and "".join(map("".join, lists)).isdigit():
+        return {}  # As many numbers in every cell are a box, or a one-hot vector.
     found = {
         label: "|"
         for label in labels
@@ -77,7 +86,7 @@ def are_findings(labels: Counter[str], settings: DataSettings, listing: Listing)
         listing.doubts.append(UnexplainedError(text, [*readings, as_classes]))
     elif (
         settings.findings == "auto"
-        and 0 < sum(map(labels.__getitem__, several)) < _RARELY * labels.total()
+        and 0 < sum(map(labels.__getitem__, several)) < RARELY * labels.total()
     ):
         text = f"Only a few cells have several labels: {cells}. If they are slips, correct them."
         listing.doubts.append(UnexplainedError(text, [{"data.findings": "true"}, as_classes]))

@@ -21,11 +21,12 @@ from fedltf_core.settings.schema import DataSettings
 # What a spreadsheet shows for a formula that failed, in several languages.
 _ERROR = r"#(n/a|n/d|nv|n/b|ref!|value!|name\?|div/0!|null!|num!|wert!|bezug!|valeur!)"
 _NO_LABEL = re.compile(rf"_?(unlabell?ed|no[ _-]?labels?|not[ _-]?labell?ed)|\[ ?\]|{_ERROR}|")
-_PERHAPS_NO_LABEL = ("na", "n/a", "nan", "null", "?", "-")
+PERHAPS_NO_LABEL = ("na", "n/a", "nan", "null", "?", "-")
 _NO_GROUP = re.compile(rf"na|n/a|nan|null|none|unknown|\?|-|{_ERROR}")
 _NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?")
 BLANK = "blank"  # Stands for an empty cell in `data.accepted` and `data.absent`.
-_LIST = re.compile(r"""(\{"choices": *)?(\[ *['"].*['"] *\])\}?""")
+_LIST = re.compile(r"""(\{"choices": *)?(\[ *['"].*['"] *\]|\[[\d, ]+\])\}?""")
+_NO_COMMA = re.compile(r"""(?<=['"]) +(?=['"])|(?<=\d) +(?=\d[\d ]*\]$)""")  # As NumPy writes.
 
 
 class LabelRules:
@@ -110,7 +111,7 @@ def mark_warnings(classes: Sequence[str], settings: DataSettings) -> list[str]:
     keys = {class_key(name): name for name in classes}
     others = keys.keys() - {"-1"}
     is_on_a_scale = others == {"1"} or any(re.fullmatch(r"-\d+", each) for each in others)
-    doubtful = [*(() if is_on_a_scale else ("-1",)), *_PERHAPS_NO_LABEL]
+    doubtful = [*(() if is_on_a_scale else ("-1",)), *PERHAPS_NO_LABEL]
     return [
         f"{keys[key]!r} is taken as a class. If it means no label, add "
         f"data.unlabelled={','.join([*(settings.unlabelled or ()), keys[key]])}."
@@ -123,5 +124,5 @@ def listed(cell: str) -> list[str]:
     """Return the names in a list as Python or JSON write it; none for any other text."""
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if match := _LIST.fullmatch(cell):
-            return [str(each).strip() for each in ast.literal_eval(match[2])]
+            return [str(each).strip() for each in ast.literal_eval(_NO_COMMA.sub(",", match[2]))]
     return []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -166,7 +167,7 @@ def _processor(source: _Source) -> Any:
 
 
 def _unanswered_for_processor(source: _Source) -> bool:
-    """Fetch the processor's files. Only the hub's own "no such file" means that one is absent."""
+    """Fetch the processor's files. Only the answer "not found" means that one is absent."""
     hub = import_extra("huggingface_hub", "pretrained")
 
     def unknown() -> list[str]:
@@ -176,8 +177,13 @@ def _unanswered_for_processor(source: _Source) -> bool:
     # Without a network, the hub's client would retry for a minute on a file that it never had.
     if unknown() and hub_answers(f"{source.name}@{source.revision}"):
         for file in unknown():
-            with suppress(hub.errors.RemoteEntryNotFoundError):
+            try:
                 hub.hf_hub_download(source.name, file, revision=source.revision)
+            except hub.errors.EntryNotFoundError as error:
+                # A mirror's 404 lacks the hub's error code, and is raised as a lost connection.
+                response = getattr(error, "response", getattr(error.__cause__, "response", None))
+                if response is None or response.status_code != HTTPStatus.NOT_FOUND:
+                    raise
         return False
     return bool(unknown())
 

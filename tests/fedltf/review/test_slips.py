@@ -67,6 +67,32 @@ def double_click(page, selector):
         settled(page)
 
 
+def test_in_the_grid_a_bouncing_key_acts_once_and_a_resize_keeps_a_skip(browser, results):
+    def bounce(key):
+        for _ in range(2):
+            page.keyboard.press(key)
+            idle(page)
+        settled(page)
+
+    with served(results) as url, tab(browser, url) as page:
+        press(page, "g", "k")
+        bounce("x")
+        assert saved(results) == {0: BAG, 1: EXCLUDED}
+        bounce("u")
+        press(page, "/")
+        bounce("Enter")
+        assert saved(results) == {0: BAG}
+
+        last = (tiles := on_stage(page))[-1]
+        press(page, *["ArrowRight"] * len(tiles), "s")
+        for size in ({"width": 800, "height": 600}, LAPTOP):
+            page.set_viewport_size(size)
+            page.wait_for_timeout(100)
+            assert (last in on_stage(settled(page))) == (size == LAPTOP)
+        press(page, "Enter")
+        assert list(saved(results)) == tiles[:-1]
+
+
 def test_a_double_click_or_a_bouncing_key_decides_one_image(browser, results):
     with served(results) as url, tab(browser, url) as page:
         for action in ("keep", "accept", "exclude"):

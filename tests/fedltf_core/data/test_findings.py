@@ -35,6 +35,11 @@ FORMS = {
     "bars": lambda path, marks: {"path": path, "label": joined(marks)},
     "lists": lambda path, marks: {"path": path, "label": str(names(marks))},
     "columns": lambda path, marks: {"file": path, **dict(zip(FINDINGS, 1.0 * marks, strict=True))},
+    "letters": lambda path, x: {
+        "file": path,
+        **{n: "NY"[int(x[at])] for at, n in enumerate(FINDINGS)},
+    },
+    "numpy": lambda path, marks: {"path": path, "label": str(names(marks)).replace(",", "")},
     "json": lambda path, marks: {"path": path, "tags": names(marks)},
     "label studio": task,
 }
@@ -146,3 +151,48 @@ def test_grades_go_by_their_numbers_or_by_the_list(tmp_path):
     assert check(numbers, "data.ordered=true")["classes"] == ["8", "9", "10"]
     assert "List them in data.classes" in refusal("check", words, "data.ordered=true")
     assert check(words, "data.ordered=true", "data.classes=none,mild,severe")["predicts"] == "grade"
+
+
+def test_a_rater_may_have_a_row_for_each_finding(images, tmp_path):
+    rows = [
+        {"path": path, "label": name, "annotator": rater}
+        for path, marks in images
+        for rater in "abc"
+        for name in names(marks) or ["No Finding"]
+    ]
+
+    labels, _ = read(write_table(tmp_path / "labels.csv", rows), "data.findings=true")
+
+    assert labels == [joined(marks) for _, marks in images]
+
+
+@pytest.mark.parametrize("written", [lambda x: str(x.tolist()), str], ids=["json", "numpy"])
+def test_findings_may_be_listed_by_number(images, tmp_path, written):
+    rows = [{"path": path, "label": written(marks.nonzero()[0])} for path, marks in images]
+
+    labels, _ = read(write_table(tmp_path / "labels.csv", rows))
+
+    assert labels == ["|".join(map(str, x.nonzero()[0])) or "No Finding" for _, x in images]
+
+
+def test_a_box_beside_the_class_is_no_list_of_findings(tmp_path):
+    rows = rows_for(make_classes(tmp_path, 6))
+    rows = [
+        {"file": x["path"], "kind": x["label"], "box": [n, 2, 8, 9]} for n, x in enumerate(rows)
+    ]
+
+    assert check(write_table(tmp_path / "labels.csv", rows))["classes"] == list(FINDINGS)
+
+
+@pytest.mark.parametrize(
+    ("rows_of", "offer"),
+    [
+        (lambda n, row: {"kind": row["label"], "tags": ("dark|blurry", "dark", "")[n % 3]}, "kind"),
+        (lambda n, row: {x: int(x == row["label"] or not n) for x in FINDINGS}, "a slip"),
+    ],
+)
+def test_classes_are_not_taken_for_findings_without_a_question(tmp_path, rows_of, offer):
+    rows = rows_for(make_classes(tmp_path, 40))
+    rows = [{"file": row["path"], **rows_of(number, row)} for number, row in enumerate(rows)]
+
+    assert offer in " ".join(refusal("check", write_table(tmp_path / "labels.csv", rows)).split())

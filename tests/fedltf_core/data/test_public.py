@@ -21,7 +21,7 @@ from fedltf_core.data.public.catalogue import PUBLIC_DATA
 from fedltf_core.data.public.cifar import unpickle_arrays
 from fedltf_core.data.public.idx import parse_idx
 from fedltf_core.data.public.locate import checked_files
-from fedltf_core.data.public.sample import SAMPLE_FILE, read_sample
+from fedltf_core.data.public.sample import SAMPLE_FOLDER, read_sample
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
 from fedltf_core.settings.schema import DataSettings
@@ -112,14 +112,14 @@ def test_the_sample_is_balanced_small_and_credited():
     assert np.bincount(sample.train.labels).tolist() == [600] * 10
     assert np.bincount(sample.test.labels).tolist() == [200] * 10
     assert not set(map(bytes, sample.train.images)) & set(map(bytes, sample.test.images))
-    assert SAMPLE_FILE.stat().st_size < 5_000_000
-    assert "Zalando" in SAMPLE_FILE.read_text()[:300]
+    assert sum(file.stat().st_size for file in SAMPLE_FOLDER.iterdir()) < 5_000_000
+    assert all("Zalando" in file.read_text()[:300] for file in SAMPLE_FOLDER.iterdir())
 
 
 def test_a_truncated_sample_is_refused(tmp_path):
-    (tmp_path / "sample.json").write_bytes(SAMPLE_FILE.read_bytes()[:-5000])
+    (tmp_path / "0.json").write_bytes((SAMPLE_FOLDER / "0.json").read_bytes())
     with pytest.raises(DataError, match="Reinstall"):
-        read_sample(tmp_path / "sample.json")
+        read_sample(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])

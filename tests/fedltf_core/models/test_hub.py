@@ -72,6 +72,12 @@ def test_only_the_hubs_own_word_means_that_there_is_no_processor(hub):
     assert fetch_pretrained("lab/bare", None)[0].mean == (0.485, 0.456, 0.406)
 
 
+def test_a_mirror_may_say_not_found_without_the_hubs_error_code(hub):
+    hub.fault = lambda path: (404, {}) if path.endswith("/processor_config.json") else None
+
+    assert fetch_pretrained("lab/vit", None)[0].mean == MEAN
+
+
 def test_a_gated_model_says_to_log_in(hub):
     hub.fault = lambda _: (401, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Please log in."})
     with pytest.raises(DataError, match="Please log in"):

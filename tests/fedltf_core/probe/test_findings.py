@@ -43,7 +43,7 @@ def test_each_finding_gets_the_probe_of_two_classes_from_no_more_sums():
     probes = fitted(sites, asked)
 
     alone = [ProbeSite(x.features, x.by_finding[1], x.folds, 500, 2) for x in sites]
-    expected = federated(alone, ridge=USUAL_PENALTY, balance=False).layer()
+    expected = federated(alone, ridge=USUAL_PENALTY, balance=False, even_mistakes=True).layer()
     torch.testing.assert_close(probes[1].layer(), expected, atol=1e-3, rtol=0)
     assert len(asked) == 25
 
@@ -103,3 +103,14 @@ def test_a_grade_is_expected_to_be_mistaken_for_its_neighbour():
     row = without_pattern(torch.ones(4) / 4, 0.21, ordered=True)[0]
 
     assert row.tolist() == pytest.approx([0.79, 0.16, 0.04, 0.01])
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2])
+def test_a_finding_that_can_hardly_be_learnt_keeps_its_share(share):
+    site, draws = site_with(0), torch.Generator().manual_seed(1)
+    site.by_finding[1] = SiteLabels.plain((torch.rand(500, generator=draws) < share).long())
+
+    layer = fitted([site], [])[1].layer()
+
+    chances = (site.features @ layer["weight"].T + layer["bias"]).softmax(dim=1)[:, 1]
+    assert share / 3 < chances.mean() < 2 * share

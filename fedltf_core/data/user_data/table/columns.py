@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import cast
 
-from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET
+from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET, RARELY
 from fedltf_core.data.user_data.patterns import label_patterns
 from fedltf_core.data.user_data.table.other_columns import Columns, LabelForm, OtherColumns
 from fedltf_core.data.user_data.table.traits import BOOKKEEPING, ColumnTraits
@@ -22,6 +22,7 @@ _PERSON = r"annotator|rater|reader|label+er|worker|expert|grader|observer|review
 _ANNOTATOR = re.compile(rf"({_PERSON})(_?id|_?name)?")
 _RATER = re.compile(rf"(label_)?({_PERSON})(_?\d+|_\w+)")
 _MASK = re.compile(r"mask|seg|thumb")
+_LABELS = re.compile(r"finding|label|diagnos|class|categor|patholog|disease|choice")
 _FORMS = {
     "one_column": "",
     "one_hot": ", one for each class",
@@ -72,6 +73,12 @@ class ColumnChooser:
             columns.notes.append(
                 f"{self._file.name} gives the images in the column {self._traits.quoted([path])}, "
                 f"and the labels in {self._traits.quoted(labels)}{_FORMS[form]}."
+            )
+        left = [at for at in self._free() if form == "findings" and self._is_marked(at)]
+        if left and "label" not in found:
+            columns.warnings.append(
+                f"These columns are not taken for findings: {self._traits.quoted(left)}. To learn "
+                "them too, list all the findings in data.columns.label."
             )
         others = OtherColumns(self._file, self._traits, self._free(), self._settings)
         others.explain_verdicts(columns, is_named="verdict" in found)
@@ -210,34 +217,45 @@ class ColumnChooser:
         if self._settings.findings is False:
             return None
         free = [at for at in free if not traits.is_circumstance(at)]
+        others = [at for at in plausible if at in free and len(traits.values(at) - {""}) > 1]
+        others = [at for at in others if not traits.accepted(at)]
         if len(listing := list(filter(traits.lists_findings, free))) == 1:
+            if set(others) - set(listing) and not _LABELS.search(self._names[listing[0]]):
+                raise self._several_labels([[at] for at in sorted({*listing, *others})])
             return listing, "one_column"
-        marked = [at for at in free if traits.is_finding(at) and not traits.accepted(at)]
-        marked = [at for at in marked if traits.values(at) - {""} and traits.values(at) - IS_SET]
+        marked = list(filter(self._is_marked, free))
         if not (marked[1:] and self._have_findings(marked)):
             return None
-        others = [at for at in plausible if at in free and len(traits.values(at) - {""}) > 1]
-        others = [at for at in others if at not in marked and not traits.accepted(at)]
+        others = [at for at in others if at not in marked]
         if others or not marked[2:] or traits.mostly_agree(marked):
             raise self._several_labels([marked, *([at] for at in others or marked)])
         return marked, "findings"
+
+    def _is_marked(self, at: int) -> bool:
+        traits, values = self._traits, self._traits.values(at)
+        is_mixed = bool(values - {""} and values - IS_SET)
+        return is_mixed and traits.is_finding(at) and not traits.accepted(at)
 
     def _have_findings(self, positions: list[int]) -> bool:
         """Otherwise columns of 0 and 1 exclude one another, and are each a class's."""
         traits, wanted = self._traits, self._settings.findings
         if wanted is False or not all(map(traits.is_finding, positions)):
             return False
-        are_binary = all(map(traits.is_binary, positions))
-        return wanted is True or not are_binary or bool(traits.first_with_several(positions))
+        return wanted is True or traits.share_not_one_hot(positions) >= RARELY
 
     def _form_of(self, labels: list[int]) -> LabelForm:
         if len(labels) == 1:
             return "one_column"
         if self._matching(_RATER, labels) == labels:
             return "raters"
+        are_binary, wanted = all(map(self._traits.is_binary, labels)), self._settings.findings
         if self._have_findings(labels):
+            if wanted == "auto" and not are_binary and self._traits.mostly_agree(labels):
+                text = f"{self._traits.quoted(labels)} mostly agree, as raters do and findings may."
+                readings = [{"data.findings": each} for each in ("true", "false")]
+                self._doubts.append(UnexplainedError(text, readings))
             return "findings"
-        if not all(map(self._traits.is_binary, labels)):
+        if not are_binary:
             self._refuse_stray_cell(labels)
             return "raters"
         if self._traits.first_with_several(labels):
@@ -278,11 +296,12 @@ class ColumnChooser:
     def _not_one_hot(self, positions: list[int]) -> UnexplainedError:
         line, marked = self._traits.first_with_several(positions) or (0, [])
         return UnexplainedError(
-            f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. With "
-            "data.findings=false an image has one class. data.columns.label names one column, or "
-            "those that exclude one another. If each column is a rater, list them in "
-            "data.columns.annotator.",
-            [self._traits.reading("label", [at]) for at in positions],
+            f"{self._file}, line {line}, has several labels: {self._traits.quoted(marked)}. If "
+            "that is a slip, correct it. data.findings=true lets an image have several. "
+            "data.columns.label names one column, or those that exclude one another. If each "
+            "column is a rater, list them in data.columns.annotator.",
+            [{"data.findings": "true"}] * (self._settings.findings == "auto")
+            or [self._traits.reading("label", [at]) for at in positions],
         )
 
     def _several_labels(self, choices: list[list[int]]) -> UnexplainedError:

@@ -17,6 +17,7 @@ from fedltf_core.data.user_data.findings import (
     explain_columns,
     from_cell,
     from_columns,
+    mark_of,
 )
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import (
@@ -146,6 +147,11 @@ class TableReader:
                 f"{len(rated):,} images take the label of most of their raters. Ties leave "
                 f"{sum(not each.label for each in rated):,} of them without a label."
             )
+        if any(not each.label for each in rated) and not any(x[0].rater for x in votes.values()):
+            listing.warnings.append(
+                f"Rows of {file.name} give one image different labels. If each row names one of "
+                "its findings, add data.findings=true."
+            )
         if columns.form == "one_hot" and (none := sum(not e.label for e in listing.entries)):
             listing.warnings.append(
                 f"{none:,} rows of {file.name} have no column set, and so no label. If they are a "
@@ -213,7 +219,7 @@ class TableReader:
                 marked = [at for at in columns.labels if class_key(cells[at]) in IS_SET]
                 labels = [self._rules.label("".join(table.header[at].strip() for at in marked))]
             elif columns.form == "findings":
-                labels = [class_key(cells[at]) for at in columns.labels]
+                labels = [mark_of(cells[at]) for at in columns.labels]
             else:
                 labels = [self._rules.label(cells[at]) for at in columns.labels]
             if not any(texts := [cells[at].strip() for at in used]):

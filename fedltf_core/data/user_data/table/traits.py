@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
-from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET, UNSURE, several_labels
+from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET, UNSURE, mark_of, several_labels
 from fedltf_core.data.user_data.labels import BLANK
 from fedltf_core.data.user_data.listing import splits_named_in
 from fedltf_core.errors import Reading
@@ -150,7 +150,7 @@ class ColumnTraits:
         return self.values(at) <= IS_SET | IS_NOT_SET
 
     def is_finding(self, at: int) -> bool:
-        return self.values(at) <= IS_SET | IS_NOT_SET | {UNSURE}
+        return set(map(mark_of, self.values(at))) <= IS_SET | IS_NOT_SET | {UNSURE}
 
     def lists_findings(self, at: int) -> bool:
         """Tell cells such as `Edema|Effusion`, or lists, whose names recur."""
@@ -158,8 +158,17 @@ class ColumnTraits:
 
     def mostly_agree(self, positions: Sequence[int]) -> bool:
         """Raters set their columns in the same rows, and findings do not."""
-        sizes = Counter(sum(class_key(x[at]) in IS_SET for at in positions) for _, x in self.rows)
+        sizes = Counter(sum(mark_of(x[at]) in IS_SET for at in positions) for _, x in self.rows)
         return 3 * sizes[len(positions)] > sizes.total() - sizes[0]
+
+    def share_not_one_hot(self, positions: Sequence[int]) -> float:
+        rows = Counter(tuple(cells[at] for at in positions) for _, cells in self.rows)
+
+        def is_one_hot(row: tuple[str, ...]) -> bool:
+            marked = [key for key in map(class_key, row) if key not in IS_NOT_SET]
+            return len(marked) < 2 and set(marked) <= IS_SET
+
+        return sum(count for row, count in rows.items() if not is_one_hot(row)) / rows.total()
 
     def pair_one_to_one(self, one: int, other: int) -> bool:
         pairs = {(class_key(cells[one]), class_key(cells[other])) for _, cells in self.rows}

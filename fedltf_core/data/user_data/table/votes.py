@@ -1,6 +1,6 @@
 """Make one label of all that a table gives an image."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -44,13 +44,21 @@ def merge_votes(votes: Sequence[Vote], key: Callable[[str], str], problems: list
 
 
 def merge_findings(votes: Sequence[Vote]) -> Entry:
-    """Join one image's rows: each finding by its raters' majority, or else if any row has it."""
-    if len(votes) == 1:
-        return votes[0].entry
-    by_majority, spelt = votes[0].rater is not None, dict[str, str]()
-    read = [read_findings(vote.entry.label) for vote in votes if vote.entry.label]
+    """Give a rater the findings of all their rows, and the image those of most of its raters."""
+    by_rater = defaultdict(list)
+    for vote in votes:
+        by_rater[vote.rater].append(vote.entry.label)
+    labels = [_joined(own, by_majority=False) for own in by_rater.values()]
+    return replace(votes[0].entry, label=_joined(labels, by_majority=True))
+
+
+def _joined(labels: Sequence[str], *, by_majority: bool) -> str:
+    if len(labels) == 1:
+        return labels[0]
+    spelt = dict[str, str]()
     read = [
-        ({spelt.setdefault(class_key(n), n): x for n, x in own.items()}, rest) for own, rest in read
+        ({spelt.setdefault(class_key(n), n): x for n, x in own.items()}, rest)
+        for own, rest in map(read_findings, filter(None, labels))
     ]
     marks = {}
     for name in spelt.values():
@@ -59,4 +67,4 @@ def merge_findings(votes: Sequence[Vote]) -> Entry:
             marks[name] = int(cast[1] > cast[0] * by_majority)
     # After a tie, the findings that no rater named can no longer be told from the one in doubt.
     is_whole = len(marks) == len(spelt) and any(rest == 0 for _, rest in read)
-    return replace(votes[0].entry, label=findings_text(marks, is_whole=is_whole))
+    return findings_text(marks, is_whole=is_whole)
