@@ -19,7 +19,7 @@ import sys, timm, torch, torchvision
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 model = timm.create_model("hf-hub:{_BACKBONE}", pretrained=True, num_classes=0).eval()
-transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+transform = timm.data.create_transform(128, crop_pct=1)  # The size that `fedltf train` takes.
 images = torchvision.datasets.ImageFolder(sys.argv[1], transform)
 with torch.inference_mode():
     features = torch.cat([model(x) for x, _ in torch.utils.data.DataLoader(images, 32)])

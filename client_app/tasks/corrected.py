@@ -42,8 +42,7 @@ class _Corrected(Learner):
         self._settings, self._hardware = settings, hardware
         self.lr_factors = layer_decay_factors(trained, settings.layer_decay)
         if settings.freeze_batch_norm:
-            norms = nn.BatchNorm1d | nn.BatchNorm2d
-            self.eval_layers = [layer for layer in trained.modules() if isinstance(layer, norms)]
+            self.freeze_batch_norm()
 
     @contextmanager
     def training(self) -> Iterator[None]:

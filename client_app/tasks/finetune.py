@@ -30,9 +30,13 @@ def finetune(job: Job) -> Report:
         teacher = batch.get("teacher", logits)
         return finetune_loss(logits, teacher, batch["labels"], settings, batch.get("reviewed"))
 
-    student = network_learner(job, loss).module
+    student, run = network_learner(job, loss), job.order.settings
+    has_stage1 = any(phase.self_supervised and phase.rounds for phase in run.phases.values())
+    if settings.has_teacher and run.model.type == "pretrained" and not has_stage1:
+        # The probe was fitted under other images' statistics, and these would undo it at once.
+        student.freeze_batch_norm()
     means = job.fit({"images": job.images(), "labels": labels, **taught})
-    return job.report({"network": student}, **means, **statistics)
+    return job.report({"network": student.module}, **means, **statistics)
 
 
 def finetune_loss(

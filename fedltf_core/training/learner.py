@@ -36,6 +36,10 @@ class Learner(ABC):
     def loss(self, batch: Batch) -> Tensor:
         """Return one loss per row, shape (batch,). The batch's tensors must stay as they are."""
 
+    def freeze_batch_norm(self) -> None:
+        norms = nn.BatchNorm1d | nn.BatchNorm2d
+        self.eval_layers = [layer for layer in self.module.modules() if isinstance(layer, norms)]
+
     def after_step(self) -> None:
         """Act after each optimiser step."""
         return

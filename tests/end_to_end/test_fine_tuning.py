@@ -21,6 +21,7 @@ from fedltf_core.probe.noise import posterior
 from fedltf_core.targets import Target
 from server_app.planning.first_model import first_model
 from server_app.records.checkpoints import Checkpoints
+from server_app.records.run_folder import RunFolder
 from tests.support.backbones import dinov2_model, timm_model, transformers_model
 from tests.support.runs import TINY, same_weights, settings_for, weights_of
 from tests.support.user_data import QUICK, make_classes
@@ -144,9 +145,13 @@ def test_a_stopped_run_with_every_part_ends_as_an_unbroken_one(
 
 
 def test_a_frozen_backbone_is_stored_once_and_serves_a_resume(train, resnet, tmp_path, monkeypatch):
+    def size(file):
+        return sum(each.numel() for each in load_file(file).values())
+
     def stored(folder):
+        whole = size(tmp_path / "backbone/model.safetensors")
         files = {file.stat().st_ino: file for file in folder.rglob("*.safetensors")}.values()
-        return sum(any("conv1" in name for name in load_file(file)) for file in files)
+        return sum(0.7 < size(file) / whole < 1.3 for file in files)
 
     def save_and_stop(*arguments):
         save(*arguments)
@@ -164,6 +169,18 @@ def test_a_frozen_backbone_is_stored_once_and_serves_a_resume(train, resnet, tmp
 
     assert stored(folder) == 1
     assert same_weights(weights_of(folder), weights_of(train(*overrides).folder))
+
+
+@pytest.mark.parametrize(("stage1", "are_kept"), [(0, True), (1, False)])
+def test_a_student_keeps_pretrained_statistics_unless_stage_1_has_renewed_them(
+    train, resnet, stage1, are_kept
+):
+    run = train(*resnet[1:], "method=fedltf", f"pretrain.rounds={stage1}").folder
+
+    teacher, student = load_file(RunFolder(run).phase_model("probe")), weights_of(run)
+    changed = {name for name in student if not torch.equal(teacher[name], student[name])}
+    assert any("conv" in name for name in changed)
+    assert any("running_mean" in name for name in changed) != are_kept
 
 
 def test_the_posterior_of_a_step_has_the_gradient_of_the_forward_correction():
