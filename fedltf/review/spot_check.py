@@ -72,8 +72,8 @@ def _agreement(choices: NDArray[np.int64], answer: NDArray[np.int64]) -> float |
 def spot_check_of(run: RunFolder) -> SpotCheckSummary | None:
     """Score a run by the finished checks in its own reviews.csv."""
     reviews = read_reviews(file) if (file := run.path / REVIEWS_FILE).is_file() else []
-    is_here = run.summary().status == "completed" and (run.path / "sites").is_dir()
-    if not (is_here and any(review.kind == "spot_check" for review in reviews)):
+    is_checked = any(review.kind == "spot_check" for review in reviews)
+    if not (is_checked and run.summary().status == "completed" and (run.path / "sites").is_dir()):
         return None
     images = find_results(run.path).predictions
     return score_spot_check(images, match_reviews(reviews, images.paths, images.digests).by_row)

@@ -76,7 +76,7 @@ def _as_onnx(network: Network, spec: ModelSpec, calibration: Calibration) -> byt
     program.model.metadata_props.update(
         format_version=str(MODEL_VERSION),
         classes=json.dumps(spec.classes),
-        predicts=spec.predicts,
+        predicts=json.dumps(spec.predicts),
         finding_thresholds=json.dumps(spec.thresholds),
         preprocessing=json.dumps(spec.preprocessing.as_dict()),
         even_classes=json.dumps(calibration.even_classes),

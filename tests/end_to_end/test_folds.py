@@ -130,7 +130,8 @@ def test_a_class_of_one_group_is_not_scored_and_not_flagged(run, tmp_path, capsy
     assert summary["per_class"][0] == {
         "name": "bag",
         "images": 0,
-        **dict.fromkeys(("recall", "interval", "auroc")),
+        **dict.fromkeys(("recall", "interval", "auroc", "average_precision", "threshold")),
+        **dict.fromkeys(("images_without", "missed_labels", "false_labels")),
     }
     assert "wrong labels: bag." in " ".join(summary["warnings"])
     assert {row["score"] for row in all_suspects(folder) if row["given_label"] == "bag"} == {

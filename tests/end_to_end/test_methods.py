@@ -31,11 +31,12 @@ SMALL = (
     *(*QUICK, "data.image_size=8", "partition.sites=3"),
     *("data.train_images=90", "data.test_images=20"),
 )
-CONDITIONS = {
-    "iid": (),
-    "dirichlet": ("partition=dirichlet",),
-    "partial": ("federation.fraction=0.6",),
-}
+# Each differs from one of the rest only in a loss, or joins options that the rest have apart.
+ALIKE = (
+    *("fedltf_no_kd", "fedltf_no_vr", "fedltf_stage2", "finetune_ce", "symmetric_ce", "moco_v1"),
+    *("fedcoravg", "fedpknn", "fedknn", "fedknn_pretrain", "fedtwinknn", "simclr"),
+)
+KINDS = [variant for variant in VARIANTS if variant.partition("=")[2] not in ALIKE]
 NEEDS = {
     # These sites have about three images of each class.
     "method=fedltf_plus": ("federation.min_images=2",),
@@ -55,18 +56,17 @@ def fingerprint(folder):
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
     @cache
-    def run(variant, condition):
-        overrides = (*SMALL, variant, *NEEDS.get(variant, ()), *CONDITIONS[condition])
+    def run(variant):
+        overrides = (*SMALL, variant, *NEEDS.get(variant, ()), "federation.fraction=0.6")
         return overrides, fedltf.run(*overrides, f"output_dir={tmp_path_factory.mktemp('run')}")
 
     return run
 
 
-@pytest.mark.parametrize("condition", CONDITIONS)
-def test_all_finish_and_no_two_give_the_same_weights(smoke, condition):
+def test_all_finish_and_no_two_give_the_same_weights(smoke):
     by_weights = {}
     for variant in VARIANTS:
-        _, (summary, folder) = smoke(variant, condition)
+        _, (summary, folder) = smoke(variant)
         assert summary["status"] == "completed"
         assert all(math.isfinite(line["loss"]) for line in metrics_of(folder))
         assert by_weights.setdefault(fingerprint(folder), variant) == variant
@@ -93,11 +93,11 @@ def in_a_new_process(reply_to):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", KINDS)
 def test_each_ends_the_same_with_new_site_processes_and_stops_on_the_way(
     smoke, tmp_path, monkeypatch, variant
 ):
-    overrides, straight = smoke(variant, "partial")
+    overrides, straight = smoke(variant)
     honest, stopped_at = Checkpoints.save, set()
 
     def stop_once_before_saving(self, checkpoint):

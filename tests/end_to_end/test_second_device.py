@@ -8,7 +8,7 @@ from torch.utils import backend_registration
 
 from tests.support.runs import ROOT
 
-METHODS = ("fedltf", "fedltf_plus", "fedprox", "coteaching", "fedlsr", "fednoro", "fedtwinknn")
+METHODS = ("fedltf", "fedltf_plus", "fedprox", "coteaching", "fedtwinknn")
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ def assert_alike(secure, clear, tolerance):
     for name, tensor in weights_of(clear.folder).items():
         if tensor.is_floating_point():
             # The probe's weights reach 100 on features that hardly vary, and round as coarsely.
-            size = max(1, float(tensor.abs().max())) if name == "head.weight" else 1
+            # So does its bias, from which their product with the features' mean is taken.
+            size = max(1, float(weights["head.weight"].abs().max())) if "head." in name else 1
             np.testing.assert_allclose(
                 weights[name], tensor, tolerance, size * tolerance, err_msg=name
             )

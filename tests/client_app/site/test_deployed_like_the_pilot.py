@@ -56,7 +56,8 @@ def test_with_enough_of_each_class_the_model_is_the_pilots(images):
     for ours, theirs in zip(
         summary_of(folder)["per_class"], pilot.summary["per_class"], strict=True
     ):
-        assert ours == theirs | {"auroc": pytest.approx(theirs["auroc"], abs=0.01)}  # Coarser bins.
+        from_coarser_bins = ("auroc", "average_precision")
+        assert ours == theirs | {x: pytest.approx(theirs[x], abs=0.01) for x in from_coarser_bins}
     ours, theirs = (weights_of(each)["head.weight"] for each in (folder, pilot.folder))
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
@@ -143,10 +144,10 @@ def test_only_a_likely_second_name_for_a_class_is_refused(sites, stray):
     classes = sorted({name for each in own for name in each})
     present = {str(n): {name: name in each for name in classes} for n, each in enumerate(own)}
     if stray is None:
-        assert _refuse_stray_classes(present, classes) is None
+        assert _refuse_stray_classes(present, classes, share_a_list=True) is None
     else:
         with pytest.raises(fedltf.DataError, match=stray):
-            _refuse_stray_classes(present, classes)
+            _refuse_stray_classes(present, classes, share_a_list=True)
 
 
 def test_a_clear_run_with_min_sites_goes_on_without_a_site_whose_data_is_unreadable(

@@ -31,9 +31,11 @@ def test_sites_apply_their_own_reviews_and_send_only_counts_of_enough_images(nod
     review_at(nodes, 10, Review("bag/scan-gone.png", "bag"))
     nodes.configs[12]["min-images"] = 3
 
-    folder = nodes.train("method=fedavg")
+    run = "method=fedavg", "data.look_alikes=false"  # A site counts by its groups.
 
-    expected = simulated(nodes, "method=fedavg", f"data.reviews={pooled}")
+    folder = nodes.train(*run)
+
+    expected = simulated(nodes, *run, f"data.reviews={pooled}")
     assert same_weights(weights_of(folder), weights_of(expected.folder))
     summary, found = summary_of(folder), summary_of(folder)["spot_check"]
     assert [(s["reviewed"], s["spot_checked"]) for s in summary["sites"]] == [
@@ -42,7 +44,8 @@ def test_sites_apply_their_own_reviews_and_send_only_counts_of_enough_images(nod
         (3, 0),
     ]
     assert (found["sites"], found["images"]) == (["north", "south"], 7)
-    assert found["noise_rate"] == round(5 / 7, 4)
+    north, south, _ = (site["images"] for site in summary["sites"])
+    assert found["noise_rate"] == round((north * 3 / 4 + south * 2 / 3) / (north + south), 4)
     assert "west: its spot check is left out" in " ".join(summary["warnings"])
     assert "scan-gone" in next(tmp_path.glob("north/runs/*/problems.csv")).read_text()
     for file in (*folder.glob("*.*"), *tmp_path.glob("*/sent.jsonl")):

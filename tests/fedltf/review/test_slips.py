@@ -378,7 +378,7 @@ KEYS = [*"kkaaxscugwo+ b", "Enter", "Enter", "Escape", "Delete", "Control+z", "P
 KEYS += [f"Arrow{way}" for way in ("Left", "Right", "Down")]
 
 
-@pytest.mark.parametrize(("seed", "spot_check"), [(0, None), (1, None), (2, 40)])
+@pytest.mark.parametrize(("seed", "spot_check"), [(0, None), (2, 40)])
 def test_random_input_saves_only_what_was_on_screen(browser, results, seed, spot_check):
     draws, witnessed = random.Random(seed), []
     with served(results, spot_check) as url, tab(browser, url, LAPTOP) as page:

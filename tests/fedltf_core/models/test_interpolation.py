@@ -92,7 +92,7 @@ def test_training_predicting_and_evaluating_see_the_same_pixels(frozen, tmp_path
 
 
 def test_a_run_that_began_in_version_1_stays_bilinear(frozen, tmp_path, monkeypatch):
-    job = (*TINY, *frozen, "model.interpolation=bilinear")
+    job = (*TINY, *frozen, "data.train_images=60", "model.interpolation=bilinear")
     folder = stopped(tmp_path / "run", monkeypatch, *job, before=1)
     config = yaml.safe_load((folder / "config.yaml").read_text())
     del config["model"]["interpolation"], config["data"]["interpolation"]
