@@ -91,9 +91,9 @@ class FrozenModels:
         assert weights is not None
         unpack(weights, module)
 
-    def outputs_of(self, module: nn.Module, name: str, *, keep: bool) -> Tensor:
-        """Return, on the CPU, the outputs of a module that `load_into` filled, for all images."""
-        key = f"{self.digests[name]}-outputs"
+    def outputs_of(self, module: nn.Module, key: str, *, keep: bool) -> Tensor:
+        """Return a fixed module's outputs for all images, on the CPU. `key` names its weights."""
+        key = f"{key}-outputs"
 
         def compute() -> Tensors:
             images = self.data.subset(torch.arange(len(self.data)))

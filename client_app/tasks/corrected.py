@@ -14,6 +14,7 @@ from fedltf_core.losses.forward_correction import forward_corrected_loss
 from fedltf_core.models import Network
 from fedltf_core.models.crop import TrainingCrop
 from fedltf_core.models.pretrained.blocks import split_network
+from fedltf_core.models.wavelets import Wavelets
 from fedltf_core.probe.alone import estimate_by_model, scoring_features
 from fedltf_core.probe.noise import posterior
 from fedltf_core.probe.site import Estimate
@@ -30,14 +31,18 @@ _MOST_SHARE_OF_FREE_DISK = 0.1  # Simulated sites share a disk, and checkpoints 
 
 
 class _Corrected(Learner):
-    """Its `module` is all of `network` or, with `blocks`, what follows the frozen `early`."""
+    """Its `module` is all of `network` or, with `blocks`, the last ones. `early` learns nothing."""
 
     def __init__(self, network: Network, settings: CorrectedSettings, hardware: Hardware) -> None:
-        self.network, self.early, self._body = network, None, network.backbone
+        self.network, self._body = network, network.backbone
+        self.early: nn.Module | None = None
         trained: nn.Module = network
+        layers = list(network.backbone.children())
         if settings.blocks:
             self.early, trained = split_network(network.eval(), settings.blocks)
             self._body = trained[0]
+        elif isinstance(layers[0], Wavelets) and not settings.mixup:  # A third of a step's time.
+            self.early, self._body = layers[0], nn.Sequential(*layers[1:])
         super().__init__(trained)
         self._settings, self._hardware = settings, hardware
         self.lr_factors = layer_decay_factors(trained, settings.layer_decay)
@@ -81,7 +86,7 @@ def train_corrected(job: Job) -> Report:
     learner = job.learner(
         lambda: _Corrected(models.empty(models.new_network), settings, job.hardware), sent
     )
-    if learner.early is not None:
+    if learner.early is not None and settings.blocks:
         job.frozen.load_into(learner.early, "early")
     estimate = job.folder.estimate() or _estimate_from(learner.network, job)
     # Logit adjustment (Menon et al., 2021): the site's mix takes the place of the model's own.
@@ -126,7 +131,8 @@ def _input_rows(learner: _Corrected, job: Job) -> dict[str, Rows]:
         return {"images": job.images()}
     # Without room they are computed in every round, so that a full disk changes no bit.
     keep = needed <= _MOST_SHARE_OF_FREE_DISK * shutil.disk_usage(job.folder.root).free
-    return {"early_outputs": job.frozen.outputs_of(learner.early, "early", keep=keep)}
+    key = job.frozen.digests.get("early", "wavelets")
+    return {"early_outputs": job.frozen.outputs_of(learner.early, key, keep=keep)}
 
 
 def _targets(estimate: Estimate, certain: Tensor, job: Job) -> Tensor:
