@@ -20,8 +20,8 @@ from PIL import Image
 
 import fedltf
 from fedltf_core.data.sources import load_dataset
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.settings.resolve import resolve_settings
-from fedltf_core.settings.schema import DataSettings
 
 # For each size: its overrides, and the rows that it trains and is scored on.
 _SIZES = {

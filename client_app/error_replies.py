@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from flwr.app import Error
 
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from client_app.site.node import Node
 from fedltf_core.devices import is_cuda_fault
 from fedltf_core.errors import (
@@ -24,7 +24,7 @@ from fedltf_core.wire import protocol
 _FROM_FIRST_FILE_NAME = re.compile(r"""(['"].*[/\\]|\S*[/\\]).*""")
 
 
-def error_for(error: Exception, folder: SiteFolder | None, node: Node | None) -> Error:
+def error_for(error: Exception, folder: SiteStore | None, node: Node | None) -> Error:
     """Keep the details at the site, and return what the server may hear."""
     if isinstance(error, AwaitingApprovalError):
         return Error(protocol.AWAITING_APPROVAL, str(error))
@@ -39,6 +39,8 @@ def error_for(error: Exception, folder: SiteFolder | None, node: Node | None) ->
     code = protocol.DATA_CHANGED if isinstance(error, ChangedDataError) else protocol.TASK_FAILED
     if any(map(is_cuda_fault, (error, error.__cause__ or error))):
         code = protocol.CUDA_FAILED
+    elif isinstance(error, GpuMemoryError) and error.overrides:
+        code = protocol.NEEDS_LESS_MEMORY
     return Error(code, describe_without_paths(error))
 
 
@@ -47,7 +49,7 @@ def describe_without_paths(error: Exception) -> str:
     if isinstance(error, DataError):
         return f"{error.without_names} (the site's errors.log has the details)"
     if isinstance(error, GpuMemoryError):
-        return str(error)
+        return str(error).removesuffix(".")
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     first_line = _FROM_FIRST_FILE_NAME.sub("<path>", text.strip().partition("\n")[0])
     return f"{type(error).__name__}: {first_line:.400}"

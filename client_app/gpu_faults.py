@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from client_app.job import Job
 from fedltf_core.devices import is_out_of_gpu_memory
 from fedltf_core.errors import GpuMemoryError
-from fedltf_core.settings.gpu_memory import out_of_memory_text
+from fedltf_core.settings.gpu_memory import memory_overrides, out_of_memory
 
 
 @contextmanager
@@ -23,16 +23,14 @@ def gpu_faults_explained(job: Job) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_gpu_memory(error):
             raise
-        raise GpuMemoryError(f"it {_explanation(job)}") from error
+        raise _explained(job) from error
 
 
-def _explanation(job: Job) -> str:
+def _explained(job: Job) -> GpuMemoryError:
     order, settings = job.order, job.order.settings
-    phase = settings.phases.get(order.phase)
+    phase, overrides = settings.phases.get(order.phase), memory_overrides(settings)
     if phase and phase.backbone_batch_size and order.task in (phase.type, settings.ssl.type):
-        text = out_of_memory_text(settings, order.phase, len(job.train_set))
-    else:
-        text = out_of_memory_text(settings)
-    if job.node and text.endswith("device=cpu"):  # The run's device would hold for all sites.
-        return text.replace("resume with device=cpu", 'set device = "cpu" in its site.toml')
-    return text
+        overrides = memory_overrides(settings, order.phase, len(job.train_set))
+    if job.node:  # The run's device would hold for all sites.
+        return out_of_memory("it", settings, overrides, 'set device = "cpu" in its site.toml')
+    return out_of_memory("it", settings, overrides)

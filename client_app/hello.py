@@ -6,7 +6,7 @@ from flwr.app import Context, Message, RecordDict
 
 from client_app.error_replies import error_for
 from client_app.site.admission import admit_run
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from client_app.site.node import Node
 from client_app.site.order_checks import checked_settings, require_plain_names
 from client_app.site.questions import has_yes_to_proposal
@@ -46,11 +46,11 @@ def hello(message: Message, context: Context) -> Message:
         forget_device_faults()
         answer.key = SigningKey(node.records).public.hex()
     except RefusedError as error:
-        refusal = error_for(error, SiteFolder(node.work_dir), node)
+        refusal = error_for(error, SiteStore(node.work_dir), node)
         if not same_code:  # Every release can read a plain hello, and see that the code differs.
             about, refusal = about | {"refused": True, "error": refusal.reason}, None
     except Exception as error:
-        answer.problem = error_for(error, SiteFolder(node.work_dir), node).reason
+        answer.problem = error_for(error, SiteStore(node.work_dir), node).reason
     if refusal:
         reply = Message(refusal, reply_to=message)
     else:
@@ -71,7 +71,7 @@ def consider(message: Message, context: Context) -> Message:
         reply = Message(_consent(proposal, node), reply_to=message)
         log_sent(node.work_dir, reply, **about)
     except Exception as error:
-        reply = Message(error_for(error, SiteFolder(node.work_dir), node), reply_to=message)
+        reply = Message(error_for(error, SiteStore(node.work_dir), node), reply_to=message)
         with suppress(OSError):
             log_sent(node.work_dir, reply, **about)
     return reply

@@ -17,25 +17,28 @@ from client_app.tasks.scoring import keep_fit_alone
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.errors import RefusedError, RunError
 from fedltf_core.images.preprocessing import ImageStats
-from fedltf_core.privacy.account import RunAccount, Terms
+from fedltf_core.privacy.account import AccountTerms, RunAccount
 from fedltf_core.privacy.bounded_sums import Sums
 from fedltf_core.settings.privacy_statement import Unit
 from fedltf_core.settings.private_run import private_run_conflict
 from fedltf_core.storage.files import atomic_write
-from fedltf_core.wire.protocol import Order, Report
+from fedltf_core.wire.protocol import Order, TaskResult
 
 _IMAGES = 1  # What every report counts.
 
 
-def private_report(job: Job) -> Report:
+def private_result(job: Job) -> TaskResult:
     """Carry out an order of a run with `privacy.epsilon`, or refuse it before any image is read."""
     order = job.order
     _refuse_what_is_not_covered(order)
     records = job.node.records if job.node else job.folder.root / "records"
-    terms = Terms(privacy=order.settings.privacy, peers=job.peers, reading=reading_digest(order))
+    terms = AccountTerms(
+        privacy=order.settings.privacy, peers=job.peers, reading=reading_digest(order)
+    )
     (account := RunAccount(records, order.run_id, terms, job.policy)).open()
     # A hash in the order would be a guess at the data, for the site to confirm.
     job.order = order.model_copy(update={"data_digest": None})
+    job.one_at_a_time = True
     _claim_folder(job)
 
     def exact_sums() -> tuple[Sums, Unit]:
@@ -43,14 +46,14 @@ def private_report(job: Job) -> Report:
             return EXACT_SUMS[order.task](job), "group" if job.data.named_groups else "image"
 
     if order.task in EXACT_SUMS:
-        return Report(_IMAGES, statistics=account.release(order.task, exact_sums))
+        return TaskResult(_IMAGES, statistics=account.release(order.task, exact_sums))
     if order.task == "prepare":
         with _errors_kept_here(job):
             # A resume keeps the list of images. To say that it has changed would be a release.
             write_counts(job)
     else:
         _close(job)
-    return Report(_IMAGES)
+    return TaskResult(_IMAGES)
 
 
 def require_still_private(job: Job) -> None:

@@ -17,10 +17,10 @@ from fedltf_core.privacy.sum_layout import SumLayout
 from fedltf_core.privacy.sum_site import SumSite, UsedKeyError
 from fedltf_core.storage.files import write_text
 from fedltf_core.wire import secure_sums as wire
-from fedltf_core.wire.protocol import Report, read_frozen, report_content
+from fedltf_core.wire.protocol import TaskResult, read_frozen, result_content
 from fedltf_core.wire.weights import digest
 
-RunTask = Callable[[Job], Report]
+RunTask = Callable[[Job], TaskResult]
 
 # The only tasks that are answered outside a sum, and the statistics that each may tell.
 TOLD_IN_THE_CLEAR = {"prepare": ("sizes", "min_images"), "alone": (), "close": ()}
@@ -55,9 +55,9 @@ def answer_with_secure_sums(job: Job, content: RecordDict, run_task: RunTask) ->
         return wire.with_parts({}, wire.Declined(cause="used_key"))
     if order.task not in TOLD_IN_THE_CLEAR:
         raise SecureSumError(f"it answers {order.task} only as part of a secure sum")
-    report, told = run_task(job), TOLD_IN_THE_CLEAR[order.task]
-    statistics = {name: values for name, values in report.statistics.items() if name in told}
-    return report_content(replace(report, models={}, statistics=statistics))
+    result, told = run_task(job), TOLD_IN_THE_CLEAR[order.task]
+    statistics = {name: values for name, values in result.statistics.items() if name in told}
+    return result_content(replace(result, models={}, statistics=statistics))
 
 
 def _upload(
@@ -74,24 +74,24 @@ def _upload(
     layout, sent = request.layout, wire.flat_arrays(job.models.weights)
     subject = _subject(job, content, layout)  # Before the task, which may train them in place.
     if job.order.phase and not job.order.settings.is_private and job.has_too_few_images:
-        report, own = Report(len(job.train_set)), None
+        result, own = TaskResult(len(job.train_set)), None
     else:
-        report = run_task(job)
-        own = wire.flat_arrays(report.models), report.statistics
+        result = run_task(job)
+        own = wire.flat_arrays(result.models), result.statistics
     try:
-        words = layout.encode(sent, own, images=report.images, sites=len(sites))
+        words = layout.encode(sent, own, images=result.images, sites=len(sites))
     except (NotFiniteError, OverflowError) as error:
         # Said openly, before any unmasking. If the site masked zeros instead, the sum of the
         # next attempt would differ from this one's by exactly its vector.
         finite = isinstance(error, OverflowError)
         declined = wire.Declined(cause="overflow" if finite else "not_finite", output=str(error))
         return wire.with_parts({}, declined)
-    has_values = bool(layout.total_images) or any(x.any() for x in report.statistics.values())
+    has_values = bool(layout.total_images) or any(x.any() for x in result.statistics.values())
     shares = site.mask(
         words, sites, request.keys, subject=subject, contributes=own is not None and has_values
     )
     upload = wire.Upload(
-        images=report.images, notes=_told_notes(job, report), shares=shares, next_key=site.new_key()
+        images=result.images, notes=_told_notes(job, result), shares=shares, next_key=site.new_key()
     )
     return wire.upload_content(upload, words)
 
@@ -110,12 +110,12 @@ def _subject(job: Job, content: RecordDict, layout: SumLayout) -> bytes:
     return transcript("subject", order, layout.model_dump_json(), *models, *frozen)
 
 
-def _told_notes(job: Job, report: Report) -> list[str]:
+def _told_notes(job: Job, result: TaskResult) -> list[str]:
     """A round's notes are about lost files. A score's are about small classes, and stay here."""
     if job.order.phase:
-        return report.notes
+        return result.notes
     file = job.folder.root / "notes.txt"
     lines = file.read_text("utf-8").splitlines() if file.exists() else []
-    if new := [line for note in report.notes if (line := f"This site: {note}.") not in lines]:
+    if new := [line for note in result.notes if (line := f"This site: {note}.") not in lines]:
         write_text(file, "".join(f"{line}\n" for line in [*lines, *new]))
     return []

@@ -15,7 +15,6 @@ from fedltf.runtimes import run_config_of, run_in
 from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.events import Event, emit, listening
 from fedltf_core.settings.choices import FIRST_CHOICES, Given
-from fedltf_core.settings.gpu_memory import overrides_named_in
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 from server_app.records.run_status import holds_a_run, read_summary
@@ -163,7 +162,8 @@ def _finish(settings: Settings, overrides: Sequence[str], *, quiet: bool) -> Run
             run_in(settings, overrides)
     except (KeyboardInterrupt, RunError) as stop:
         if holds_a_run(folder) and not isinstance(stop, DivergedError):
-            arguments = shlex.join([str(folder), *overrides_named_in(str(stop))])
+            remedy = stop.overrides if isinstance(stop, RunError) else ()
+            arguments = shlex.join([str(folder), *remedy])
             stop.add_note(f"To go on: fedltf resume {arguments}")
         raise
     summary = read_summary(folder)

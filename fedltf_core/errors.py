@@ -84,7 +84,9 @@ class AwaitingApprovalError(FedLTFError):
 
 
 class RunError(FedLTFError):
-    """A run started and could not finish."""
+    """A run started and could not finish. A resume should be given any `overrides`."""
+
+    overrides: Sequence[str] = ()
 
 
 class GpuMemoryError(RunError):

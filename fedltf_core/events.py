@@ -20,8 +20,8 @@ class Event:
     """Something that a person may want to see.
 
     A `tick` moves a progress bar and a `round` also deserves a line; both carry `done`, the
-    finished fraction of the whole run. A `failure` carries the exit code that it calls for, and
-    the `cause` "data" if it was a DataError.
+    finished fraction of the whole run. A `failure` carries the exit code that it calls for,
+    the `cause` "data" if it was a DataError, and the `overrides` of a RunError.
     """
 
     kind: Literal["note", "warning", "tick", "round", "failure"]
@@ -30,6 +30,7 @@ class Event:
     seconds_left: float | None = None
     exit_code: int = 0
     cause: str = ""
+    overrides: Sequence[str] = ()
 
     def plain(self) -> str:
         """Return the line that a person reads."""
@@ -61,15 +62,19 @@ def decode_event(line: str) -> Event | None:
 
 def failure_event(error: FedLTFError) -> Event:
     cause = "data" if isinstance(error, DataError) else ""
-    return Event("failure", str(error), exit_code=error.exit_code, cause=cause)
+    overrides = error.overrides if isinstance(error, RunError) else ()
+    return Event("failure", str(error), exit_code=error.exit_code, cause=cause, overrides=overrides)
 
 
 def error_from(failure: Event) -> FedLTFError:
     """Undo `failure_event`, in the process that shows the run."""
     if failure.cause == "data":
         return DataError(failure.text)
-    is_settings = failure.exit_code == SettingsError.exit_code
-    return (SettingsError if is_settings else RunError)(failure.text)
+    if failure.exit_code == SettingsError.exit_code:
+        return SettingsError(failure.text)
+    error = RunError(failure.text)
+    error.overrides = failure.overrides
+    return error
 
 
 def print_plain(event: Event) -> None:

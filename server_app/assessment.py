@@ -26,22 +26,24 @@ class Assessment:
     def after_phase(self, strategy: PhaseStrategy, phase: PhaseSummary) -> None:
         """Score the model that a phase has left."""
         evaluator, federation = self.sites.evaluator, strategy.federation
-        if not strategy.classifies:
+        if strategy.settings.self_supervised:
             evaluator.score_features(federation.network, phase)
             return
         evaluator.score(federation.network, phase)
-        if federation.settings.is_private:  # The sites keep their scores to themselves.
-            return
+        self._score_at_sites(strategy, phase)
+
+    def _score_at_sites(self, strategy: PhaseStrategy, phase: PhaseSummary) -> None:
+        federation = strategy.federation
         self._held_out = held_out = self.sites.holdout()
         phase.holdout_agreement = held_out.accuracy if held_out else None
-        if strategy.fits_probe and phase.rounds and federation.model.target.exclusive:
+        if strategy.settings.fits_probe and phase.rounds and federation.model.target.exclusive:
             self.sites.fit_alone()
         compared = federation.settings.classifier_phases
         if phase.name not in compared or len(compared) < 2:
             return
         if held_out:
             self.agreements.setdefault("held-out", {})[phase.name] = held_out.counts.tolist()
-        if sample := self.sites.training_sample(out_of_fold=strategy.keeps_held_out_logits):
+        if sample := self.sites.training_sample(out_of_fold=strategy.settings.scores_out_of_fold):
             self.agreements.setdefault("training", {})[phase.name] = sample.counts.tolist()
 
     def after_divergence(self, phase: str, error: DivergedError) -> None:
@@ -75,4 +77,7 @@ class Assessment:
         self.sites.note_federated()
         for warning in class_warnings(summary, counts) if counts else ():
             recorder.warn(warning)
+        return self._calibration()
+
+    def _calibration(self) -> Calibration:
         return calibrate(self.sites)

@@ -5,18 +5,20 @@ from fedltf_core.storage.model_file import Calibration
 from fedltf_core.wire.options import CloseOptions, Comparison
 from server_app.evaluation.site_scores import SiteScores
 from server_app.transport.query import Answers, Query
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
-def close_sites(scores: SiteScores, calibration: Calibration) -> Answers:
-    """Ask every site that has not yet closed, and record its estimate of its noise."""
+def close_sites(
+    scores: SiteScores, calibration: Calibration, trained_on: int, *, asks_noise: bool
+) -> Answers:
+    """Ask every site that has not yet closed, and with `asks_noise` record its noise rate.
+
+    `trained_on` is the number of labelled images at all the sites.
+    """
     queries, federation = scores.queries, scores.queries.federation
     by_name = {site.name: site for site in scores.recorder.summary.sites}
-    trained_on = sum(site.labelled for site in federation.sites)
-    if private := federation.settings.is_private:  # Only the probe's noisy count is known.
-        trained_on = round(scores.recorder.folder.read_metrics()[-1]["noisy_images"])
 
-    def options(site: Site) -> CloseOptions:
+    def options(site: Participant) -> CloseOptions:
         alone, federated = by_name[site.name].alone, by_name[site.name].federated
         if not scores.is_tested(site) or alone is None or federated is None:
             return CloseOptions(trained_on=trained_on)
@@ -32,7 +34,7 @@ def close_sites(scores: SiteScores, calibration: Calibration) -> Answers:
         "close",
         "taking the model and listing its suspects",
         federation.settings.federation.prepare_timeout,
-        {} if private or queries.sums else {"noise_rate": (), "noise_range": (2,)},
+        {"noise_rate": (), "noise_range": (2,)} if asks_noise else {},
         options=options,
         **inputs,
     )

@@ -11,9 +11,9 @@ from fedltf_core.errors import ChangedDataError, RunError, SettingsError
 from fedltf_core.names import format_names
 from fedltf_core.probe.folds import FOLDS, fewer_folds
 from fedltf_core.wire.options import PrepareOptions
-from fedltf_core.wire.protocol import DATA_CHANGED, MinimumMet, Report, Shapes, Statistics
+from fedltf_core.wire.protocol import DATA_CHANGED, MinimumMet, Shapes, Statistics, TaskResult
 from server_app.planning.plan import Plan
-from server_app.planning.preflight import refuse_too_few_sites, uncounted_sites
+from server_app.planning.preflight import refuse_too_few_sites
 from server_app.planning.secure_sums import refuse_too_few_peers
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
@@ -21,55 +21,51 @@ from server_app.records.summary import LookAlikeSummary
 from server_app.transport.queries import Queries
 from server_app.transport.query import Query
 from server_app.transport.quorum import by_cause
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
-def prepare_sites(plan: Plan, queries: Queries) -> dict[str, Report]:
+def prepare_sites(plan: Plan, queries: Queries, *, counted: bool) -> dict[str, TaskResult]:
     """Have every site decode its images, before any round's deadline runs."""
     counts = {"sizes": (3,), **({} if queries.sums else _count_shapes(plan))}
     query = Query(
         "prepare",
         "preparing its data",
         plan.settings.federation.prepare_timeout,
-        {} if plan.settings.is_private else {**counts, "min_images": ()},
+        {**counts, "min_images": ()} if counted else {},
         options=lambda _: PrepareOptions(server_device=plan.hardware.device.type),
     )
-    reports, answers = queries.ask(query, queries.federation.sites)
+    results, answers = queries.ask(query, queries.federation.sites)
     if changed := answers.failed_with(DATA_CHANGED):
         raise ChangedDataError(f"{by_cause(changed)} Put it back as it was, or start a new run.")
     queries.require_quorum(answers)
-    return reports
+    return results
 
 
-def enrol(reports: Mapping[str, Report], plan: Plan, recorder: RunRecorder) -> list[Site]:
+def enrol(
+    results: Mapping[str, TaskResult], plan: Plan, recorder: RunRecorder
+) -> list[Participant]:
     """Return the sites that prepared their data, with the counts that hold for the whole run."""
     summary = recorder.summary
-    summary.sites = [site for site in summary.sites if site.name in reports]
-    if plan.settings.is_private:
-        for site in summary.sites:
-            site.reviewed = site.spot_checked = None
-        refuse_too_few_sites(plan.settings, sites := uncounted_sites(summary.sites))
-        return sites
     if plan.settings.sites_bring_data:
-        _take_reported_sizes(reports, recorder)
-    if not plan.settings.privacy.secure_aggregation:
-        _take_reported_reviews(reports, recorder)
+        _take_reported_sizes(results, recorder)
+    if not (is_secure := plan.settings.privacy.secure_aggregation):
+        _take_reported_reviews(results, recorder)
         _note_look_alikes(
-            np.sum([r.statistics["look_alikes"] for r in reports.values()], 0), plan, recorder
+            np.sum([r.statistics["look_alikes"] for r in results.values()], 0), plan, recorder
         )
-        counts = {n: r.statistics["per_class"].astype(int).tolist() for n, r in reports.items()}
+        counts = {n: r.statistics["per_class"].astype(int).tolist() for n, r in results.items()}
         Diagnostics(given_counts=counts).write(recorder.folder.diagnostics)
     sites = [
-        Site(
+        Participant(
             site.name,
             site.trainable,
             site.labelled,
-            reports[site.name].data_digest,
-            max(1, int(reports[site.name].statistics["min_images"])),
+            results[site.name].data_digest,
+            max(1, int(results[site.name].statistics["min_images"])),
         )
         for site in summary.sites
     ]
-    if plan.settings.privacy.secure_aggregation:  # `add_up_counts` applies the minimum.
+    if is_secure:  # `add_up_counts` applies the minimum.
         return sites
     refuse_too_few_sites(plan.settings, sites)
     if small := [site.name for site in sites if 0 < site.labelled < site.min_images]:
@@ -90,8 +86,6 @@ def add_up_counts(plan: Plan, queries: Queries, recorder: RunRecorder) -> None:
     refuse_too_few_peers(settings, federation.sites, queries.sums.min_peers)
     for site in summary.sites:
         site.reviewed = site.spot_checked = None
-    if settings.is_private:  # Exact totals would break that promise.
-        return
     if (labelled := sum(site.labelled for site in federation.sites)) < least:
         raise SettingsError(
             f"The sites have {labelled} labelled images between them, and the minimum is {least}. "
@@ -144,9 +138,9 @@ def _note_look_alikes(counts: NDArray[np.float64], plan: Plan, recorder: RunReco
         recorder.summary.look_alikes = LookAlikeSummary(images=int(images), groups=int(groups))
 
 
-def _take_reported_reviews(reports: Mapping[str, Report], recorder: RunRecorder) -> None:
+def _take_reported_reviews(results: Mapping[str, TaskResult], recorder: RunRecorder) -> None:
     for site in recorder.summary.sites:
-        reviewed, checked = reports[site.name].statistics["reviews"].astype(int).tolist()
+        reviewed, checked = results[site.name].statistics["reviews"].astype(int).tolist()
         if not (0 <= checked <= reviewed <= (site.images or 0) and checked <= (site.held_out or 0)):
             raise RunError(
                 f"{site.name} reports {reviewed} reviewed labels and {checked} spot checks, which "
@@ -158,9 +152,9 @@ def _take_reported_reviews(reports: Mapping[str, Report], recorder: RunRecorder)
     summary.spot_checked = sum(site.spot_checked or 0 for site in summary.sites)
 
 
-def _take_reported_sizes(reports: Mapping[str, Report], recorder: RunRecorder) -> None:
+def _take_reported_sizes(results: Mapping[str, TaskResult], recorder: RunRecorder) -> None:
     for site in recorder.summary.sites:
-        sizes = reports[site.name].statistics["sizes"].astype(int).tolist()
+        sizes = results[site.name].statistics["sizes"].astype(int).tolist()
         if min(sizes) < 0 or sum(sizes[1:]) > sizes[0]:
             raise RunError(
                 f"{site.name} reports {sizes[0]} images, {sizes[1]} unlabelled and "

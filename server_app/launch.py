@@ -11,13 +11,13 @@ from flwr.serverapp import Grid
 from flwr.superlink.grid import HttpGrid
 
 from fedltf_core.data.public.locate import cache_folder
-from fedltf_core.data.sources import load_dataset
+from fedltf_core.data.sources import SharedReading, load_dataset
 from fedltf_core.devices import forget_device_faults, is_out_of_gpu_memory
-from fedltf_core.errors import GpuMemoryError, RunError
+from fedltf_core.errors import RunError
 from fedltf_core.events import DRY_RUN_ENDED, Event, emit
 from fedltf_core.names import format_names
 from fedltf_core.settings.choices import Given
-from fedltf_core.settings.gpu_memory import out_of_memory_text
+from fedltf_core.settings.gpu_memory import memory_overrides, out_of_memory
 from fedltf_core.settings.plugins.code import check_code
 from fedltf_core.settings.privacy_statement import PrivacyStatement
 from fedltf_core.settings.schema import Settings
@@ -32,6 +32,7 @@ from server_app.planning.plan_text import plan_text, proposal_text
 from server_app.planning.preflight import check_machine, preflight
 from server_app.planning.resumed import resumed_plan
 from server_app.planning.secure_sums import refuse_too_few_peers
+from server_app.private_run import PrivateRunner
 from server_app.records.checkpoints import Checkpoint
 from server_app.records.narration import closing_text
 from server_app.records.recorder import RunRecorder
@@ -44,8 +45,8 @@ from server_app.runner import Runner
 from server_app.transport.deployed_sites import DeployedSiteRegistry
 from server_app.transport.exchange import Exchange
 from server_app.transport.site_registry import (
+    Participant,
     SimulatedSiteRegistry,
-    Site,
     SiteRegistry,
 )
 
@@ -83,17 +84,16 @@ def run_method(grid: Grid, launch: Launch) -> None:
     )
     forget_device_faults()
     try:
-        if launch.dry_run:
-            emit(Event("note", f"{_dry_run(launch, exchange)}\n{DRY_RUN_ENDED}"))
-        else:
-            (_resume if settings.resumed else _start)(launch, exchange, time.monotonic())
+        with SharedReading().in_use():
+            if launch.dry_run:
+                emit(Event("note", f"{_dry_run(launch, exchange)}\n{DRY_RUN_ENDED}"))
+            else:
+                (_resume if settings.resumed else _start)(launch, exchange, time.monotonic())
     except OSError as error:
         raise RunError(
             f"The run could not read or write ({error}). Check the space and the permissions "
             f"of {settings.output_dir}."
         ) from error
-    finally:
-        load_dataset.cache_clear()
 
 
 def _start(launch: Launch, exchange: Exchange, started: float) -> None:
@@ -153,7 +153,7 @@ def _consents(launch: Launch, registry: DeployedSiteRegistry) -> dict[str, Conse
         at_most=_DRY_RUN_WAITS_SECONDS * launch.dry_run,
     )
     names = launch.sites if launch.dry_run else hellos
-    refuse_too_few_peers(settings, [Site(name, trainable=1, labelled=1) for name in names])
+    refuse_too_few_peers(settings, [Participant(name, trainable=1, labelled=1) for name in names])
     for warning in epsilon_warnings_without_counts(settings, len(names)):
         emit(Event("warning", warning))
     if not hellos:
@@ -216,7 +216,8 @@ def _run(
     with recorder.recording(tensorboard=settings.tensorboard), _gpu_memory_explained(settings):
         _record_plan(plan, recorder)
         registry = registry or SimulatedSiteRegistry(exchange, settings.federation)
-        Runner(plan, recorder, evaluator, exchange, registry, checkpoint).run()
+        runner = PrivateRunner if settings.is_private else Runner
+        runner(plan, recorder, evaluator, exchange, registry, checkpoint).run()
     folder.clear_resume_files()
     if settings.report.draw:
         _draw_report(plan, recorder, evaluator)
@@ -231,7 +232,7 @@ def _gpu_memory_explained(settings: Settings) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_gpu_memory(error):
             raise
-        raise GpuMemoryError(f"The server {out_of_memory_text(settings)}.") from error
+        raise out_of_memory("The server", settings, memory_overrides(settings)) from error
 
 
 def _record_plan(plan: Plan, recorder: RunRecorder) -> None:

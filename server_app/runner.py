@@ -2,13 +2,15 @@
 
 import time
 import uuid
+from collections.abc import Mapping
 
 from pydantic import JsonValue
 from torch import nn
 
 from fedltf_core.errors import DivergedError, RunError
+from fedltf_core.settings.gpu_memory import memory_overrides
 from fedltf_core.storage.model_file import Calibration
-from fedltf_core.wire.protocol import Models
+from fedltf_core.wire.protocol import Models, TaskResult
 from fedltf_core.wire.weights import digest, pack, unpack
 from server_app.assessment import Assessment
 from server_app.closing import close_sites
@@ -29,9 +31,10 @@ from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import Exchange, FrozenInputs
 from server_app.transport.federation import Federation
 from server_app.transport.queries import Queries
+from server_app.transport.query import Answers
 from server_app.transport.quorum import by_cause
 from server_app.transport.secure_sums import SecureSums
-from server_app.transport.site_registry import Site, SiteRegistry
+from server_app.transport.site_registry import Participant, SiteRegistry
 
 _FROZEN = "frozen-"  # How a checkpoint keys a phase's frozen inputs.
 _CALIBRATION = "calibration"
@@ -39,6 +42,8 @@ _CALIBRATION = "calibration"
 
 class Runner:
     """Runs a plan from its start, or from a checkpoint, and writes one after every exchange."""
+
+    _assessment_kind = Assessment
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class Runner:
             record = checkpoint.record
             sites, run_id, self._position = record.sites, record.run_id, record.position
         else:
-            sites = [Site(site.name, site.trainable, site.labelled) for site in plan.sites]
+            sites = [Participant(site.name, site.trainable, site.labelled) for site in plan.sites]
             run_id = f"{recorder.folder.path.name}-{uuid.uuid4().hex[:6]}"
             self._position = Position()
         network = plan.hardware.place(plan.network)
@@ -71,7 +76,7 @@ class Runner:
             self._federation, exchange, self._position.closed, recorder.warn, self._sums
         )
         site_scores = SiteScores(self._queries, recorder, evaluator)
-        self._assessment = Assessment(site_scores, self._position.agreements)
+        self._assessment = self._assessment_kind(site_scores, self._position.agreements)
 
     @property
     def _keeps_one_backbone(self) -> bool:
@@ -85,9 +90,30 @@ class Runner:
 
     def run(self) -> None:
         """Open the run at the sites, do the phases that are left, and close it."""
-        self._open()
+        try:
+            self._open()
+            self._run_phases()
+            self._close()
+        except RunError as error:
+            error.overrides = self._overrides_that_save_memory()
+            raise
+
+    def _overrides_that_save_memory(self) -> list[str]:
+        """Name the setting that lets the sites go on whose GPUs have just run out of memory."""
+        full = [s for s in self._federation.sites if s.name in self._exchange.need_less_memory]
+        if not full:
+            return []
+        name = [*self._settings.phases, ""][self._position.phase]
+        labelled_only = bool(name) and not self._settings.phases[name].self_supervised
+        images = min(site.images(labelled_only=labelled_only) for site in full)
+        return memory_overrides(self._settings, name, images)
+
+    def _strategy(self, name: str) -> PhaseStrategy:
+        return strategy_for(name, self._federation)
+
+    def _run_phases(self) -> None:
         position = self._position
-        strategies = [strategy_for(name, self._federation) for name in self._settings.phases]
+        strategies = [self._strategy(name) for name in self._settings.phases]
         work = [[step.work for step in strategy.rounds] for strategy in strategies] + [[]]
         done = sum(map(sum, work[: position.phase])) + sum(work[position.phase][: position.steps])
         progress = Progress(sum(map(sum, work)), done)
@@ -97,24 +123,30 @@ class Runner:
             except DivergedError as error:
                 self._assessment.after_divergence(strategy.name, error)
             position.phase, position.steps = position.phase + 1, 0
-            wanted = any(later.continues for later in strategies[position.phase :][:1])
+            wanted = any(later.settings.continues for later in strategies[position.phase :][:1])
             position.handed = strategy.state.handover() if wanted else Handover()
             if position.phase == len(strategies):
                 self._restored = {_CALIBRATION: self._assessment.conclude().arrays()}
                 self._save_checkpoint({}, self._restored)
-        self._close()
 
     def _open(self) -> None:
         if self._sums:
             self._sums.open()
-        reports = prepare_sites(self._plan, self._queries)
+        prepared = self._prepare()
         if self._restored:
             return
-        self._federation.sites = enrol(reports, self._plan, self._recorder)
-        add_up_counts(self._plan, self._queries, self._recorder)
+        self._summary.sites = [site for site in self._summary.sites if site.name in prepared]
+        self._enrol(prepared)
         if self._plan.reused:
             self._take_stage1(self._plan.reused)
         self._save_checkpoint({}, {}, first=True)
+
+    def _prepare(self) -> dict[str, TaskResult]:
+        return prepare_sites(self._plan, self._queries, counted=True)
+
+    def _enrol(self, prepared: Mapping[str, TaskResult]) -> None:
+        self._federation.sites = enrol(prepared, self._plan, self._recorder)
+        add_up_counts(self._plan, self._queries, self._recorder)
 
     def _take_stage1(self, reused: ReusedStage1) -> None:
         recorder, network = self._recorder, self._federation.network
@@ -140,7 +172,7 @@ class Runner:
             if step.trains:
                 phase.rounds, position.lines = phase.rounds + 1, position.lines + 1
                 losses = {}
-                if strategy.classifies:
+                if not strategy.settings.self_supervised:
                     self._evaluator.score(network, phase)
                     losses = self._evaluator.sample_losses(network)
                 self._recorder.add_round(phase, outcome, time.monotonic() - round_began, losses)
@@ -238,7 +270,7 @@ class Runner:
         self._recorder.folder.save_result(federation.network, federation.model, calibration)
         for phase in self._phase_of_the_result:
             self._recorder.folder.link_phase_to_result(phase)
-        answers = close_sites(self._assessment.sites, calibration)
+        answers = self._close_sites(calibration)
         try:
             self._queries.require_quorum(answers)
         except RunError:
@@ -246,3 +278,7 @@ class Runner:
             self._position.closed.extend(answers.counted)
             self._save_checkpoint({}, {_CALIBRATION: measured})
             raise
+
+    def _close_sites(self, calibration: Calibration) -> Answers:
+        images = sum(site.labelled for site in self._federation.sites)
+        return close_sites(self._assessment.sites, calibration, images, asks_noise=not self._sums)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import fedltf
 from client_app.site.approvals import Approvals
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from client_app.site.secure_runs import latest_peers
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.server_status import server_status
@@ -20,8 +20,8 @@ from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.data.public.sample import read_sample
 from fedltf_core.names import without_files
 from fedltf_core.privacy import peers
-from fedltf_core.privacy.account import RunAccount, Terms, spent_epsilon, spent_unit
-from fedltf_core.settings.schema import PrivacySettings
+from fedltf_core.privacy.account import AccountTerms, RunAccount, spent_epsilon, spent_unit
+from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.storage.files import read_tensors
 from fedltf_core.storage.migrations import migrated_warning
 from fedltf_core.storage.predictions import Predictions
@@ -156,7 +156,7 @@ def test_a_sites_predictions_and_reviews_name_the_same_images():
 
 def test_a_version_1_privacy_account_keeps_its_charge_and_its_release(tmp_path):
     records = shutil.copytree(V1 / "records", tmp_path / "records")
-    terms = Terms(privacy=PrivacySettings(epsilon=1), peers=None, reading="0" * 64)
+    terms = AccountTerms(privacy=PrivacySettings(epsilon=1), peers=None, reading="0" * 64)
 
     again = RunAccount(records, "first-run", terms).release("private_votes", dict)
 
@@ -215,7 +215,7 @@ def test_version_1_predictions_can_be_spot_checked_on_their_holdout_alone():
 
 def test_a_version_1_estimate_keeps_its_logits_its_mix_and_its_noise():
     site = V1 / "plus-stopped-in-finetune/sites/site-00"
-    stored, estimate = load_file(site / "opinion.safetensors"), SiteFolder(site).estimate()
+    stored, estimate = load_file(site / "opinion.safetensors"), SiteStore(site).estimate()
 
     with_mix = (estimate.logits + estimate.mix.log()).softmax(dim=1)
     torch.testing.assert_close(with_mix, stored["logits"].softmax(dim=1))
@@ -224,7 +224,7 @@ def test_a_version_1_estimate_keeps_its_logits_its_mix_and_its_noise():
 
 def test_a_run_that_was_scored_by_folds_keeps_its_settings_groups_and_estimate():
     settings, site = RunFolder(V1.parent / "v3").read_settings(), V1.parent / "v2/folded-site"
-    images, estimate = Predictions.load(site), SiteFolder(site).estimate()
+    images, estimate = Predictions.load(site), SiteStore(site).estimate()
 
     assert (settings.scored_by_folds, settings.data.look_alikes) == (True, True)
     assert (len(images), int(images.unseen.sum()), len(draw_spot_check(images, 100))) == (

@@ -21,7 +21,7 @@ from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.training.inputs import Inputs
 from fedltf_core.training.lanes import Lanes, lane_number
-from fedltf_core.training.step import TrainingStep
+from fedltf_core.training.loop import TrainingStep
 from server_app.runner import Runner
 
 _PAPERS_SITES, _CLASSES, _TRAIN_FOR_EACH_TEST = 20, 10, 5

@@ -18,7 +18,7 @@ from client_app.job import Job
 from client_app.tasks import TASKS
 from fedltf_core.probe.folds import FOLDS, group_lots
 from fedltf_core.probe.site import Estimate, ProbeSite, Question
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 _TASK, _ITERATIONS, _SHRINKAGE = "ridge_gradient", 6, 1e-3
 _PASSES, _STEPS, _SPREAD, _CUTS = 4, 400, 0.3, 10_000
@@ -39,7 +39,7 @@ def watching_the_sites() -> Iterator[dict[str, Secrets]]:
     """Yield the secrets by site, which the run inside the block fills in."""
     secrets, honest = dict[str, Secrets](), TASKS[_TASK]
 
-    def watched(job: Job) -> Report:
+    def watched(job: Job) -> TaskResult:
         site = job.probe_site(job.frozen.features().clone(), is_sent=True)
         lots = group_lots(site.labels.groups, job.data.unit_names)[site.labels.groups]
         site.own_noise = job.order.settings.phases["probe"].model_dump()["weigh_sites"]

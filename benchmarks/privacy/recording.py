@@ -14,7 +14,7 @@ from fedltf_core.privacy.masks import apply_mask, own_mask_key
 from fedltf_core.privacy.shares import recover_seed
 from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.wire import secure_sums as wire
-from fedltf_core.wire.protocol import Models, Order, Statistics, read_order, read_report
+from fedltf_core.wire.protocol import Models, Order, Statistics, read_order, read_result
 from server_app.launch import Launch, run_method
 
 
@@ -73,7 +73,7 @@ def _decoded(messages: Sequence[Exchanged], start: int, sites: int) -> Seen:
     first = messages[start]
     replies = {each.order.site: each.reply for each in messages[start : start + sites]}
     if (request := wire.read_part(first.sent, wire.UploadRequest)) is None:
-        by_site = {site: read_report(reply).statistics for site, reply in replies.items()}
+        by_site = {site: read_result(reply).statistics for site, reply in replies.items()}
         names = by_site[first.order.site]
         total = {name: np.sum([each[name] for each in by_site.values()], axis=0) for name in names}
         return Seen(first.order, first.models, by_site, total)

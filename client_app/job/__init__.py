@@ -9,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from client_app.job.kept import SIMULATED_SITES, KeptBuffers
+from client_app.job.kept import KeptBuffers
 from client_app.job.models import FrozenModels, ReceivedModels
 from client_app.job.state import SiteState
 from client_app.job.training_set import TrainingSet
 from client_app.site.data import SiteData, feature_cache, site_data
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from client_app.site.node import Node, min_images
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.probe.findings import FindingsSite
@@ -27,11 +27,10 @@ from fedltf_core.settings.policy import NO_POLICY
 from fedltf_core.training.augmentation import augmentation_draws
 from fedltf_core.training.inputs import Draw, Inputs, Rows
 from fedltf_core.training.learner import Learner
-from fedltf_core.training.loop import train_locally
-from fedltf_core.training.step import TrainingStep
+from fedltf_core.training.loop import RowLearner, TrainingStep, train_locally
 from fedltf_core.wire.codecs import Bf16DeltaCodec
 from fedltf_core.wire.options import TaskOptions
-from fedltf_core.wire.protocol import Models, Order, Report
+from fedltf_core.wire.protocol import Models, Order, TaskResult
 from fedltf_core.wire.weights import Weights, pack, unpack
 
 PhaseT = TypeVar("PhaseT", bound=Phase)
@@ -45,11 +44,13 @@ class Job:
     Attributes:
         node: A deployed site's own config; None in a simulation.
         models: The weights that came with the order.
+        kept: The training step and the weights that simulated sites share.
         state: What the site keeps between rounds.
         min_images: The fewest images that a statistic may rest on.
         minimum_met: Where the sites have that many between them, if only their total is read.
         notes: What the server should warn of. They must name no file.
         peers: The number of sites in the run's set, once it is checked; None without secure sums.
+        one_at_a_time: Whether no image's features may depend on another image.
     """
 
     def __init__(
@@ -58,7 +59,8 @@ class Job:
         weights: Models,
         frozen_digests: Mapping[str, str],
         node: Node | None,
-        folder: SiteFolder,
+        folder: SiteStore,
+        kept: KeptBuffers,
     ) -> None:
         self.order, self.node, self.folder, self.target = order, node, folder, order.model.target
         device = (node and node.device) or order.settings.device
@@ -70,8 +72,9 @@ class Job:
         self.min_images = min_images(order.settings, node)
         self.minimum_met = order.minimum_met if order.settings.privacy.secure_aggregation else None
         self.peers: int | None = None
+        self.one_at_a_time = False
         self._frozen_digests = frozen_digests
-        self._kept = KeptBuffers() if node else SIMULATED_SITES
+        self.kept = kept
         self._step: TrainingStep | None = None
 
     @cached_property
@@ -87,9 +90,8 @@ class Job:
     @cached_property
     def frozen(self) -> FrozenModels:
         cache = feature_cache(self.order, self.node)
-        private = self.order.settings.is_private
         return FrozenModels(
-            self._frozen_digests, self.models, self.folder, self.data, cache, private
+            self._frozen_digests, self.models, self.folder, self.data, cache, self.one_at_a_time
         )
 
     @property
@@ -152,13 +154,12 @@ class Job:
         serves other sites too, so it must hold neither the job nor anything of this site's.
         """
         settings, device = self.phase(PhaseSettings), self.hardware.device
-        self._kept.serve(self.order)
-        self._step = self._kept.step(
+        self._step = self.kept.step(
             (self.order.task, self.hardware, variant),
             lambda: TrainingStep(build(), settings, device, self.order.settings.execution.graphs),
         )
         learner = self._step.learner
-        unpack(self._kept.uploaded(sent, self.models.weights[sent], device), learner.module)
+        unpack(self.kept.uploaded(sent, self.models.weights[sent], device), learner.module)
         return cast(LearnerT, learner)
 
     def images(self) -> Rows:
@@ -191,39 +192,30 @@ class Job:
         self.notes += self._step.notes
         return means
 
-    def train(
-        self,
-        module: nn.Module,
-        batch_loss: Callable[[Tensor], Tensor],
-        after_step: Callable[[], None] | None = None,
-        before_epoch: Callable[[int], None] | None = None,
-        *,
-        cpu_rows: bool = False,
-    ) -> float:
-        """Run `train_locally` on the training set, by the phase's settings; return the mean loss.
+    def train(self, learner: RowLearner, *, cpu_rows: bool = False) -> float:
+        """Train a learner that is this site's own, in the loop of `fit`; return the mean loss.
 
-        With `cpu_rows`, `batch_loss` gets its row numbers on the CPU whatever the device.
+        With `cpu_rows`, it gets its row numbers on the CPU whatever the device.
         """
         settings = self.phase(PhaseSettings)
         if settings.views:  # Images pass through the backbone.
             on_device = not settings.max_batches and self.train_set.keep_on_device()
         else:
             on_device = True  # It trains on features, which are there already.
+        if self.order.labelled_only and self.train_set.has_reviews:
+            learner.weights = self.train_set.weights()
         return train_locally(
-            module,
-            self.train_set.weighted(batch_loss) if self.order.labelled_only else batch_loss,
+            learner,
             images=len(self.train_set),
             settings=settings,
             round_number=self.order.place_in_schedule or self.order.round,
             generator=self.generator("batches"),
-            after_step=after_step,
-            before_epoch=before_epoch,
             rows_on=self.hardware.device if on_device and not cpu_rows else None,
         )
 
-    def report(self, modules: Mapping[str, nn.Module], /, **statistics: ArrayLike) -> Report:
+    def result(self, modules: Mapping[str, nn.Module], /, **statistics: ArrayLike) -> TaskResult:
         """Make the reply. The names and shapes must be those that the server's Round declares."""
-        return Report(
+        return TaskResult(
             images=len(self.train_set),
             models={name: self._encode(name, module) for name, module in modules.items()},
             statistics={name: np.asarray(value, np.float64) for name, value in statistics.items()},

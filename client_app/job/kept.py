@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedltf_core.training.lanes import lane_number
-from fedltf_core.training.step import TrainingStep
+from fedltf_core.training.loop import TrainingStep
 from fedltf_core.wire.protocol import Order
 from fedltf_core.wire.weights import Weights
 
@@ -49,7 +49,3 @@ class KeptBuffers:
         if name not in self._uploaded:  # The copy blocks, so any lane's stream may then read it.
             self._uploaded[name] = {d: torch.from_numpy(a).to(device) for d, a in weights.items()}
         return self._uploaded[name]
-
-
-# A deployed site keeps nothing: it may wait for hours, and is not told of every run that ends.
-SIMULATED_SITES = KeptBuffers()

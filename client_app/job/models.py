@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from client_app.site.data import SiteData
-from client_app.site.folder import SiteFolder, Tensors
+from client_app.site.folder import SiteStore, Tensors
 from fedltf_core.hardware import Hardware, ModuleT
 from fedltf_core.models import ModelSpec, Network, build_uninitialised
 from fedltf_core.models.one_at_a_time import OneAtATime
@@ -64,7 +64,7 @@ class FrozenModels:
 
     digests: Mapping[str, str]
     received: ReceivedModels
-    folder: SiteFolder
+    folder: SiteStore
     data: SiteData
     feature_cache: FeatureCache | None = None
     one_at_a_time: bool = False

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from fedltf_core.wire.protocol import Order
 from fedltf_core.wire.weights import Weights
 
@@ -12,7 +12,7 @@ class SiteState:
     """The order names the state to go on from, so a round whose reply was lost leaves no trace."""
 
     order: Order
-    folder: SiteFolder
+    folder: SiteStore
     notes: list[str]
 
     def load(self) -> Weights | None:

@@ -1,7 +1,6 @@
 """The rows that one task trains on, served on the device."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -61,13 +60,6 @@ class TrainingSet:
         """Make reviewed labels count for more; shape (size,). A mean of 1 keeps the steps' size."""
         weights = self._data.reviewed[: self._size].weights()
         return self._hardware.move(weights / weights.mean())
-
-    def weighted(self, batch_loss: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Multiply a loss by `weights`."""
-        if not self.has_reviews:
-            return batch_loss
-        weights = self.weights()
-        return lambda rows: batch_loss(rows) * weights[rows]
 
     def class_prior(self) -> Tensor:
         """Return each class's share of the labels, shape (classes,). An absent one counts once."""

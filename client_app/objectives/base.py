@@ -10,8 +10,8 @@ from client_app.job import Job
 from fedltf_core.hardware import Hardware
 from fedltf_core.images.augment import apply_view, draw_view
 from fedltf_core.models.online import OnlineNetwork
+from fedltf_core.settings.groups import SslSettings
 from fedltf_core.settings.phases import PretrainSettings
-from fedltf_core.settings.schema import SslSettings
 from fedltf_core.training.learner import Batch, Learner
 
 

@@ -1,7 +1,7 @@
 """BYOL (Grill et al., 2020, arXiv:2006.07733). Each site keeps its own target."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -18,15 +18,12 @@ from fedltf_core.wire.weights import Weights, pack, unpack
 class WithTarget(Objective):
     """An objective with a slowly following copy of the encoder."""
 
-    _target_is_new = True
-
     @cached_property
     def target(self) -> nn.Module:
         return ema_copy(self.online.encoder)
 
     def load_target(self, kept: Weights | None) -> None:
         """Take up the site's own target, or start one from the encoder."""
-        self._target_is_new = kept is None
         if kept is None:
             self.target.load_state_dict(self.online.encoder.state_dict())
         else:
@@ -40,9 +37,7 @@ class WithTarget(Objective):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        # Winograd's method rounds differently, and stored runs used it only for a new target.
-        faster = winograd_layers(self.target) if self._target_is_new else nullcontext()
-        with super().training(), faster:
+        with super().training(), winograd_layers(self.target):
             yield
 
 

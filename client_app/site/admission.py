@@ -1,8 +1,8 @@
 """Hold a run, and each of its orders, to a deployed site's own policy."""
 
+from collections.abc import Collection
 from functools import cache
 
-from client_app.site.disclosure import tasks_of
 from client_app.site.method_files import approved_file
 from client_app.site.node import Node
 from client_app.site.order_checks import require_plain_names, require_whole_batches
@@ -39,15 +39,16 @@ def admit_run(settings: Settings, node: Node, run_id: str = "") -> None:
             approved_file(phase, node)
 
 
-def admit_order(order: Order, peers: SiteSet | None, node: Node) -> None:
+def admit_order(order: Order, tasks: Collection[str], peers: SiteSet | None, node: Node) -> None:
     """Raise RefusedError or AwaitingApprovalError unless the site may carry the order out.
 
-    `peers` is the set of sites that came with it, in a run with secure sums.
+    `tasks` are those of its phase. `peers` is the set of sites that came with it, in a run with
+    secure sums.
     """
     settings, phase = order.settings, order.settings.phases.get(order.phase)
     admit_run(settings, node, order.run_id)
     # Else an allowed or approved run could ask for what another method sends.
-    if order.task not in tasks_of(phase.type if phase else None):
+    if order.task not in tasks:
         raise RefusedError(f"the task {order.task:.40} is no part of this run")
     if order.task in ("spread", "distances") and not settings.sums_features:
         raise RefusedError(f"the task {order.task} is no part of a run without that probe")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from client_app.site.folder import SiteFolder, Tensors
+from client_app.site.folder import SiteStore, Tensors
 from client_app.site.node import Node
 from client_app.site.questions import Image, require_yes_to_images
 from client_app.site.sources import share_of
@@ -176,7 +176,7 @@ class SiteData:
 
 
 def write_manifest(
-    order: Order, node: Node | None, folder: SiteFolder, notes: list[str]
+    order: Order, node: Node | None, folder: SiteStore, notes: list[str]
 ) -> Manifest:
     """Read the site's data as it is now, and refuse it if the run began with other data."""
     for reviews in _reviews_it_may_have(order, node, folder):
@@ -205,7 +205,7 @@ def write_manifest(
 
 
 def _reviews_it_may_have(
-    order: Order, node: Node | None, folder: SiteFolder
+    order: Order, node: Node | None, folder: SiteStore
 ) -> Iterator[list[Review]]:
     """Yield the reviews that a deployed site's run may have begun with, likeliest first."""
     if not (node and node.reviews and order.settings.sites_bring_data):
@@ -218,7 +218,7 @@ def _reviews_it_may_have(
     yield read_reviews(node.reviews) if node.reviews.is_file() else []
 
 
-def site_data(order: Order, node: Node | None, folder: SiteFolder) -> SiteData:
+def site_data(order: Order, node: Node | None, folder: SiteStore) -> SiteData:
     """Open the images of the manifest, from the image cache or the site's own copy."""
 
     def public_images() -> Tensors:

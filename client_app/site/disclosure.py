@@ -1,7 +1,6 @@
-"""What each kind of phase may ask of a site, and what a run would make the site send."""
+"""What a run would make a site send, and what that reveals, in words for its operator."""
 
 import textwrap
-from typing import NamedTuple
 
 from client_app.site.approvals import Terms
 from client_app.site.node import Node, min_images
@@ -9,20 +8,12 @@ from client_app.site.sources import OwnImages, own_images
 from fedltf_core.names import class_key, format_names
 from fedltf_core.privacy.account import epsilon_if_completed, spent_epsilon
 from fedltf_core.privacy.peers import keys_code
-from fedltf_core.privacy.releases import RELEASES
 from fedltf_core.privacy.signal import USUAL_FEATURES, noise_warnings
+from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.settings.privacy_statement import PROMISES
-from fedltf_core.settings.schema import PrivacySettings, Settings
-from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
+from fedltf_core.settings.schema import Settings
 
-# Those outside any phase.
-QUERIES = (
-    *("prepare", "holdout", "spot_check", "training_agreement", "alone", "close"),
-    *("curves", "spread", "distances"),
-    *("count_labels", KEYS_TASK, UNMASK_TASK),  # Of secure sums.
-)
-_NETWORK = "the network's weights, and the mean loss"
 # The figures in these two are from docs/benchmarks.md.
 _WHICH_SITE = (
     "A coordinator who holds the images may tell at which site each is. In our benchmark, a guess "
@@ -39,52 +30,6 @@ _NOISE = (
     "points of accuracy with 1,000 images in all, and 5 with 5,000."
 )
 _WIDTH, _MARGIN, _MOST_NAMES = 100, 9, 200
-
-
-class Disclosure(NamedTuple):
-    """`tasks` are those beside the one that has the name of the phase's type."""
-
-    sends: str = _NETWORK
-    tasks: tuple[str, ...] = ()
-
-
-# By the phase's type. One that is not listed has the defaults.
-_BY_PHASE = {
-    "pretrain": Disclosure(
-        "an encoder's weights and BatchNorm statistics, learnt without labels",
-        ("byol", "fedema", "moco_v1", "moco_v2", "simclr", "simsiam", "calibrate"),
-    ),
-    "probe": Disclosure("the last layer's weights, and the features' mean", ("moments",)),
-    "ridge": Disclosure(
-        "sums of the images' features and of their products, counts of labels, and some 25 to 50 "
-        "further sums, mostly gradients",
-        (
-            "ridge_moments",
-            "ridge_gradient",
-            "ridge_calibration",
-            "ridge_noise",
-            "ridge_curves",
-            *RELEASES,
-        ),
-    ),
-    "coteaching": Disclosure("the weights of two networks, and the mean loss"),
-    "fedcorr_preprocess": Disclosure(
-        f"{_NETWORK}, the predictions' intrinsic dimension, and the share of wrong labels",
-        ("relabel_worst",),
-    ),
-    "fedcorr_finetune": Disclosure(f"{_NETWORK}, and the share relabelled", ("relabel_all",)),
-    "fedcorr_train": Disclosure(f"{_NETWORK}, and the share relabelled", ("relabel_all",)),
-    "fednoro_train": Disclosure(f"{_NETWORK}, and the mean loss of each class", ("class_losses",)),
-    "feddual": Disclosure(f"{_NETWORK}, and the share of images kept"),
-    "own": Disclosure(f"{_NETWORK}, and the numbers that the method's own file reports"),
-}
-
-
-def tasks_of(phase_type: str | None) -> tuple[str, ...]:
-    """List the tasks that belong to a type of phase or, for None, to no phase."""
-    if phase_type is None:
-        return QUERIES
-    return (phase_type, *_BY_PHASE.get(phase_type, Disclosure()).tasks)
 
 
 def describe(settings: Settings, terms: Terms, node: Node, why: str, *, lasts: bool) -> str:
@@ -217,8 +162,7 @@ def _sent(settings: Settings, least: int) -> list[str]:
     secure = settings.privacy.secure_aggregation
     masked, phases = ", masked" * secure, settings.phases.values()
     rounds = [
-        f"in {name}, for {phase.rounds} round{'s' * (phase.rounds != 1)}{masked}: "
-        + _BY_PHASE.get(phase.type, Disclosure()).sends
+        f"in {name}, for {phase.rounds} round{'s' * (phase.rounds != 1)}{masked}: " + phase.sends
         for name, phase in settings.phases.items()
         if phase.rounds
     ]

@@ -22,7 +22,7 @@ _LONGEST_NAME = 200
 _ESTIMATE_VERSION = 2
 
 
-class SiteFolder:
+class SiteStore:
     """Holds `cache/`, which can always be rebuilt, and `state/`, which cannot."""
 
     def __init__(self, root: Path, frozen: Path | None = None) -> None:

@@ -7,11 +7,12 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from client_app.site.folder import SiteFolder, folder_name
+from client_app.site.folder import SiteStore, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import SettingsError
+from fedltf_core.settings.groups import DataSettings, ReadingSettings
 from fedltf_core.settings.policy import NO_POLICY, Policy
-from fedltf_core.settings.schema import DataSettings, ReadingSettings, Settings
+from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import Tree, assign
 from fedltf_core.storage.files import FROZEN_FOLDER, private_folder
 from fedltf_core.wire.protocol import Order
@@ -149,12 +150,12 @@ def min_images(settings: Settings, node: Node | None) -> int:
     return max(settings.federation.min_images, node.min_images if node else 1)
 
 
-def folder_for(order: Order, node: Node | None) -> SiteFolder:
+def folder_for(order: Order, node: Node | None) -> SiteStore:
     """Return the site's folder for the order's run: in its work-dir, or in the run folder."""
     if node:
         if order.site != node.name:
             raise SettingsError(f"this node is {node.name}, and the order is for {order.site}")
-        return SiteFolder(node.work_dir / "runs" / folder_name(order.run_id))
+        return SiteStore(node.work_dir / "runs" / folder_name(order.run_id))
     if order.settings.runtime == "deploy":
         raise SettingsError("its node config has no site")
     if not order.settings.output_dir.is_dir():
@@ -163,4 +164,4 @@ def folder_for(order: Order, node: Node | None) -> SiteFolder:
         )
     run = order.settings.output_dir
     shared = run / FROZEN_FOLDER if order.settings.backbone_is_frozen else None
-    return SiteFolder(private_folder(run / "sites") / folder_name(order.site), shared)
+    return SiteStore(private_folder(run / "sites") / folder_name(order.site), shared)

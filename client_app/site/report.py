@@ -13,8 +13,8 @@ from fedltf_core.pixels import Pixels
 from fedltf_core.storage.page import (
     RECALL,
     REPORT_FILE,
+    PageTable,
     Section,
-    Table,
     decimals_for,
     interval_cell,
     interval_text,
@@ -148,7 +148,7 @@ def _gain(
         f"{site} gets {percent(shared, digits)} from the shared model, and "
         f"{percent(alone, digits)} alone."
     )
-    table = Table(["Model", "Score", "95% interval"], rows)
+    table = PageTable(["Model", "Score", "95% interval"], rows)
     return heading, Section("", [f"{verdict} {evidence}"], tables=[table])
 
 
@@ -193,7 +193,7 @@ def _classes(classes: Sequence[str], suspects: Sequence[Suspect], held_out: Clas
     return Section(
         "Classes",
         [RECALL] * bool(held_out.images),
-        tables=[Table(header, rows).without_blank_columns()],
+        tables=[PageTable(header, rows).without_blank_columns()],
     )
 
 
@@ -207,5 +207,5 @@ def _confusions(suspects: Sequence[Suspect], noise_range: tuple[float, float] | 
         texts.append(f"Between {low:.0%} and {high:.0%} of this site's labels may be wrong.")
     texts.append("To keep or correct them, run `fedltf review` on this page's folder.")
     rows = [[*pair, f"{count:,}"] for pair, count in pairs.most_common(_MOST_CONFUSIONS)]
-    tables = [Table(["Labelled", "Looks like", "Images"], rows, text_columns=2)] if rows else []
+    tables = [PageTable(["Labelled", "Looks like", "Images"], rows, text_columns=2)] if rows else []
     return Section("Labels that look wrong", [" ".join(texts)], tables=tables)

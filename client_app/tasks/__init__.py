@@ -1,6 +1,6 @@
 """What a site can be asked to do, by the name that an order gives.
 
-A task takes a Job and returns a Report. A phase whose rounds are all alike uses its `type`.
+A family of methods has its tasks in a file named as in settings/phases/.
 """
 
 from collections.abc import Callable
@@ -23,35 +23,16 @@ from client_app.tasks import (
     supervised,
 )
 from client_app.tasks.baselines import coteaching, fedcorr, feddual, fedlsr, fednoro
-from fedltf_core.wire.protocol import Report
+from fedltf_core.privacy.releases import RELEASES
+from fedltf_core.settings import phases
+from fedltf_core.wire.protocol import TaskResult
+from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
 
-TASKS: dict[str, Callable[[Job], Report]] = {
+Tasks = dict[str, Callable[[Job], TaskResult]]
+
+_OUTSIDE_PHASES: Tasks = {
     "prepare": prepare.prepare,
     "count_labels": counts.count_labels,
-    **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
-    "calibrate": calibrate.calibrate,
-    "moments": probe.feature_moments,
-    "probe": probe.probe,
-    "finetune": finetune.finetune,
-    **{f"ridge_{name}": ridge.answer_probe for name in ridge.QUESTIONS},
-    "ridge_curves": ridge.count_fold_scores,
-    "as_new_site": ridge.score_as_new_site,
-    "corrected": corrected.train_corrected,
-    "supervised": supervised.supervised,
-    "fedprox": supervised.fedprox,
-    "symmetric_ce": supervised.symmetric_ce,
-    "coteaching": coteaching.coteaching,
-    "fedlsr": fedlsr.fedlsr,
-    "fedcorr_preprocess": fedcorr.train_and_measure_lid,
-    "relabel_worst": fedcorr.relabel_worst,
-    "fedcorr_finetune": fedcorr.train_on_corrected,
-    "relabel_all": fedcorr.relabel_all,
-    "fedcorr_train": fedcorr.train_on_corrected,
-    "fednoro_warmup": fednoro.train_logit_adjusted,
-    "class_losses": fednoro.class_losses,
-    "fednoro_train": fednoro.train_with_distillation,
-    "feddual": feddual.feddual,
-    "own": plugin.run_plugin,
     "holdout": scoring.score_holdout,
     "spot_check": scoring.score_spot_check,
     "training_agreement": scoring.score_training_sample,
@@ -61,3 +42,55 @@ TASKS: dict[str, Callable[[Job], Report]] = {
     "distances": release.count_distances,
     "close": close.close,
 }
+_BY_PHASE: dict[type[phases.Phase], Tasks] = {
+    phases.PretrainSettings: {
+        **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
+        "calibrate": calibrate.calibrate,
+    },
+    phases.ProbeSettings: {"moments": probe.feature_moments, "probe": probe.probe},
+    phases.FinetuneSettings: {"finetune": finetune.finetune},
+    phases.RidgeSettings: {
+        **{f"ridge_{name}": ridge.answer_probe for name in ridge.QUESTIONS},
+        "ridge_curves": ridge.count_fold_scores,
+    },
+    phases.CorrectedSettings: {"corrected": corrected.train_corrected},
+    phases.SupervisedSettings: {"supervised": supervised.supervised},
+    phases.FedProxSettings: {"fedprox": supervised.fedprox},
+    phases.SymmetricSettings: {"symmetric_ce": supervised.symmetric_ce},
+    phases.CoteachingSettings: {"coteaching": coteaching.coteaching},
+    phases.FedLsrSettings: {"fedlsr": fedlsr.fedlsr},
+    phases.FedCorrPreprocessSettings: {
+        "fedcorr_preprocess": fedcorr.train_and_measure_lid,
+        "relabel_worst": fedcorr.relabel_worst,
+    },
+    phases.FedCorrFinetuneSettings: {
+        "fedcorr_finetune": fedcorr.train_on_corrected,
+        "relabel_all": fedcorr.relabel_all,
+    },
+    phases.FedCorrTrainSettings: {
+        "fedcorr_train": fedcorr.train_on_corrected,
+        "relabel_all": fedcorr.relabel_all,
+    },
+    phases.FedNoRoWarmupSettings: {"fednoro_warmup": fednoro.train_logit_adjusted},
+    phases.FedNoRoSettings: {
+        "class_losses": fednoro.class_losses,
+        "fednoro_train": fednoro.train_with_distillation,
+    },
+    phases.FedDualSettings: {"feddual": feddual.feddual},
+    phases.PluginSettings: {"own": plugin.run_plugin},
+}
+# A fit that leaves a site out gives that site's sums away.
+_SIMULATED_ONLY: Tasks = {"as_new_site": ridge.score_as_new_site}
+
+TASKS: Tasks = {
+    name: task
+    for tasks in (_OUTSIDE_PHASES, *_BY_PHASE.values(), _SIMULATED_ONLY)
+    for name, task in tasks.items()
+}
+
+
+def tasks_of(kind: type[phases.Phase] | None) -> tuple[str, ...]:
+    """List what a deployed site answers in a kind of phase or, for None, outside any."""
+    if kind is None:
+        return (*_OUTSIDE_PHASES, KEYS_TASK, UNMASK_TASK)
+    return (*_BY_PHASE[kind], *(RELEASES if kind.has_private_form else ()))

@@ -10,12 +10,12 @@ from torch.optim.swa_utils import update_bn
 from client_app.job import Job
 from fedltf_core.hardware import inference_batch_size
 from fedltf_core.training.loop import shuffled_rows
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 _ENOUGH_IMAGES = 512
 
 
-def calibrate(job: Job) -> Report:
+def calibrate(job: Job) -> TaskResult:
     """Send the encoder back with the statistics of up to 512 of the site's images."""
     encoder = job.models.load(job.models.new_backbone, job.models.weights["encoder"])
     batch_size = inference_batch_size(job.order.model.image_size)
@@ -25,4 +25,4 @@ def calibrate(job: Job) -> Report:
     batches = rows.tensor_split(math.ceil(len(rows) / batch_size))
     with job.hardware.autocast():
         update_bn(map(job.train_set.pixels, batches), encoder)
-    return job.report({"encoder": encoder})
+    return job.result({"encoder": encoder})

@@ -40,10 +40,10 @@ from fedltf_core.storage.spreadsheet import as_path, csv_text
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 from fedltf_core.thresholds import Curves
 from fedltf_core.wire.options import CloseOptions, Comparison
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def close(job: Job) -> Report:
+def close(job: Job) -> TaskResult:
     """Leave the site the model, its suspects and its report.
 
     Only the estimated share of wrong labels goes back, as a rate and a range; -1 if unknown.
@@ -68,13 +68,13 @@ def close(job: Job) -> Report:
     rate, ends = overall_noise(scores, (job.target.chosen(data.labels) >= 0).sum(dim=0).tolist())
     _write_report(job, suspects, ends, job.target.decide(logits), own)
     may_tell = data.labelled >= job.min_images
-    report = job.report(
+    result = job.result(
         {},
         noise_rate=rate if may_tell and rate is not None else -1,
         noise_range=ends if may_tell and ends else (-1, -1),
     )
     job.folder.clear_working_files()
-    return report
+    return result
 
 
 @torch.no_grad()

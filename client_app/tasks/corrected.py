@@ -21,10 +21,9 @@ from fedltf_core.probe.site import Estimate
 from fedltf_core.settings.phases import CorrectedSettings, RidgeSettings
 from fedltf_core.training.augmentation import blended, blended_loss, viewed
 from fedltf_core.training.inputs import Rows
-from fedltf_core.training.learner import Batch, Learner
-from fedltf_core.training.loop import training_mode
+from fedltf_core.training.learner import Batch, Learner, training_mode
 from fedltf_core.training.optimiser import layer_decay_factors
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 _MOST_CACHED_BYTES = 2**30  # A site reads the early layers' outputs whole, in every round.
 _MOST_SHARE_OF_FREE_DISK = 0.1  # Simulated sites share a disk, and checkpoints need it too.
@@ -79,7 +78,7 @@ class _Corrected(Learner):
         return batch["alpha"] * corrected + batch["beta"] * distilled
 
 
-def train_corrected(job: Job) -> Report:
+def train_corrected(job: Job) -> TaskResult:
     """Minimise alpha * the forward-corrected loss + beta * CE against each image's posterior."""
     settings, models = job.phase(CorrectedSettings), job.models
     sent = "last" if settings.blocks else "network"
@@ -110,7 +109,7 @@ def train_corrected(job: Job) -> Report:
         },
         draw=job.augmentation(),
     )
-    return job.report({sent: learner.module}, **means)
+    return job.result({sent: learner.module}, **means)
 
 
 def _loss_weights(settings: CorrectedSettings, estimate: Estimate) -> dict[str, Tensor]:

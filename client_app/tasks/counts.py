@@ -4,10 +4,10 @@ import torch
 
 from client_app.job import Job
 from client_app.tasks.scoring import if_enough
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def count_labels(job: Job) -> Report:
+def count_labels(job: Job) -> TaskResult:
     """Count each class, the reviews and their spot checks, and the look-alikes and their groups.
 
     A secure total also gets the counts that show where the sites meet the minimum between them.
@@ -18,7 +18,7 @@ def count_labels(job: Job) -> Report:
     reviewed, checked = data.reviewed.mask.nonzero()[:, 0], data.spot_check_rows()
     counts = target.per_choice(data.labels)[target.class_choices]
     if job.minimum_met:
-        return job.report(
+        return job.result(
             {},
             per_class=counts,
             reviews=[len(reviewed), len(checked)],
@@ -33,4 +33,4 @@ def count_labels(job: Job) -> Report:
     if job.node and ((counts > 0) & (counts < job.min_images)).any():
         counts *= counts >= job.min_images
         job.notes.append(f"its counts leave out the classes with under {job.min_images} images")
-    return job.report({}, per_class=counts, reviews=reviews, look_alikes=look_alikes)
+    return job.result({}, per_class=counts, reviews=reviews, look_alikes=look_alikes)

@@ -11,10 +11,10 @@ from fedltf_core.losses.distillation import distillation_loss
 from fedltf_core.losses.rectified import rectified_cross_entropy
 from fedltf_core.settings.phases import FinetuneSettings
 from fedltf_core.training.learner import Batch
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def finetune(job: Job) -> Report:
+def finetune(job: Job) -> TaskResult:
     """Train the student. With `relabel_above`, the teacher first replaces labels."""
     settings, labels = job.phase(FinetuneSettings), job.train_set.all_labels()
     taught, statistics = {}, {}
@@ -36,7 +36,7 @@ def finetune(job: Job) -> Report:
         # The probe was fitted under other images' statistics, and these would undo it at once.
         student.freeze_batch_norm()
     means = job.fit({"images": job.images(), "labels": labels, **taught})
-    return job.report({"network": student.module}, **means, **statistics)
+    return job.result({"network": student.module}, **means, **statistics)
 
 
 def finetune_loss(

@@ -11,7 +11,8 @@ from client_app.job import Job
 from client_app.site.method_files import approved_file
 from fedltf_core.settings.phases import PluginSettings
 from fedltf_core.settings.plugins.code import load_code, run_source
-from fedltf_core.wire.protocol import Report
+from fedltf_core.training.loop import RowLearner
+from fedltf_core.wire.protocol import TaskResult
 
 
 class Site:
@@ -47,10 +48,10 @@ class Site:
             return losses.expand(len(rows))  # A batch's mean is as good.
 
         trained = nn.ModuleList([self.network, *also]).to(self._job.hardware.device)
-        self._loss = self._job.train(trained, per_image, cpu_rows=True)
+        self._loss = self._job.train(RowLearner(trained, per_image), cpu_rows=True)
 
 
-def run_plugin(job: Job) -> Report:
+def run_plugin(job: Job) -> TaskResult:
     """Call the user's `train`, check what it returns, and keep `site.memory`."""
     settings, site = job.phase(PluginSettings), Site(job)
     if job.node and job.node.installed:
@@ -67,7 +68,7 @@ def run_plugin(job: Job) -> Report:
         )
     job.state.save({name: _as_array(name, value) for name, value in site.memory.items()})
     numbers = {name: float(value) for name, value in reported.items()}
-    return job.report({"network": site.network}, loss=site._loss, **numbers)
+    return job.result({"network": site.network}, loss=site._loss, **numbers)
 
 
 def _as_array(name: str, value: object) -> NDArray[Any]:

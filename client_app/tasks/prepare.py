@@ -7,10 +7,10 @@ from client_app.site.data import write_manifest
 from client_app.tasks.counts import count_labels
 from fedltf_core.storage.files import write_json
 from fedltf_core.wire.options import PrepareOptions
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def prepare(job: Job) -> Report:
+def prepare(job: Job) -> TaskResult:
     """Fix the site's list of images for the run, decode them, and report how many there are.
 
     `sizes` counts all images, the unlabelled ones that are trained on, and those held out.
@@ -25,10 +25,10 @@ def prepare(job: Job) -> Report:
             "`flwr run`, give sites a GPU with --federation-config 'client-resources-num-gpus=1'"
         )
     sizes = [len(data), data.trainable - data.labelled, len(data) - data.trainable]
-    report = job.report({}, sizes=sizes, min_images=job.min_images)
+    result = job.result({}, sizes=sizes, min_images=job.min_images)
     if not job.order.settings.privacy.secure_aggregation:
-        report.statistics |= count_labels(job).statistics
-    return replace(report, data_digest=manifest.digest(job.order.run_id))
+        result.statistics |= count_labels(job).statistics
+    return replace(result, data_digest=manifest.digest(job.order.run_id))
 
 
 def write_counts(job: Job) -> None:

@@ -5,10 +5,10 @@ from client_app.objectives import OBJECTIVES
 from client_app.objectives.base import Objective
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.settings.phases import PretrainSettings
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def pretrain(job: Job) -> Report:
+def pretrain(job: Job) -> TaskResult:
     """Train the online network, and report how far its projections are from collapse."""
     settings, ssl = job.phase(PretrainSettings), job.order.settings.ssl
     objective, generator = OBJECTIVES[ssl.type], job.generator("views")
@@ -24,4 +24,4 @@ def pretrain(job: Job) -> Report:
         draw=lambda count: learner.draw(count, job.order.model.channels, generator),
     )
     learner.save_state(job)
-    return job.report({"online": learner.online}, **means)
+    return job.result({"online": learner.online}, **means)

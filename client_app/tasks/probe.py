@@ -7,13 +7,13 @@ from client_app.job import Job
 from fedltf_core.models.standard_scale import adapt_to_raw, adapt_to_standardised
 from fedltf_core.training.learner import Batch, Learner
 from fedltf_core.wire.options import ProbeOptions
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def feature_moments(job: Job) -> Report:
+def feature_moments(job: Job) -> TaskResult:
     """Report the features' mean, shape (features,), and their mean square length."""
     features = job.frozen.features()[: len(job.train_set)].cpu().double()
-    return job.report(
+    return job.result(
         {}, mean=features.mean(dim=0).numpy(), square=features.square().sum(dim=1).mean().item()
     )
 
@@ -25,7 +25,7 @@ class _Probe(Learner):
         return cross_entropy(self.module(batch["features"]), batch["labels"], reduction="none")
 
 
-def probe(job: Job) -> Report:
+def probe(job: Job) -> TaskResult:
     """Train the last layer by cross-entropy. It is sent back for raw features either way."""
     features = job.frozen.features()
     shape = features.shape[1], len(job.order.model.classes)
@@ -38,4 +38,4 @@ def probe(job: Job) -> Report:
     means = job.fit({"features": features, "labels": job.train_set.all_labels()})
     if standardised:
         adapt_to_raw(head, centre, scale)
-    return job.report({"head": head}, **means)
+    return job.result({"head": head}, **means)

@@ -8,10 +8,10 @@ from fedltf_core.chunks import FEW_CLASSES
 from fedltf_core.probe.site import Sums
 from fedltf_core.probe.suspects import label_errors, score_questions
 from fedltf_core.unfamiliar import distance_counts, spread_sums
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def count_scores(job: Job) -> Report:
+def count_scores(job: Job) -> TaskResult:
     """Report each class's curve and, for few classes, the images by label and by prediction.
 
     For findings, `label_errors` takes the place of the latter.
@@ -32,11 +32,11 @@ def count_scores(job: Job) -> Report:
         cells = (labels * classes + logits.argmax(dim=1)).bincount(minlength=classes**2)
         least = 1 if job.minimum_met else least_reported(job)  # A row of the total has enough.
         tables["confusion"] = (cells * (cells >= least)).view(classes, -1).numpy()
-    return job.report({}, **tables)
+    return job.result({}, **tables)
 
 
 @torch.no_grad()
-def sum_spread(job: Job) -> Report:
+def sum_spread(job: Job) -> TaskResult:
     """Take the images that the probe took, so that the difference gives none away."""
     site = job.summing_site(job.frozen.features().cpu())
     columns = (each[site.rows] for each in (site.features, site.folds, site.labels.groups))
@@ -45,7 +45,7 @@ def sum_spread(job: Job) -> Report:
 
 
 @torch.no_grad()
-def count_distances(job: Job) -> Report:
+def count_distances(job: Job) -> TaskResult:
     site = job.summing_site(job.frozen.features().cpu())
     rows = torch.cat([site.rows, job.data.held_out_rows()])
     features, folds, labels = (x[rows] for x in (site.features, site.folds, site.labels.leading))
@@ -60,5 +60,5 @@ def count_distances(job: Job) -> Report:
     return _report(job, counts)
 
 
-def _report(job: Job, sums: Sums) -> Report:
-    return job.report({}, **{key: values.numpy() for key, values in sums.items()})
+def _report(job: Job, sums: Sums) -> TaskResult:
+    return job.result({}, **{key: values.numpy() for key, values in sums.items()})

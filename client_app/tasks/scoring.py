@@ -16,7 +16,7 @@ from fedltf_core.probe.site import FEWEST_IN_CELL, Estimate
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.storage.files import read_tensors, write_tensors
 from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
 class Scored(NamedTuple):
@@ -30,7 +30,7 @@ class Scored(NamedTuple):
         return cls(rows := (labels >= 0).nonzero()[:, 0], labels[rows])
 
 
-def score_holdout(job: Job) -> Report:
+def score_holdout(job: Job) -> TaskResult:
     """Report how the shared model agrees with labels that it has not seen.
 
     That is by class and by confidence, and in all for the labels as they were before any review.
@@ -51,7 +51,7 @@ def score_holdout(job: Job) -> Report:
         kept = _in_large_classes(job, labels, max(FEWEST_IN_CELL, least_reported(job)))
         cells = class_counts(job, predicted, rows, kept, balanced=True)
         more = {"cell_agreement": cells.counts, "cell_squares": cells.squares}
-    return job.report(
+    return job.result(
         {},
         agreement=counts.counts,
         squares=np.asarray(counts.squares),
@@ -61,7 +61,7 @@ def score_holdout(job: Job) -> Report:
     )
 
 
-def score_spot_check(job: Job) -> Report:
+def score_spot_check(job: Job) -> TaskResult:
     """Report the spot check's answers that the model gets right, and that the labels get wrong."""
     answers, before = job.data.labels, job.data.reviewed.labels_before
     rows = job.data.spot_check_rows()
@@ -74,12 +74,12 @@ def score_spot_check(job: Job) -> Report:
     right = float(target.agreement(target.decide(unseen_logits(job, rows)), answers[rows]).sum())
     wrong = float((1 - target.agreement(before[labelled], answers[labelled])).sum())
     groups = len(job.data.probe_labels.groups.unique())
-    return job.report(
+    return job.result(
         {}, model=stratum(right, len(rows), groups), labels=stratum(wrong, len(labelled), groups)
     )
 
 
-def score_training_sample(job: Job) -> Report:
+def score_training_sample(job: Job) -> TaskResult:
     """Report how the shared model agrees with the labels of a sample of its training images."""
     options, labelled = job.options(AgreementOptions), job.data.labelled
     order = torch.randperm(labelled, generator=job.generator("sample"))  # The same in each phase.
@@ -87,10 +87,10 @@ def score_training_sample(job: Job) -> Report:
     rows = rows[_in_large_classes(job, job.data.labels[rows], least_reported(job)) >= 0]
     logits = _logits(job, rows, job.folder.estimate() if options.out_of_fold else None)
     counts = class_counts(job, job.target.decide(logits), rows, job.data.labels[rows])
-    return job.report({}, agreement=counts.counts)
+    return job.result({}, agreement=counts.counts)
 
 
-def train_alone(job: Job) -> Report:
+def train_alone(job: Job) -> TaskResult:
     """Fit the probe on this site's images alone, and score it as the shared model is scored.
 
     Its predictions stay here, for the site's report. So does the layer, except in a simulation,
@@ -104,7 +104,7 @@ def train_alone(job: Job) -> Report:
     counts = class_counts(job, predicted[rows], rows, labels)
     sent = {name: values.numpy() for name, values in layer.items() if send_layer}
     correct = counts.counts[2].sum()
-    return job.report({}, scored=len(rows), correct=correct, groups=counts.groups, **sent)
+    return job.result({}, scored=len(rows), correct=correct, groups=counts.groups, **sent)
 
 
 def keep_fit_alone(job: Job) -> tuple[dict[str, Tensor], Tensor]:

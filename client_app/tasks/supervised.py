@@ -15,7 +15,8 @@ from fedltf_core.settings.phases import FedProxSettings, SymmetricSettings
 from fedltf_core.training.augmentation import blended, blended_loss, viewed
 from fedltf_core.training.inputs import Draw
 from fedltf_core.training.learner import Batch, Learner
-from fedltf_core.wire.protocol import Report
+from fedltf_core.training.loop import RowLearner
+from fedltf_core.wire.protocol import TaskResult
 
 _plain = partial(cross_entropy, reduction="none")
 
@@ -43,20 +44,21 @@ def network_learner(job: Job, loss: Callable[[Tensor, Batch], Tensor]) -> Learne
     )
 
 
-def fit_labels(job: Job, network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> Report:
+def fit_labels(
+    job: Job, network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]
+) -> TaskResult:
     """Train in a step that is not replayed, and report. `loss` takes logits and labels."""
-    mean = job.train(
-        network, lambda rows: loss(job.train_set.forward(network, rows), job.train_set.labels(rows))
-    )
-    return job.report({"network": network}, loss=mean)
+    data = job.train_set
+    learner = RowLearner(network, lambda rows: loss(data.forward(network, rows), data.labels(rows)))
+    return job.result({"network": network}, loss=job.train(learner))
 
 
-def supervised(job: Job) -> Report:
+def supervised(job: Job) -> TaskResult:
     """FedAvg's local step: plain cross-entropy."""
     return _fit_by(job, _plain, job.augmentation())
 
 
-def fedprox(job: Job) -> Report:
+def fedprox(job: Job) -> TaskResult:
     """Add mu / 2 times the squared distance from the global model (Li et al., 2020)."""
     network, mu = job.models.network(), job.phase(FedProxSettings).mu
     drift = ParameterDistance(network)
@@ -65,12 +67,14 @@ def fedprox(job: Job) -> Report:
     )
 
 
-def symmetric_ce(job: Job) -> Report:
+def symmetric_ce(job: Job) -> TaskResult:
     weights = job.phase(SymmetricSettings).model_dump(include={"alpha", "beta", "log_zero"})
     return _fit_by(job, partial(symmetric_cross_entropy, **weights))
 
 
-def _fit_by(job: Job, loss: Callable[[Tensor, Tensor], Tensor], draw: Draw | None = None) -> Report:
+def _fit_by(
+    job: Job, loss: Callable[[Tensor, Tensor], Tensor], draw: Draw | None = None
+) -> TaskResult:
     learner = network_learner(job, lambda logits, batch: loss(logits, batch["labels"]))
     means = job.fit({"images": job.images(), "labels": job.train_set.all_labels()}, draw=draw)
-    return job.report({"network": learner.module}, **means)
+    return job.result({"network": learner.module}, **means)

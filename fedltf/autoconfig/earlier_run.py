@@ -10,8 +10,9 @@ from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.data.user_data.survey import Survey
 from fedltf_core.errors import DataError, IdleOverrideError, SettingsError, readable_paths
 from fedltf_core.settings.choices import Given, names
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.settings.resolve import split_overrides
-from fedltf_core.settings.schema import DataSettings, Settings
+from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE, read_spec
 from fedltf_core.storage.reviews import REVIEWS_FILE
 from server_app.planning.backbone import BACKBONES, size_overrides

@@ -13,8 +13,8 @@ from fedltf_core.data.user_data.table.search import tables_beside_classes
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.images.formats import SUPPORTED_SUFFIXES
 from fedltf_core.names import format_names
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
-from fedltf_core.settings.schema import DataSettings
 
 
 @readable_paths()

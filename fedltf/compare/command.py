@@ -13,7 +13,7 @@ from fedltf.compare.results import Result, headline_metric, results_csv, table_n
 from fedltf.compare.runs import Run, label_of, plan_run
 from fedltf.compare.scheduler import threads_for, train_all
 from fedltf.display import Display
-from fedltf_core.data.sources import load_dataset, must_fetch
+from fedltf_core.data.sources import SharedReading, must_fetch
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit, format_duration, format_table, listening
 from fedltf_core.models.pretrained.fetch import is_cached
@@ -29,8 +29,8 @@ _SWEEP_FILE = "sweep.json"
 def run_sweep(sweep: Sweep, jobs: int) -> None:
     """Train the runs that are not finished, and write the results. Raises RunError if any fails."""
     with _displaying(sweep):
-        runs = [plan_run(sweep, cell)[0] for cell in _cells_with_progress(sweep)]
-        load_dataset.cache_clear()
+        with SharedReading().in_use():
+            runs = [plan_run(sweep, cell)[0] for cell in _cells_with_progress(sweep)]
         if all(run.error for run in runs):
             raise runs[0].error or RunError()
         try:
@@ -52,7 +52,7 @@ def run_sweep(sweep: Sweep, jobs: int) -> None:
 def describe_sweep(sweep: Sweep, jobs: int) -> None:
     """Print each run with its state and its estimated time."""
     rows, times, unknown, estimator = [], [0.0], 0, Estimator()
-    with _displaying(sweep), _threads(threads_for(jobs)):
+    with _displaying(sweep), _threads(threads_for(jobs)), SharedReading().in_use():
         fingerprints = [finished_stage1(each) for each in sweep.folder.glob("*/")]
         for cell in _cells_with_progress(sweep):
             if (fetched := must_fetch(cell.settings)) and not (
@@ -77,7 +77,6 @@ def describe_sweep(sweep: Sweep, jobs: int) -> None:
             rows.append(
                 [run.label, state + ", shares stage 1" * shares_stage1, format_duration(seconds)]
             )
-        load_dataset.cache_clear()
         rest = f", without the {unknown} that need a download" if unknown else ""
         total = format_duration(max(*times, sum(times) / jobs))
         ending = f"{len(rows)} runs into {sweep.folder}. Estimated time: about {total}{rest}."

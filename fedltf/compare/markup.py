@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fedltf_core.events import printable
 from fedltf_core.storage.files import FORMAT_VERSION
-from fedltf_core.storage.page import Table
+from fedltf_core.storage.page import PageTable
 
 # An underscore inside a word means nothing in Markdown, and every method's name has some.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -27,7 +27,7 @@ _LATEX = str.maketrans(
 )
 
 
-def markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
+def markdown(tables: Sequence[PageTable], notes: Sequence[str]) -> str:
     def escaped(text: str) -> str:
         return _MARKDOWN_SPECIAL.sub(lambda match: f"\\{match[0]}", _one_line(text))
 
@@ -44,7 +44,7 @@ def markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
     return "\n".join([*parts, " ".join(map(escaped, notes)) + "\n"])
 
 
-def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
+def latex(tables: Sequence[PageTable], notes: Sequence[str]) -> str:
     """A table with many columns is scaled to the page, which needs the package graphicx."""
 
     def escaped(text: str) -> str:
@@ -68,7 +68,7 @@ def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def _alignments(table: Table) -> str:
+def _alignments(table: PageTable) -> str:
     return "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
 
 

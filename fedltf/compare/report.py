@@ -14,7 +14,7 @@ from fedltf.compare.results import (
     table_notes,
     tables,
 )
-from fedltf_core.storage.page import Chart, Section, Table, percent, write_page
+from fedltf_core.storage.page import Chart, PageTable, Section, percent, write_page
 from server_app.records.diagnostics import Diagnostics
 from server_app.records.run_folder import RunFolder
 from server_app.report import curves, maps
@@ -203,5 +203,5 @@ def _runs(results: Sequence[Result]) -> Section:
     texts = ["Each run's folder has a report of its own."]
     if any(each.status == "failed" for each in results):
         texts.append("results.csv says why a run failed.")
-    table = Table(["Run", "Folder", "Status", name], rows, text_columns=2)
+    table = PageTable(["Run", "Folder", "Status", name], rows, text_columns=2)
     return Section("Runs", [" ".join(texts)], tables=[table])

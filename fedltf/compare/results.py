@@ -7,7 +7,7 @@ from typing import Self
 
 from fedltf.compare.grid import Sweep
 from fedltf.compare.runs import Run
-from fedltf_core.storage.page import Table
+from fedltf_core.storage.page import PageTable
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 from server_app.records.narration import told_text
 
@@ -98,7 +98,7 @@ def mean_and_deviation(
     return (fmean(values), stdev(values) if values[1:] else 0, len(values)) if values else None
 
 
-def tables(sweep: Sweep, results: Sequence[Result]) -> list[Table]:
+def tables(sweep: Sweep, results: Sequence[Result]) -> list[PageTable]:
     """With several kinds of noise, each has a column and each metric a table."""
     column_keys = [key for key in sweep.keys if key.partition(".")[0] == "noise"]
     row_keys = [key for key in sweep.keys if key not in (*column_keys, "seed")]
@@ -120,10 +120,10 @@ def tables(sweep: Sweep, results: Sequence[Result]) -> list[Table]:
         body = [
             [*names[v], *(text(group) for text in metrics.values())] for v, group in rows.items()
         ]
-        return [Table([*header, *metrics], body, text_columns=len(header))]
+        return [PageTable([*header, *metrics], body, text_columns=len(header))]
     titles = [_column_title(column_keys, values) for values in columns]
     return [
-        Table(
+        PageTable(
             [*header, *titles],
             [
                 [*names[values], *(text(grouped(group, column_keys).get(c, [])) for c in columns)]

@@ -12,8 +12,8 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from fedltf_core.errors import DataError, LaterFormatError
+from fedltf_core.settings.groups import ReadingSettings
 from fedltf_core.settings.policy import USUAL_MIN_IMAGES, Policy
-from fedltf_core.settings.schema import ReadingSettings
 from fedltf_core.settings.tree import leaves
 
 _FORMAT = 3

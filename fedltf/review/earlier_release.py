@@ -25,7 +25,7 @@ def rebuild_predictions(run: RunFolder, sites: Collection[Path]) -> None:
         f"The data or a {SUSPECTS_FILE} has changed since {run.path} was trained, and that release "
         "kept too little to follow it. Train again on the data as it is now, and review that run."
     )
-    dataset, hardware = load_dataset.__wrapped__(settings.data), choose_hardware("auto", "fp32")
+    dataset, hardware = load_dataset(settings.data), choose_hardware("auto", "fp32")
     shares = split_among_sites(dataset, settings)
     # Other images would give another holdout, and a spot check would then draw trained ones.
     sizes = {site.name: (site.images, site.held_out) for site in run.summary().sites}

@@ -10,7 +10,7 @@ from fedltf.review.suspects_table import SUSPECTS_FILE, read_votes
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import DataError, readable_paths
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.storage.predictions import PREDICTIONS_FILE, Predictions
 from fedltf_core.storage.reviews import REVIEWS_FILE
 from server_app.records.run_folder import RunFolder

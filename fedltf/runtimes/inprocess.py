@@ -13,8 +13,8 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from client_app.app import app as client_app
-from client_app.job.kept import SIMULATED_SITES
+from client_app.app import new_app
+from client_app.job.kept import KeptBuffers
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training.lanes import Lanes
@@ -26,13 +26,13 @@ _RUN_ID, _SERVER_NODE, _SITE_NODE = 1, 1, 2
 def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     """Call the ServerApp in this process, with one node that plays every site."""
     context = Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), {**run_config, "events": "direct"})
-    lanes = _lanes_for(settings)
+    lanes, kept = _lanes_for(settings), KeptBuffers()
     try:
-        server_app(InProcessGrid(client_app, lanes), context)
+        server_app(InProcessGrid(new_app(kept), lanes), context)
     finally:
         if lanes:
             lanes.close()
-        SIMULATED_SITES.free()
+        kept.free()
 
 
 def _lanes_for(settings: Settings) -> Lanes[Message] | None:

@@ -17,7 +17,6 @@ import torch
 from fedltf.runtimes.staging import stage_app
 from fedltf.runtimes.submission import ServerStoppedError, Submission
 from fedltf.runtimes.superlink import private_superlink
-from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import RunError, SettingsError
 from fedltf_core.events import Event, emit
 from fedltf_core.settings.schema import Settings
@@ -48,11 +47,8 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     if find_spec("ray") is None:
         raise SettingsError("runtime=ray needs Ray, which is not installed. Use runtime=inprocess.")
     on_gpu, address = check_machine(settings).device.type == "cuda", settings.ray.address
-    try:
-        if not settings.resumed:
-            settings = preflight(settings).settings  # Refuses bad input before Ray's slow start.
-    finally:
-        load_dataset.cache_clear()
+    if not settings.resumed:
+        settings = preflight(settings).settings  # Refuses bad input before Ray's slow start.
     workers = (
         cluster_workers(settings, _machines(address))
         if address

@@ -87,7 +87,7 @@ def refuse_findings(spec: ModelSpec, command: str) -> None:
 def dataset_for_model(settings: Settings, classes: tuple[str, ...] | None) -> Dataset:
     """Read the data. If the model's classes are given, it must have no others."""
     try:
-        dataset = load_dataset.__wrapped__(settings.data)
+        dataset = load_dataset(settings.data)
         unknown = [] if classes in (None, dataset.classes) else list(dataset.classes)
     except UnknownClassesError as error:
         unknown = list(error.names)

@@ -16,7 +16,7 @@ from fedltf_core.models.standard_scale import adapt_to_raw, standard_scale
 from fedltf_core.seeds import derive_seed, numpy_generator, seeded_initialisation
 from fedltf_core.settings.phases import PhaseSettings, ProbeSettings
 from fedltf_core.settings.schema import Settings
-from fedltf_core.training.loop import train_locally
+from fedltf_core.training.loop import RowLearner, train_locally
 
 
 def train_centrally(network: Network, dataset: Dataset, protocol: str, settings: Settings) -> int:
@@ -37,8 +37,9 @@ def train_centrally(network: Network, dataset: Dataset, protocol: str, settings:
         for number in range(1, phase.rounds + 1):
             emit(Event("tick", f"Protocol {protocol}", (number - 1) / phase.rounds))
             train_locally(
-                module,
-                lambda rows: cross_entropy(logits(rows), labels[rows], reduction="none"),
+                RowLearner(
+                    module, lambda rows: cross_entropy(logits(rows), labels[rows], reduction="none")
+                ),
                 images=len(train),
                 settings=phase,
                 round_number=number,

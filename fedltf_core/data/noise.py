@@ -10,7 +10,7 @@ import numpy as np
 from fedltf_core.data.dataset import Labels
 from fedltf_core.pixels import Pixels
 from fedltf_core.seeds import numpy_generator
-from fedltf_core.settings.schema import NoiseSettings
+from fedltf_core.settings.groups import NoiseSettings
 
 _INSTANCE_DEVIATION = 0.1
 _IMAGES_AT_ONCE = 256

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedltf_core.data.dataset import NO_LABEL, Labels, Rows
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.schema import PartitionSettings
+from fedltf_core.settings.groups import PartitionSettings
 
 MIN_IMAGES_PER_SITE = 10
 _DRAWS = 100

@@ -1,5 +1,8 @@
 """Load the data set that the settings name."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,12 +22,34 @@ from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.pixels import Pixels
-from fedltf_core.settings.schema import LABEL_SETS, DataSettings, Settings
+from fedltf_core.settings.groups import LABEL_SETS, DataSettings
+from fedltf_core.settings.schema import Settings
+
+_reader: ContextVar[Callable[[DataSettings], Dataset] | None] = ContextVar("reader", default=None)
 
 
-@lru_cache(maxsize=1)  # Simulated sites that share a process share one reading.
+class SharedReading:
+    """The data set that was read last, for a server and the sites that it simulates."""
+
+    def __init__(self) -> None:
+        self._read = lru_cache(maxsize=1)(_read)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Serve `load_dataset` inside the block, unless an outer block already does."""
+        token = _reader.set(_reader.get() or self._read)
+        try:
+            yield
+        finally:
+            _reader.reset(token)
+
+
 def load_dataset(settings: DataSettings) -> Dataset:
     """Read a user's files or a public data set, which is downloaded if need be."""
+    return (_reader.get() or _read)(settings)
+
+
+def _read(settings: DataSettings) -> Dataset:
     if settings.is_user_data:
         return read_user_data(settings, ImageCache(cache_folder()))
     whole = _read_public(settings)

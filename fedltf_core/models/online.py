@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from fedltf_core.models import Network
+from fedltf_core.settings.groups import SslSettings
 from fedltf_core.settings.phases import PretrainSettings
-from fedltf_core.settings.schema import SslSettings
 
 _WITH_PREDICTOR = ("byol", "fedema", "simsiam")
 

@@ -22,9 +22,9 @@ from fedltf_core.errors import RefusedError
 from fedltf_core.privacy.bounded_sums import Sums
 from fedltf_core.privacy.gaussian import cost_for, epsilon_at, with_noise
 from fedltf_core.privacy.releases import release_costs, site_sigmas
+from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.policy import NO_POLICY, Policy
 from fedltf_core.settings.privacy_statement import PROMISES, Unit
-from fedltf_core.settings.schema import PrivacySettings
 from fedltf_core.storage.files import read_tensors, write_json, write_tensors
 
 _VERSION = 2  # Version 1 named no unit, and its releases were for an image.
@@ -39,7 +39,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Terms(_Record):
+class AccountTerms(_Record):
     """What is fixed when a run first reaches a site.
 
     Attributes:
@@ -60,7 +60,7 @@ class _Release(_Record):
 
 class _Run(_Record):
     began: str
-    terms: Terms
+    terms: AccountTerms
     releases: dict[str, _Release]
 
     @property
@@ -129,7 +129,7 @@ class RunAccount:
 
     records: Path
     run_id: str
-    terms: Terms
+    terms: AccountTerms
     policy: Policy = NO_POLICY
 
     def open(self) -> None:

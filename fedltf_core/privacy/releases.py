@@ -7,7 +7,7 @@ than 1, so each statistic has sensitivity 1.
 import math
 
 from fedltf_core.privacy.gaussian import cost_for
-from fedltf_core.settings.schema import PrivacySettings
+from fedltf_core.settings.groups import PrivacySettings
 
 CENTRE, SUMS, VOTES = "private_centre", "private_sums", "private_votes"
 

@@ -4,8 +4,8 @@ import math
 
 from fedltf_core.privacy.gaussian import cost_for, epsilon_at
 from fedltf_core.privacy.releases import SUMS, summed_sigmas
+from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.privacy_statement import Unit
-from fedltf_core.settings.schema import PrivacySettings
 
 # The noise's length in a class's sum, for each of its images. On CIFAR-10N, this much cost about
 # five points, and five times as much about twenty-five.

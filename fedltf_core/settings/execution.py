@@ -6,13 +6,11 @@ from pydantic import Field
 
 from fedltf_core.settings.blocks import Block
 
-# The types of phase whose task trains through a TrainingStep.
-REPLAYED_PHASES = ("pretrain", "probe", "finetune", "corrected", "supervised", "symmetric_ce")
 _STREAMS = 32  # PyTorch has no more for one GPU, and hands them out in turn.
 
 
 class ExecutionSettings(Block):
-    """Both are off in a run that was begun without them.
+    """How a GPU is kept busy. These keys change a run's speed, not its method.
 
     Attributes:
         graphs: Replay the training step as a CUDA graph. `auto` checks it first, and falls back.

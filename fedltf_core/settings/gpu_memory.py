@@ -1,15 +1,11 @@
 """Name the setting with which a run can go on, after a GPU has run out of memory."""
 
-import re
-
+from fedltf_core.errors import GpuMemoryError
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import leaves
 
 _LANES = "execution.lanes"
-_NAMED = re.compile(
-    r"GPU memory\. Resume with (\w+\.batch_size|execution\.lanes)=(\d{1,9})\b", re.A
-)
 
 
 def memory_keys(settings: Settings) -> dict[str, object]:
@@ -19,29 +15,33 @@ def memory_keys(settings: Settings) -> dict[str, object]:
     return {key: written[key] for key in keys if key in written}
 
 
-def out_of_memory_text(settings: Settings, phase: str = "", images: int = 0) -> str:
-    """Say what happened and what helps, as a sentence that lacks its subject and its full stop.
+def memory_overrides(settings: Settings, phase: str = "", images: int = 0) -> list[str]:
+    """Return the override with which a resume needs less memory, if there is one.
 
     Args:
-        phase: The phase whose training step it was, if it was one.
+        phase: The phase whose training step failed, if it was one.
         images: The site's in that phase. A batch that is larger saves nothing by being halved.
     """
     values = memory_keys(settings)
     lanes, batch = values.get(_LANES), values.get(key := f"{phase}.batch_size")
     if settings.runtime == "inprocess" and isinstance(lanes, int) and lanes > 1:
-        remedy = f"Resume with {_LANES}={lanes // 2}"
-    elif isinstance(batch, int) and (now := min(batch, images)) > 2:
-        while batch >= now:
-            batch //= 2
-        remedy = f"Resume with {key}={max(2, batch)}"
-    else:
-        remedy = "Stop other programs that use the GPU, or resume with device=cpu"
+        return [f"{_LANES}={lanes // 2}"]
+    if not isinstance(batch, int) or (now := min(batch, images)) <= 2:
+        return []
+    while batch >= now:
+        batch //= 2
+    return [f"{key}={max(2, batch)}"]
+
+
+def out_of_memory(
+    who: str, settings: Settings, overrides: list[str], on_cpu: str = "resume with device=cpu"
+) -> GpuMemoryError:
+    """Return the error, whose text names `overrides`, or else what is left to try."""
+    remedy = f"Stop other programs that use the GPU, or {on_cpu}"
+    if overrides:
+        remedy = f"Resume with {' '.join(overrides)}"
     if settings.runtime == "ray":  # Its workers share a GPU.
         remedy += ", or with a lower ray.workers"
-    return f"ran out of GPU memory. {remedy}"
-
-
-def overrides_named_in(error: str) -> list[str]:
-    """Read those remedies back from a run's error. Of several sites' values, take the lowest."""
-    named = sorted(((key, int(value)) for key, value in _NAMED.findall(error)), reverse=True)
-    return [f"{key}={value}" for key, value in dict(named).items()]
+    error = GpuMemoryError(f"{who} ran out of GPU memory. {remedy}.")
+    error.overrides = overrides
+    return error

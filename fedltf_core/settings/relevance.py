@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.clear_sums import refuse_what_needs_clear_sums
-from fedltf_core.settings.execution import REPLAYED_PHASES
+from fedltf_core.settings.groups import LABEL_SETS
 from fedltf_core.settings.private_run import private_run_conflict
-from fedltf_core.settings.schema import LABEL_SETS, Settings
+from fedltf_core.settings.schema import Settings
 
 ANDC_NEEDS_A_POOL = (
     "noise=andc deals images by their wrong labels, and these are already at sites. "
@@ -176,7 +176,7 @@ def _execution_requirement(name: str, settings: Settings) -> str | None:
     """Turning a key off is always allowed."""
     if not (settings.execution.lanes > 1 if name == "lanes" else settings.execution.graphs):
         return None
-    if not any(p.rounds and p.type in REPLAYED_PHASES for p in settings.phases.values()):
+    if not any(p.rounds and p.can_be_replayed for p in settings.phases.values()):
         return "a phase whose step can be replayed, as in method=fedltf or method=fedavg"
     if name == "lanes" and settings.runtime != "inprocess":
         return "a simulation with runtime=inprocess"

@@ -7,7 +7,6 @@ from pathlib import Path
 from fedltf_core.settings.compose import compose
 from fedltf_core.settings.defaults import apply_defaults
 from fedltf_core.settings.gpu_memory import memory_keys
-from fedltf_core.settings.limits import refuse_huge_counts
 from fedltf_core.settings.parse import PATH_KEYS, parse, parse_for_resume, split_overrides
 from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.start_model import with_its_architecture, with_its_preprocessing
@@ -50,7 +49,4 @@ def resumed_settings(stored: Settings, overrides: Iterable[str], folder: Path) -
     assign(tree, "data.settled", True)
     for key, value in parsed.values.items():
         assign(tree, key, value)
-    settings = validate(tree, parsed)
-    if memory_keys(settings) != memory_keys(stored):
-        refuse_huge_counts(settings)
-    return settings
+    return validate(tree, parsed)

@@ -31,8 +31,8 @@ def validate(tree: Tree, overrides: Overrides) -> Settings:
     settings = _typed(tree, overrides.texts)
     if settings.deployment:
         settings = _with_a_deployments_defaults(settings)
+    refuse_huge_counts(settings)
     if not settings.resumed:
-        refuse_huge_counts(settings)
         for name, phase in settings.phases.items():
             if derived := phase.derived_values(name, settings):
                 settings = settings.with_values({f"{name}.{k}": v for k, v in derived.items()})

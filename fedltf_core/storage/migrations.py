@@ -5,6 +5,7 @@ Each function takes what was read from a file, of any version, and returns it in
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,11 +72,14 @@ def migrated_warning(text: str) -> str:
     return naming_files(f"{found[1]}.", found[2].rstrip(".")) if found else text
 
 
-def migrated_checkpoint(tensors: Tensors, record: str) -> tuple[Tensors, str]:
+def migrated_checkpoint(tensors: Tensors, record: str, run: Path) -> tuple[Tensors, str]:
     """Take a run that was stopped in the closed-form probe back to the start of that phase."""
     fields = json.loads(record)
+    if "noisy_images" not in fields["position"] and (metrics := run / "metrics.jsonl").exists():
+        counts = re.findall(r'"noisy_images": ([^,}]+)[,}]', metrics.read_text("utf-8"))
+        fields["position"]["noisy_images"] = float(counts[-1]) if counts else 0
     if "even_classes" in fields["summary"]:
-        return tensors, record
+        return tensors, json.dumps(fields)
     if fields["summary"]["test_accuracy"] is not None:  # It scored each site on all test images.
         for site in fields["summary"]["sites"]:
             site |= {"alone": None, "compared_images": 0, "compared_groups": None}

@@ -127,7 +127,7 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     """The first `text_columns` hold names, and the others figures."""
 
     header: Sequence[str]
@@ -135,10 +135,10 @@ class Table:
     title: str = ""
     text_columns: int = 1
 
-    def without_blank_columns(self) -> "Table":
+    def without_blank_columns(self) -> "PageTable":
         kept = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
         header, *rows = ([row[n] for n in kept] for row in (self.header, *self.rows))
-        return Table(header, rows, self.title, sum(n < self.text_columns for n in kept))
+        return PageTable(header, rows, self.title, sum(n < self.text_columns for n in kept))
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Section:
     title: str
     texts: Sequence[str] = ()
     charts: Sequence[Chart] = field(default_factory=list)
-    tables: Sequence[Table] = ()
+    tables: Sequence[PageTable] = ()
     command: str = ""
     links: Sequence[tuple[str, str]] = ()
     pictures: Sequence[tuple[str, Sequence[str]]] = ()

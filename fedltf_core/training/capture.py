@@ -1,17 +1,59 @@
 """Turn a training step into a graph, if it can be one, and leave the learner as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedltf_core.training.cuda_graphs import CudaGraphs, Step
-from fedltf_core.training.learner import Learner
+from fedltf_core.errors import SettingsError
+from fedltf_core.training.graphs import CudaGraphs, Step, graphs_on
+from fedltf_core.training.learner import Batch, Learner
 
 _TRIAL_STEPS = 3
 # A GPU's sums vary from run to run, so a graph may differ by some times what two plain trials do.
 _TIMES_THE_NOISE, _TOLERANCE = 4, 0.01
+
+
+class Replayer:
+    """Records a step as a graph, and again when its buffers move. `auto` may give up on that."""
+
+    def __init__(self, device: torch.device, graphs: bool | Literal["auto"]) -> None:
+        self.replay: Step | None = None
+        self._graphs, self._may_fall_back = graphs_on(device) if graphs else None, graphs == "auto"
+        self._reads: Hashable = None
+
+    def record(
+        self, step: Step, batch: Batch, learner: Learner, reset_optimiser: Callable[[], None]
+    ) -> list[str]:
+        """Set `replay`, unless it reads these very buffers. Return why it gave up, if it did."""
+        if not self._graphs:
+            return []
+        reads = tuple((n, each.data_ptr(), each.shape, each.dtype) for n, each in batch.items())
+        if reads == self._reads:
+            return []
+        self.replay = self._reads = None
+        try:
+            self.replay = captured(
+                step, learner, reset_optimiser, self._graphs, check=self._may_fall_back
+            )
+        except CaptureError as cause:
+            if not self._may_fall_back:
+                raise SettingsError(
+                    f"the step cannot be a CUDA graph, as {cause}; set execution.graphs=auto"
+                ) from cause
+            return self._fall_back(str(cause))
+        except torch.OutOfMemoryError:
+            if not self._may_fall_back:
+                raise
+            return self._fall_back("the GPU has too little memory for one")
+        self._reads = reads
+        return []
+
+    def _fall_back(self, cause: str) -> list[str]:
+        self._graphs = None
+        return [f"its step runs without a CUDA graph, as {cause}"]
 
 
 class CaptureError(Exception):

@@ -1,4 +1,4 @@
-"""What a method supplies to a training step that can be replayed."""
+"""What a method supplies to the training loop: a module and its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from fedltf_core.training.loop import training_mode
 from fedltf_core.training.winograd import winograd_layers
 
 Batch = Mapping[str, Tensor]  # A step's rows, draws and constants by name, all on the device.
@@ -40,6 +39,10 @@ class Learner(ABC):
         norms = nn.BatchNorm1d | nn.BatchNorm2d
         self.eval_layers = [layer for layer in self.module.modules() if isinstance(layer, norms)]
 
+    def before_epoch(self) -> None:
+        """Act before each epoch. No graph records this."""
+        return
+
     def after_step(self) -> None:
         """Act after each optimiser step."""
         return
@@ -55,3 +58,15 @@ class Learner(ABC):
             for layer in self.eval_layers:
                 layer.eval()
             yield
+
+
+@contextmanager
+def training_mode(module: nn.Module) -> Iterator[None]:
+    """Put every layer in training mode, inside the block only."""
+    before = [(layer, layer.training) for layer in module.modules()]
+    module.train()
+    try:
+        yield
+    finally:
+        for layer, training in before:
+            layer.training = training

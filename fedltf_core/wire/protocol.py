@@ -23,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # Of statistics, by name.
 
 HELLO, PROPOSAL = "query.hello", "query.proposal"
 # The codes of a site's error replies. The first is Flower's, for an exception in a ClientApp.
-TASK_FAILED, DATA_CHANGED, CUDA_FAILED = 2, 101, 103
+TASK_FAILED, DATA_CHANGED, CUDA_FAILED, NEEDS_LESS_MEMORY = 2, 101, 103, 104
 REFUSED, AWAITING_APPROVAL, UNKNOWN_REQUEST = 110, 111, 112
 KEPT_ROUNDS = 3  # How far back the server can fall, and so how many states a site keeps.
 
@@ -141,7 +141,7 @@ class Order(BaseModel):
 
 
 @dataclass
-class Report:
+class TaskResult:
     """A site's answer: only weights, counts and aggregates.
 
     Attributes:
@@ -228,26 +228,26 @@ def read_lacking(content: RecordDict) -> list[str]:
     return list(content.config_records.get("lacking", ConfigRecord()))
 
 
-def report_content(report: Report) -> RecordDict:
-    statistics = {name: Array(np.asarray(value)) for name, value in report.statistics.items()}
+def result_content(result: TaskResult) -> RecordDict:
+    statistics = {name: Array(np.asarray(value)) for name, value in result.statistics.items()}
     return RecordDict(
         {
             "report": ConfigRecord(
-                {"images": report.images, "notes": report.notes, "data": report.data_digest}
+                {"images": result.images, "notes": result.notes, "data": result.data_digest}
             ),
-            "models": models_record(report.models),
+            "models": models_record(result.models),
             "statistics": ArrayRecord(statistics),
         }
     )
 
 
-def read_report(content: RecordDict) -> Report:
+def read_result(content: RecordDict) -> TaskResult:
     """Decode a report. Whether it can be trusted is for the server's checks to say."""
     header = content.config_records["report"]
     images, notes = header["images"], header["notes"]
     if not isinstance(images, int) or not isinstance(notes, list):
         raise TypeError("the report's header has the wrong types")
-    return Report(
+    return TaskResult(
         images=images,
         models=read_models(content.array_records["models"]),
         statistics={name: a.numpy() for name, a in content.array_records["statistics"].items()},

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedltf_core.settings.schema import AggregatorSettings
+from fedltf_core.settings.groups import AggregatorSettings
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -17,9 +17,9 @@ from server_app.transport.reply_checks import fit_float32
 
 
 def calibrate(scores: SiteScores) -> Calibration:
-    """Nothing here rests on the test set. A private run may release none of it."""
+    """Measure the final model's curves and axes. Nothing here rests on the test set."""
     summary, settings = scores.recorder.summary, scores.queries.federation.settings
-    if settings.is_private or not settings.classifier_phases:
+    if not settings.classifier_phases:
         return Calibration(summary.even_classes)
     curves, axes = _curves(scores), _axes(scores) if settings.sums_features else None
     summary.knows_unfamiliar = axes is not None

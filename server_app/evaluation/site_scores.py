@@ -20,7 +20,7 @@ from server_app.records.summary import SpotCheckSummary
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.queries import Queries
 from server_app.transport.query import Query
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 _TRAINING_SAMPLE = 1000  # Images, over all sites.
 
@@ -47,7 +47,7 @@ class SiteScores:
         cells = {"cell_agreement": counts["agreement"], "cell_squares": squares} if by_cell else {}
         errors = {"errors": (2,)} if summary.predicts == "grade" else {}
 
-        def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
+        def is_possible(sites: Sequence[Participant], said: Statistics) -> bool:
             most = self.scorable(sites) * summary.target.questions
             return all(
                 _are_counts(said[n].reshape(len(said[n]), -1), most) for n in counts
@@ -101,7 +101,7 @@ class SiteScores:
         if not (sites or summary.spot_checked):
             return
 
-        def is_possible(sites: Sequence[Site], said: Statistics) -> bool:
+        def is_possible(sites: Sequence[Participant], said: Statistics) -> bool:
             most = sum(checked[site.name] for site in sites) or summary.spot_checked or 0
             names = {site.name for site in sites}
             images = sum(site.images or 0 for site in summary.sites if site.name in names)
@@ -195,13 +195,13 @@ class SiteScores:
         encoder = FrozenInputs({"encoder": pack(network.backbone)})
         return {"models": {"head": pack(network.head)}, "frozen": encoder}
 
-    def scorable(self, sites: Sequence[Site]) -> int:
+    def scorable(self, sites: Sequence[Participant]) -> int:
         """Return how many images these sites can score at most."""
         names, by_folds = {s.name for s in sites}, self.queries.federation.settings.scored_by_folds
         own = [site for site in self.recorder.summary.sites if site.name in names]
         return sum((site.held_out or 0) + by_folds * site.labelled for site in own)
 
-    def is_tested(self, site: Site) -> bool:
+    def is_tested(self, site: Participant) -> bool:
         """Say whether the site's own fit meets test images of its own.
 
         A deployed site never sends its fit, nor does any site in a run with secure sums.
@@ -210,11 +210,11 @@ class SiteScores:
         return site.name in self.evaluator.test_sites and not (deployed or self.queries.sums)
 
     @property
-    def scoring_sites(self) -> list[Site]:
+    def scoring_sites(self) -> list[Participant]:
         return [site for site in self.queries.federation.sites if self.scorable([site])]
 
     @property
-    def training_sites(self) -> list[Site]:
+    def training_sites(self) -> list[Participant]:
         return [
             site for site in self.queries.federation.sites if site.can_train(labelled_only=True)
         ]

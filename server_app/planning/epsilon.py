@@ -58,7 +58,7 @@ def epsilon_warnings_before_download(settings: Settings) -> list[str]:
             sites=settings.partition.sites,
             features=USUAL_FEATURES,
         )
-    dataset = load_dataset.__wrapped__(settings.data)
+    dataset = load_dataset(settings.data)
     shares = check_dataset(dataset, settings).shares
     if not shares:  # The run itself will say what is wrong with the data.
         return []

@@ -32,9 +32,8 @@ from server_app.records.inventory import Inventory
 from server_app.records.run_status import refuse_used_folder
 from server_app.records.summary import SiteSummary
 from server_app.records.tensorboard_log import require_tensorboard
-from server_app.strategies import STRATEGIES
 from server_app.transport.quorum import refuse_unreachable_quorum
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
 def check_machine(settings: Settings) -> Hardware:
@@ -106,7 +105,7 @@ def finished_plan(
         refuse_what_findings_lack(settings, is_private=settings.is_private)
     hardware = choose_hardware(settings.device, settings.precision)
     least = 1 if settings.privacy.secure_aggregation else settings.federation.min_images
-    counted = [Site(s.name, s.trainable, s.labelled, None, least) for s in sites]
+    counted = [Participant(s.name, s.trainable, s.labelled, None, least) for s in sites]
     members = uncounted_sites(sites) if settings.is_private else counted
     refuse_too_few_sites(settings, members)
     if settings.is_private and settings.sites_bring_data:
@@ -143,21 +142,20 @@ def finished_plan(
     return replace(plan, notes=[*first.notes, *notes], warnings=warnings)
 
 
-def uncounted_sites(sites: list[SiteSummary]) -> list[Site]:
+def uncounted_sites(sites: list[SiteSummary]) -> list[Participant]:
     """Return the sites of a private run, which tell no count. Each takes part, and counts as 1."""
-    return [Site(site.name, trainable=1, labelled=1) for site in sites]
+    return [Participant(site.name, trainable=1, labelled=1) for site in sites]
 
 
-def refuse_too_few_sites(settings: Settings, sites: list[Site]) -> None:
+def refuse_too_few_sites(settings: Settings, sites: list[Participant]) -> None:
     """Refuse a run in which some phase would have too few sites with enough images."""
     eligible = {
         name: sum(
-            (site.labelled if STRATEGIES[phase.type].needs_labels else site.trainable)
-            >= site.min_images
+            (site.trainable if phase.self_supervised else site.labelled) >= site.min_images
             for site in sites
         )
         for name, phase in settings.phases.items()
-        if phase.rounds or not STRATEGIES[phase.type].classifies  # Stage 1 always calibrates.
+        if phase.rounds or phase.self_supervised  # Stage 1 always calibrates.
     }
     if not all(eligible.values()) and (least := max(site.min_images for site in sites)) > 1:
         raise SettingsError(

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from fedltf_core.settings.clear_sums import needs_clear_sums, refuse_optional_sites
 from fedltf_core.settings.policy import FEWEST_PEERS
 from fedltf_core.settings.schema import Settings
-from server_app.strategies import STRATEGIES
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
-def check_secure_sums(settings: Settings, sites: Sequence[Site]) -> list[str]:
+def check_secure_sums(settings: Settings, sites: Sequence[Participant]) -> list[str]:
     """Refuse a run that has secure sums and too few sites for them. Return what to warn of."""
     if not settings.privacy.secure_aggregation:
         return []
@@ -23,7 +22,7 @@ def check_secure_sums(settings: Settings, sites: Sequence[Site]) -> list[str]:
 
 
 def refuse_too_few_peers(
-    settings: Settings, sites: Sequence[Site], min_peers: int = FEWEST_PEERS
+    settings: Settings, sites: Sequence[Participant], min_peers: int = FEWEST_PEERS
 ) -> None:
     """Refuse secure sums that a site may be left out of, or that too few sites would add to."""
     if not settings.privacy.secure_aggregation:
@@ -37,10 +36,10 @@ def refuse_too_few_peers(
             raise needs_clear_sums(settings, cause, "Use more sites, lower their min-peers")
 
 
-def _contributors(settings: Settings, sites: Sequence[Site]) -> dict[str, int]:
+def _contributors(settings: Settings, sites: Sequence[Participant]) -> dict[str, int]:
     return {
         f"the phase {name}": sum(
-            site.can_train(labelled_only=STRATEGIES[phase.type].needs_labels) for site in sites
+            site.can_train(labelled_only=not phase.self_supervised) for site in sites
         )
         for name, phase in settings.phases.items()
         if phase.rounds or phase.self_supervised  # Stage 1 always calibrates.

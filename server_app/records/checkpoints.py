@@ -19,7 +19,7 @@ from fedltf_core.wire.protocol import KEPT_ROUNDS, MinimumMet, Models
 from fedltf_core.wire.weights import Weights, digest
 from server_app.records.summary import Summary
 from server_app.rounds.state import Handover
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")
 
@@ -40,6 +40,7 @@ class Position(BaseModel):
         closed: The sites that have taken the final model, and are not asked again.
         agreements: By kind of given labels and then by phase, that phase's `ClassCounts.counts`.
         signing_keys: The sites' public keys in hexadecimal, if the run has secure sums.
+        noisy_images: The private probe's count of the labelled images, if the run has one.
     """
 
     number: int = 0
@@ -51,6 +52,7 @@ class Position(BaseModel):
     closed: list[str] = []
     agreements: Agreements = {}
     signing_keys: dict[str, str] = {}
+    noisy_images: float = 0
 
 
 class Record(BaseModel):
@@ -58,7 +60,7 @@ class Record(BaseModel):
 
     run_id: str
     model: ModelSpec
-    sites: list[Site]
+    sites: list[Participant]
     summary: Summary
     position: Position
     minimum_met: MinimumMet | None = None
@@ -129,7 +131,7 @@ def _read(file: Path, frozen: Path) -> Checkpoint:
     tensors, metadata = read_tensors(file)
     if _checksum(metadata["record"], tensors) != metadata["checksum"]:
         raise ValueError("the checksum fails")
-    tensors, record = migrated_checkpoint(tensors, metadata["record"])
+    tensors, record = migrated_checkpoint(tensors, metadata["record"], file.parents[1])
     arrays: Models = {}
     for key, tensor in tensors.items():
         name, _, inner = key.rpartition("/")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedltf_core.metrics import CONFIDENCE_BINS, wilson_interval
-from fedltf_core.storage.page import Chart, Section, Table, decimals_for, interval_cell, percent
+from fedltf_core.storage.page import Chart, PageTable, Section, decimals_for, interval_cell, percent
 from server_app.records.diagnostics import Diagnostics
 from server_app.report.canvas import drawing, series_style
 
@@ -42,5 +42,5 @@ def coverage_section(diagnostics: Diagnostics, *, tested: bool, worth: float) ->
         "`fedltf predict --min-confidence` leaves the label blank where the model is less sure. "
         "The first column gives values for it."
     )
-    table = Table(["From", "Answered", measure, "95% interval"], rows)
+    table = PageTable(["From", "Answered", measure, "95% interval"], rows)
     return Section(title, [text], [chart], [table])

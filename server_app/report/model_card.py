@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedltf_core.names import format_names
 from fedltf_core.settings.schema import Settings
-from fedltf_core.storage.page import Section, Table
+from fedltf_core.storage.page import PageTable, Section
 from server_app.records.summary import Summary
 
 # From the model cards of the backbones that `fedltf train` chooses among.
@@ -26,7 +26,7 @@ def card_section(name: str, settings: Settings, summary: Summary) -> Section:
         ["Method", f"{summary.method}, in FedLTF {summary.fedltf_version}"],
         ["Backbone", _backbone(settings)],
     ]
-    return Section("The model", tables=[Table([], [x for x in rows if x[1]], text_columns=2)])
+    return Section("The model", tables=[PageTable([], [x for x in rows if x[1]], text_columns=2)])
 
 
 def limits_section(summary: Summary) -> Section:

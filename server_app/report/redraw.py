@@ -25,7 +25,7 @@ def draw_again(folder: RunFolder, spot_check: SpotCheckSummary | None = None) ->
         try:
             if must_download(settings.data):
                 raise DataError(f"{settings.data.type} is not on this machine.")
-            dataset = load_dataset.__wrapped__(settings.data)
+            dataset = load_dataset(settings.data)
             if list(dataset.classes) != summary.classes:
                 raise DataError("Its classes have changed.")
             measure(folder, settings, dataset, choose_hardware("auto", "fp32").device)

@@ -17,8 +17,8 @@ from fedltf_core.storage.page import (
     RECALL,
     REPORT_FILE,
     Chart,
+    PageTable,
     Section,
-    Table,
     decimals_for,
     interval_cell,
     percent,
@@ -130,7 +130,7 @@ def _links(folder: RunFolder) -> Section:
     return Section("Further pages", [text] * bool(links), links=links)
 
 
-def _phases(summary: Summary) -> Table:
+def _phases(summary: Summary) -> PageTable:
     score = partial(score_text, summary)
     header = ["Phase", "Rounds", "Last round", "Best round", "Holdout agreement"]
     rows = [
@@ -144,12 +144,12 @@ def _phases(summary: Summary) -> Table:
         for phase in summary.phases
         if phase.rounds
     ]
-    return Table(header, rows).without_blank_columns()
+    return PageTable(header, rows).without_blank_columns()
 
 
 def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
     if not summary.target.exclusive:
-        tables = [Table(*findings_table(summary))] if summary.per_class else []
+        tables = [PageTable(*findings_table(summary))] if summary.per_class else []
         return Section("Findings", [_FINDINGS] * len(tables), tables=tables)
     if diagnostics.confusion:
         matrix = np.array(diagnostics.confusion)
@@ -178,11 +178,11 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
     ]
     auroc = "AUROC, this grade or worse" if summary.predicts == "grade" else "AUROC"
     confusion = _drawn(maps.confusion(diagnostics, summary.classes))
-    table = Table(["Class", "Images", "Recall", "95% interval", "Precision", auroc], rows)
+    table = PageTable(["Class", "Images", "Recall", "95% interval", "Precision", auroc], rows)
     return Section("Classes", [_TERMS, *texts], confusion, [table.without_blank_columns()])
 
 
-def _sites(summary: Summary) -> Table:
+def _sites(summary: Summary) -> PageTable:
     def rate(value: float | None) -> str:
         return percent(None if value is None else 100 * value)
 
@@ -211,10 +211,10 @@ def _sites(summary: Summary) -> Table:
         for site in summary.sites
     ]
     header += ["Test accuracy", "Agreement with its labels", "As a new site", "Rounds missed"]
-    return Table(header, rows).without_blank_columns()
+    return PageTable(header, rows).without_blank_columns()
 
 
-def _gains(summary: Summary) -> list[Table]:
+def _gains(summary: Summary) -> list[PageTable]:
     rows = [
         [
             site.name,
@@ -225,7 +225,7 @@ def _gains(summary: Summary) -> list[Table]:
         if site.alone is not None
     ]
     header = ["Site", "Its images scored", "Alone", "Shared model"]
-    return [Table(header, rows, "What joining gave each site")] if rows else []
+    return [PageTable(header, rows, "What joining gave each site")] if rows else []
 
 
 def _cost(summary: Summary) -> Section:
@@ -245,7 +245,7 @@ def _cost(summary: Summary) -> Section:
         for phase in summary.phases
         if phase.reused_from
     ]
-    table = Table(["Phase", "Time", "Sent to sites", "Received"], rows)
+    table = PageTable(["Phase", "Time", "Sent to sites", "Received"], rows)
     return Section("Cost", texts, _drawn(curves.time_by_phase(phases)), [table])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedltf_core.storage.page import Chart, Section, Table, interval_cell, percent
+from fedltf_core.storage.page import Chart, PageTable, Section, interval_cell, percent
 from fedltf_core.thresholds import Curves, probability_text
 from server_app.records.summary import Summary
 from server_app.report.canvas import (
@@ -52,7 +52,7 @@ def thresholds_section(curves: Curves | None, summary: Summary, *, corrected: bo
     ]
     header = ["Class", "Sensitivity", "95% interval", "Threshold", "False alarms", "Real alarms"]
     return Section(
-        title, texts, [_chart(curves, classes, shown)], [Table(header, rows)][: len(rows)]
+        title, texts, [_chart(curves, classes, shown)], [PageTable(header, rows)][: len(rows)]
     )
 
 

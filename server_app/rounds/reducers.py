@@ -6,16 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from fedltf_core.settings.schema import AggregatorSettings
-from fedltf_core.wire.protocol import Models, Report, Statistics
+from fedltf_core.settings.groups import AggregatorSettings
+from fedltf_core.wire.protocol import Models, Statistics, TaskResult
 from fedltf_core.wire.weights import pack, parameter_masks
 from server_app.aggregators import AGGREGATORS
 from server_app.aggregators.base import AggregationContext, Aggregator, WeightedMean
 from server_app.rounds.round import Round
 from server_app.rounds.state import PhaseState
 from server_app.transport.exchange import SPOOL_PREFIX
-from server_app.transport.queries import Reports
-from server_app.transport.site_registry import Site
+from server_app.transport.queries import TaskResults
+from server_app.transport.site_registry import Participant
 
 _NEED_ONLY_THE_SUM = ("mean", "momentum", "adam")
 
@@ -33,18 +33,18 @@ class Average:
     aggregator: AggregatorSettings
     state: PhaseState
     folder: Path
-    weight: Callable[[Site, Report], float] = lambda _, report: report.images
+    weight: Callable[[Participant, TaskResult], float] = lambda _, result: result.images
 
-    def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
+    def __call__(self, step: Round, results: TaskResults) -> tuple[Models, Statistics]:
         with self.scratch() as scratch:
             returned = () if step.read_only else step.models
             models = {name: self._aggregator(step, name, Path(scratch)) for name in returned}
             statistics = WeightedMean()
-            for site, report in reports:
-                for name, weights in report.models.items():
-                    models[name].add(weights, self.weight(site, report))
+            for site, result in results:
+                for name, weights in result.models.items():
+                    models[name].add(weights, self.weight(site, result))
                 statistics.add(
-                    {k: report.statistics[k] for k in step.outputs.summed}, report.images
+                    {k: result.statistics[k] for k in step.outputs.summed}, result.images
                 )
             return {name: model.result() for name, model in models.items()}, statistics.result()
 

@@ -9,8 +9,8 @@ from torch import nn
 from fedltf_core.probe.fit import SiteEffect
 from fedltf_core.wire.options import AnyOptions
 from fedltf_core.wire.protocol import Models, Shapes, Statistics
-from server_app.transport.queries import Reports
-from server_app.transport.site_registry import Site
+from server_app.transport.queries import TaskResults
+from server_app.transport.site_registry import Participant
 
 INFERENCE_COST = 0.3  # Of a pass without gradients, in supervised epochs.
 
@@ -70,7 +70,7 @@ class Outcome:
 class Reducer(Protocol):
     """Combines a round's accepted reports as they come, into new models and summed statistics."""
 
-    def __call__(self, step: "Round", reports: Reports) -> tuple[Models, Statistics]: ...
+    def __call__(self, step: "Round", results: TaskResults) -> tuple[Models, Statistics]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +98,7 @@ class Round:
     outputs: Outputs
     work: float
     reducer: Reducer | None = None
-    options: Callable[[Site], AnyOptions] | None = None
+    options: Callable[[Participant], AnyOptions] | None = None
     conclude: Callable[["Round", Outcome], None] | None = None
     trains: bool = True
     changes_state: bool = False

@@ -1,5 +1,6 @@
-"""The server's side of each kind of phase, by the `type` that a method file gives it."""
+"""The server's side of each kind of phase, in a file named as in settings/phases/."""
 
+from fedltf_core.settings import phases
 from server_app.strategies.base import PhaseStrategy
 from server_app.strategies.baselines.coteaching import CoteachingStrategy
 from server_app.strategies.baselines.fedcorr import (
@@ -13,38 +14,29 @@ from server_app.strategies.corrected import CorrectedStrategy
 from server_app.strategies.finetune import FinetuneStrategy
 from server_app.strategies.plugin import PluginStrategy
 from server_app.strategies.pretrain import PretrainStrategy
-from server_app.strategies.private_probe import PrivateProbeStrategy
 from server_app.strategies.probe import ProbeStrategy
 from server_app.strategies.ridge import RidgeStrategy
 from server_app.strategies.supervised import SupervisedStrategy
 from server_app.transport.federation import Federation
 
-STRATEGIES: dict[str, type[PhaseStrategy]] = {
-    "pretrain": PretrainStrategy,
-    "probe": ProbeStrategy,
-    "finetune": FinetuneStrategy,
-    "ridge": RidgeStrategy,
-    "corrected": CorrectedStrategy,
-    "supervised": SupervisedStrategy,
-    "fedprox": SupervisedStrategy,
-    "symmetric_ce": SupervisedStrategy,
-    "coteaching": CoteachingStrategy,
-    "fedlsr": SupervisedStrategy,
-    "fedcorr_preprocess": FedCorrPreprocessStrategy,
-    "fedcorr_finetune": FedCorrFinetuneStrategy,
-    "fedcorr_train": FedCorrTrainStrategy,
-    "fednoro_warmup": SupervisedStrategy,
-    "fednoro_train": FedNoRoStrategy,
-    "feddual": FedDualStrategy,
-    "own": PluginStrategy,
+# A kind that is not listed simply averages the whole network.
+_STRATEGIES: dict[type[phases.Phase], type[PhaseStrategy]] = {
+    phases.PretrainSettings: PretrainStrategy,
+    phases.ProbeSettings: ProbeStrategy,
+    phases.FinetuneSettings: FinetuneStrategy,
+    phases.RidgeSettings: RidgeStrategy,
+    phases.CorrectedSettings: CorrectedStrategy,
+    phases.CoteachingSettings: CoteachingStrategy,
+    phases.FedCorrPreprocessSettings: FedCorrPreprocessStrategy,
+    phases.FedCorrFinetuneSettings: FedCorrFinetuneStrategy,
+    phases.FedCorrTrainSettings: FedCorrTrainStrategy,
+    phases.FedNoRoSettings: FedNoRoStrategy,
+    phases.FedDualSettings: FedDualStrategy,
+    phases.PluginSettings: PluginStrategy,
 }
-
-# What takes their place under `privacy.epsilon`, for the phases that have a private form.
-PRIVATE_STRATEGIES: dict[str, type[PhaseStrategy]] = {"ridge": PrivateProbeStrategy}
 
 
 def strategy_for(name: str, federation: Federation) -> PhaseStrategy:
     """Make the strategy of the named phase."""
-    phase = federation.settings.phases[name]
-    private = federation.settings.is_private and phase.has_private_form
-    return (PRIVATE_STRATEGIES if private else STRATEGIES)[phase.type](name, federation)
+    kind = type(federation.settings.phases[name])
+    return _STRATEGIES.get(kind, SupervisedStrategy)(name, federation)

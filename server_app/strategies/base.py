@@ -18,7 +18,7 @@ from server_app.transport.federation import Federation
 from server_app.transport.queries import Queries, summed
 from server_app.transport.query import Query
 from server_app.transport.quorum import quorum, sites_per_round
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
 class PhaseStrategy(ABC):
@@ -34,11 +34,6 @@ class PhaseStrategy(ABC):
         outcome: How that round went.
     """
 
-    classifies = True  # Whether the network's predictions mean anything during this phase.
-    needs_labels = True
-    continues = False  # Whether it and its sites take on the state of the phase before.
-    fits_probe = False  # Whether it leaves the sites holding a frozen encoder's features.
-    keeps_held_out_logits = False  # Whether it leaves each site its estimate.
     even_classes: bool | None = False  # Whether its model assumes those; None for "as before".
 
     def __init__(self, name: str, federation: Federation) -> None:
@@ -47,7 +42,7 @@ class PhaseStrategy(ABC):
         self.state = PhaseState(name)
         aggregator = federation.settings.aggregator.in_phase(name)
         self.average = Average(aggregator, self.state, federation.folder)
-        self.asked: list[Site] = []
+        self.asked: list[Participant] = []
         self.outcome = Outcome()
 
     @abstractmethod
@@ -61,12 +56,16 @@ class PhaseStrategy(ABC):
     def begin(self) -> None:  # noqa: B027
         """Act once before the first round, when the frozen inputs have been copied."""
 
-    def eligible_sites(self) -> list[Site]:
+    def eligible_sites(self) -> list[Participant]:
         """Return the sites that have enough images for this phase."""
         sites = self.federation.sites
-        return [site for site in sites if site.can_train(labelled_only=self.needs_labels)]
+        return [
+            site
+            for site in sites
+            if site.can_train(labelled_only=not self.settings.self_supervised)
+        ]
 
-    def choose_sites(self, step: Round) -> list[Site]:
+    def choose_sites(self, step: Round) -> list[Participant]:
         """Sample `federation.fraction` of the eligible sites, by the seed and the round."""
         settings, sites = self.federation.settings, self.eligible_sites()
         draws = numpy_generator(settings.seed, "sampling", self.name, step.number)
@@ -124,7 +123,7 @@ class PhaseStrategy(ABC):
             by_site=step.outputs.per_site,
             phase=self.name,
             round=step.number,
-            labelled_only=self.needs_labels,
+            labelled_only=not self.settings.self_supervised,
             models={name: pack(module) for name, module in step.models.items()},
             frozen=frozen,
             returned={} if step.read_only else step.models,

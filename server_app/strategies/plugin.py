@@ -8,10 +8,10 @@ from types import ModuleType
 from fedltf_core.errors import RunError
 from fedltf_core.settings.phases import PluginSettings
 from fedltf_core.settings.plugins.code import load_code
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 from server_app.rounds.round import Round
 from server_app.strategies.supervised import SupervisedStrategy
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
 class PluginStrategy(SupervisedStrategy):
@@ -33,11 +33,11 @@ class PluginStrategy(SupervisedStrategy):
             for step in rounds
         ]
 
-    def _weight(self, code: ModuleType, site: Site, report: Report) -> float:
-        reported = {name: float(value) for name, value in report.statistics.items()}
+    def _weight(self, code: ModuleType, site: Participant, result: TaskResult) -> float:
+        reported = {name: float(value) for name, value in result.statistics.items()}
         where = f"weigh in {self.settings.code}.py"
         try:
-            weight = float(code.weigh(report.images, reported, **self.settings.options))
+            weight = float(code.weigh(result.images, reported, **self.settings.options))
         except Exception as error:
             raise RunError(f"{where} failed for {site.name}. Correct it: {error!r}") from error
         if not 0 < weight < math.inf:

@@ -16,11 +16,10 @@ class PretrainStrategy(PhaseStrategy):
     """Self-supervised rounds, and then one that measures BatchNorm statistics on plain images."""
 
     settings: PretrainSettings
-    classifies = needs_labels = False
 
     def plan_rounds(self) -> list[Round]:
         network, run = self.federation.network, self.federation.settings
-        if (self.federation.model.pretrained or run.is_private) and not self.settings.rounds:
+        if self.federation.model.pretrained and not self.settings.rounds:
             return []  # Frozen as it came, statistics included.
         with seeded_initialisation(run.seed, "heads", self.name):
             online = OnlineNetwork(network, self.settings, run.ssl)

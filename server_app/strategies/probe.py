@@ -15,7 +15,6 @@ class ProbeStrategy(PhaseStrategy):
     """With `standardise`, a first step measures the mean and the scale of the features."""
 
     settings: ProbeSettings
-    fits_probe = True
 
     def plan_rounds(self) -> list[Round]:
         network = self.federation.network

@@ -25,7 +25,7 @@ from server_app.transport.queries import Queries
 from server_app.transport.query import Answers, Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.reply_checks import fit_float32
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 _WORK = 2.0  # In supervised epochs. The features take about half of it.
 _WITHHELD_WORTH_A_WARNING = 0.1
@@ -42,7 +42,6 @@ class RidgeStrategy(PhaseStrategy):
     """A probe that was stopped, or that loses a site, starts again. The features are cached."""
 
     settings: RidgeSettings
-    fits_probe = keeps_held_out_logits = True
 
     def plan_rounds(self) -> list[Round]:
         title = f"{self.name} round 1/1"
@@ -101,7 +100,7 @@ class RidgeStrategy(PhaseStrategy):
                 "without it. A site leaves a finding out where it has fewer than its min-images."
             )
 
-    def _has_sites_to_leave_out(self, sites: Sequence[Site]) -> bool:
+    def _has_sites_to_leave_out(self, sites: Sequence[Participant]) -> bool:
         """A fit without a site gives its sums away, and sites dealt from one pool hardly differ."""
         settings = self.federation.settings
         is_open = settings.runtime != "deploy" and not settings.privacy.secure_aggregation
@@ -116,7 +115,7 @@ class _SiteSums:
     queries: Queries
     frozen: FrozenInputs
     advance: Callable[[float], None]
-    sites: list[Site]
+    sites: list[Participant]
     left: float = 1.0
     is_aside: bool = False  # A failure then ends only what these sums are for.
 
@@ -188,7 +187,7 @@ class _SiteSums:
         return total
 
 
-def _is_possible(_: Sequence[Site], sums: Statistics) -> bool:
+def _is_possible(_: Sequence[Participant], sums: Statistics) -> bool:
     """Refuse negative counts, and values that would overflow float32 on the way to the layer."""
     counts_hold = all(
         x.min() >= 0 for name, x in sums.items() if name.endswith(("labels", "cells"))

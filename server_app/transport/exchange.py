@@ -13,8 +13,15 @@ from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.serverapp import Grid
 
 from fedltf_core.events import Event, emit
-from fedltf_core.settings.schema import FederationSettings
-from fedltf_core.wire.protocol import HELLO, array_bytes, models_record, read_lacking, with_frozen
+from fedltf_core.settings.groups import FederationSettings
+from fedltf_core.wire.protocol import (
+    HELLO,
+    NEEDS_LESS_MEMORY,
+    array_bytes,
+    models_record,
+    read_lacking,
+    with_frozen,
+)
 from fedltf_core.wire.weights import Weights, digest
 from server_app.transport.delivery import Delivery, Link, UndeliverableError
 from server_app.transport.quorum import by_cause
@@ -80,6 +87,7 @@ class Exchange:
         self.grid = grid
         self.spool_parent = spool_parent
         self.bytes_up = self.bytes_down = 0
+        self.need_less_memory: set[str] = set()  # The sites that said so in the latest exchange.
         self._window = window
         self._remote, self._quiet_until, self._asking = remote, 0.0, False
         self._link = Link(grid, ReplyPoller(grid), bool(remote.patience), packs) if remote else None
@@ -94,7 +102,7 @@ class Exchange:
         timeout: float | None = None,
     ) -> Iterator[Message]:
         """Yield exactly one reply for each site's message: an error if it gave none in time."""
-        self._frozen = frozen or FrozenInputs({})
+        self._frozen, self.need_less_memory = frozen or FrozenInputs({}), set()
         self._deadline = time.monotonic() + (timeout or math.inf)
         self._quiet_until = time.monotonic() + NOTE_SECONDS
         self._requests = requests = [_Request(site, message) for site, message in messages]
@@ -103,6 +111,8 @@ class Exchange:
                 reply = self._await(request, requests[turn:], Path(spool))
                 if reply is None and request.message.metadata.dst_node_id == NO_NODE:
                     reply = _error(request, "it is not connected")
+                if reply and reply.has_error() and reply.error.code == NEEDS_LESS_MEMORY:
+                    self.need_less_memory.add(request.site)
                 yield reply or _error(request, f"no reply within {timeout:g} s")
         self._requests = []
         if self._link:

@@ -8,7 +8,7 @@ from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import MinimumMet, Order
-from server_app.transport.site_registry import Site, SiteRegistry
+from server_app.transport.site_registry import Participant, SiteRegistry
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Federation:
     settings: Settings
     model: ModelSpec
     network: Network
-    sites: list[Site]
+    sites: list[Participant]
     registry: SiteRegistry
     run_id: str
     sites_are_dealt: bool = False  # From one pool of images, by a simulation.
@@ -32,7 +32,7 @@ class Federation:
         self.model = replace(self.model, thresholds=thresholds)
         self.network.target = self.model.target
 
-    def order(self, task: str, site: Site, **details: Any) -> Order:
+    def order(self, task: str, site: Participant, **details: Any) -> Order:
         """Address a task to a site. `details` are further fields of the Order."""
         return Order(
             task=task,

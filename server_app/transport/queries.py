@@ -8,24 +8,24 @@ from flwr.app import Message
 from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.names import format_names
 from fedltf_core.wire.codecs import Bf16DeltaCodec
-from fedltf_core.wire.protocol import Models, Report, Statistics, models_record, order_content
+from fedltf_core.wire.protocol import Models, Statistics, TaskResult, models_record, order_content
 from server_app.transport.exchange import Exchange
 from server_app.transport.federation import Federation
 from server_app.transport.query import Answers, Query
 from server_app.transport.quorum import by_cause, quorum, require_quorum
-from server_app.transport.reply_checks import NOT_FINITE, Expected, RefusedReply, checked_report
+from server_app.transport.reply_checks import NOT_FINITE, Expected, RefusedReply, checked_result
 from server_app.transport.secure_sums import SecureSums, TooFewContributorsError
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
-Reports = Iterable[tuple[Site, Report]]
+TaskResults = Iterable[tuple[Participant, TaskResult]]
 
 _MINIMUM_CHANGED = "when the run began. Put its min-images back as it was, or start a new run."
 
 
-def summed(reports: Reports) -> tuple[Models, Statistics]:
+def summed(results: TaskResults) -> tuple[Models, Statistics]:
     totals: Statistics = {}
-    for _, report in reports:
-        for name, values in report.statistics.items():
+    for _, result in results:
+        for name, values in result.statistics.items():
             totals[name] = totals.get(name, 0) + values
     return {}, totals
 
@@ -43,10 +43,10 @@ class Queries:
     def add_up(
         self,
         query: Query,
-        sites: Sequence[Site],
+        sites: Sequence[Participant],
         *,
         needed: int | None = None,
-        reduce: Callable[[Reports], tuple[Models, Statistics]] = summed,
+        reduce: Callable[[TaskResults], tuple[Models, Statistics]] = summed,
     ) -> Answers:
         """Ask every site, and return the total. Raise RunError if too few of them count.
 
@@ -57,20 +57,22 @@ class Queries:
         """
         answers = Answers(query)
 
-        def reports() -> Iterator[tuple[Site, Report]]:
+        def results() -> Iterator[tuple[Participant, TaskResult]]:
             if self.sums:
                 yield from self._secure_total(answers, sites, self.sums)
                 return
             yield from self._reports(answers, sites, needed)
             self.require_quorum(answers, needed)  # Here, so that nothing is drawn from too few.
 
-        answers.models, answers.statistics = reduce(reports())
+        answers.models, answers.statistics = reduce(results())
         return answers
 
-    def ask(self, query: Query, sites: Sequence[Site]) -> tuple[dict[str, Report], Answers]:
+    def ask(
+        self, query: Query, sites: Sequence[Participant]
+    ) -> tuple[dict[str, TaskResult], Answers]:
         """Return each site's own report, for a task that has no total. No quorum is required."""
         answers = Answers(query)
-        return {site.name: report for site, report in self._reports(answers, sites)}, answers
+        return {site.name: result for site, result in self._reports(answers, sites)}, answers
 
     def require_quorum(self, answers: Answers, needed: int | None = None) -> None:
         """Raise RunError if too few sites answered. `needed` is that of `add_up`."""
@@ -91,7 +93,9 @@ class Queries:
         else:
             require_quorum(counted, needed, failures, doing)
 
-    def _secure_total(self, answers: Answers, sites: Sequence[Site], sums: SecureSums) -> Reports:
+    def _secure_total(
+        self, answers: Answers, sites: Sequence[Participant], sums: SecureSums
+    ) -> TaskResults:
         """All the run's sites are asked. Those that are not among `sites` add zeros."""
         query, names = answers.query, [site.name for site in sites]
         if query.phase and not sites:
@@ -120,12 +124,12 @@ class Queries:
             )
         self._warn_of(total.notes)
         answers.counted = names if query.phase else total.contributors
-        report = Report(query.images(*sites), total.models, total.statistics)
-        return [((sites or self.federation.sites)[0], report)]
+        result = TaskResult(query.images(*sites), total.models, total.statistics)
+        return [((sites or self.federation.sites)[0], result)]
 
     def _reports(
-        self, answers: Answers, sites: Sequence[Site], needed: int | None = None
-    ) -> Iterator[tuple[Site, Report]]:
+        self, answers: Answers, sites: Sequence[Participant], needed: int | None = None
+    ) -> Iterator[tuple[Participant, TaskResult]]:
         """Wait until enough sites are there, and yield their checked reports one at a time."""
         federation, query, notes = self.federation, answers.query, {}
         if needed is None:
@@ -137,7 +141,7 @@ class Queries:
         encoded = query.returned if federation.settings.federation.half_precision else {}
         codecs = {name: Bf16DeltaCodec.of(module) for name, module in encoded.items()}
 
-        def message(site: Site) -> tuple[str, Message]:
+        def message(site: Participant) -> tuple[str, Message]:
             content = order_content(query.order(federation, site, site), models)
             content = self.sums.with_set(content) if self.sums else content
             return site.name, query.message(content, federation.registry.node_of(site.name))
@@ -148,16 +152,16 @@ class Queries:
             # A site's count is known for good only once it has prepared its data.
             images = query.images(site) if query.phase or site.data_digest else None
             try:
-                report = checked_report(reply, Expected(images, returned, query.statistics, codecs))
-                if not query.is_possible([site], report.statistics):
+                result = checked_result(reply, Expected(images, returned, query.statistics, codecs))
+                if not query.is_possible([site], result.statistics):
                     raise RefusedReply("its counts cannot be right; check its installation")
             except RefusedReply as refusal:
                 answers.failures[site.name], answers.codes[site.name] = str(refusal), refusal.code
                 continue
             answers.counted.append(site.name)
-            answers.by_site[site.name] = {name: report.statistics[name] for name in query.by_site}
-            notes[site.name] = report.notes
-            yield site, report
+            answers.by_site[site.name] = {name: result.statistics[name] for name in query.by_site}
+            notes[site.name] = result.notes
+            yield site, result
         self._warn_of(notes)
 
     def _warn_of(self, notes: Mapping[str, list[str]]) -> None:

@@ -11,7 +11,7 @@ from fedltf_core.wire.options import AnyOptions
 from fedltf_core.wire.protocol import Models, Order, Shapes, Statistics
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.federation import Federation
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ class Query:
     frozen: FrozenInputs = field(default_factory=lambda: FrozenInputs({}))
     returned: Mapping[str, nn.Module] = field(default_factory=dict)
     averaged: bool = False
-    options: Callable[[Site], AnyOptions] | None = None
-    details: Callable[[Site], Mapping[str, Any]] = lambda _: {}
-    is_possible: Callable[[Sequence[Site], Statistics], bool] = lambda _sites, _statistics: True
+    options: Callable[[Participant], AnyOptions] | None = None
+    details: Callable[[Participant], Mapping[str, Any]] = lambda _: {}
+    is_possible: Callable[[Sequence[Participant], Statistics], bool] = lambda _sites, _statistics: (
+        True
+    )
     on_reply: Callable[[], None] = lambda: None
 
-    def order(self, federation: Federation, site: Site, options_of: Site) -> Order:
+    def order(self, federation: Federation, site: Participant, options_of: Participant) -> Order:
         return federation.order(
             self.task,
             site,
@@ -67,7 +69,7 @@ class Query:
             return Message(content, node, "query")
         return Message(content, node, "train", group_id=f"{self.phase}-{self.round}")
 
-    def images(self, *sites: Site) -> int:
+    def images(self, *sites: Participant) -> int:
         return sum(site.images(labelled_only=self.labelled_only) for site in sites)
 
 

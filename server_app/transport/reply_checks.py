@@ -9,7 +9,7 @@ from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedltf_core.wire.codecs import Bf16DeltaCodec
-from fedltf_core.wire.protocol import Report, Statistics, read_report
+from fedltf_core.wire.protocol import Statistics, TaskResult, read_result
 
 ValueT = TypeVar("ValueT")
 ArraySpec = tuple[tuple[int, ...], str]  # An array's shape and dtype.
@@ -58,24 +58,24 @@ def error_text(reply: Message) -> str:
     return f"{lines[-1]:.500}" if lines else f"Flower error {reply.error.code}"
 
 
-def checked_report(reply: Message, expected: Expected) -> Report:
+def checked_result(reply: Message, expected: Expected) -> TaskResult:
     """Decode a reply and check its counts, shapes, dtypes and values, or raise RefusedReply."""
     if reply.has_error():
         raise RefusedReply(error_text(reply), reply.error.code)
     try:
-        report = read_report(reply.content)
+        result = read_result(reply.content)
     except (KeyError, TypeError, ValueError, EOFError, MemoryError) as error:
         raise RefusedReply(f"the reply cannot be read ({error!r:.200})") from error
-    if expected.images not in (None, report.images):
-        raise RefusedReply(f"the reply counts {report.images} images, not {expected.images}")
+    if expected.images not in (None, result.images):
+        raise RefusedReply(f"the reply counts {result.images} images, not {expected.images}")
     if codecs := expected.codecs:
-        _check(_by_key(report.models), _by_key({name: c.layout() for name, c in codecs.items()}))
-        report.models = {name: c.decode(report.models[name]) for name, c in codecs.items()}
-    _check(_by_key(report.models), expected.models)
+        _check(_by_key(result.models), _by_key({name: c.layout() for name, c in codecs.items()}))
+        result.models = {name: c.decode(result.models[name]) for name, c in codecs.items()}
+    _check(_by_key(result.models), expected.models)
     _check(
-        report.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
+        result.statistics, {name: (shape, "float64") for name, shape in expected.statistics.items()}
     )
-    return report
+    return result
 
 
 def _by_key(models: Mapping[str, Mapping[str, ValueT]]) -> dict[str, ValueT]:

@@ -33,7 +33,7 @@ from server_app.transport.federation import Federation
 from server_app.transport.query import Query
 from server_app.transport.quorum import by_cause
 from server_app.transport.reply_checks import error_text
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 PartT = TypeVar("PartT", bound=BinaryModel)
 ResultT = TypeVar("ResultT")
@@ -86,7 +86,7 @@ class SecureSums:
         """Add the run's set of sites to an order."""
         return wire.with_parts(content, wire.SiteSet(sites=self._set))
 
-    def add_up(self, query: Query, sites: Sequence[Site]) -> Total:
+    def add_up(self, query: Query, sites: Sequence[Participant]) -> Total:
         """Return the total, or raise RunError. Nothing of a failed attempt can be read.
 
         `sites` are those that have something to add. All get the first one's options, since a
@@ -159,7 +159,7 @@ class SecureSums:
             failures.refused[site] = f"{error}; restore its records, or start a new run"
 
     def _attempt(
-        self, query: Query, first: Site, layout: SumLayout, failures: _Failures
+        self, query: Query, first: Participant, layout: SumLayout, failures: _Failures
     ) -> Total | None:
         names = sorted(self._signing_keys)
         if len(self._next_keys) < len(names) and (
@@ -195,7 +195,7 @@ class SecureSums:
     def _upload(
         self,
         query: Query,
-        first: Site,
+        first: Participant,
         part: wire.UploadRequest,
         masked: MaskedSum,
         failures: _Failures,
@@ -233,7 +233,7 @@ class SecureSums:
         masked: MaskedSum,
         failures: _Failures,
     ) -> None:
-        def content(site: Site) -> RecordDict:
+        def content(site: Participant) -> RecordDict:
             part = wire.UnmaskRequest(key=keys[site.name].key, shares=masked.shares_for(site.name))
             order = self._federation.order(wire.UNMASK_TASK, site)
             return self.with_set(wire.with_parts(order_content(order), part))
@@ -247,11 +247,11 @@ class SecureSums:
 
     def _send(
         self,
-        content: Callable[[Site], RecordDict],
+        content: Callable[[Participant], RecordDict],
         *,
         timeout: float | None,
         upload: Query | None = None,
-    ) -> Iterator[tuple[Site, Message]]:
+    ) -> Iterator[tuple[Participant, Message]]:
         sites, node_of = self._federation.sites, self._federation.registry.node_of
         message = upload.message if upload else partial(Message, message_type="query")
         messages = ((site.name, message(content(site), node_of(site.name))) for site in sites)
@@ -259,7 +259,7 @@ class SecureSums:
         return zip(sites, replies, strict=True)
 
 
-def _layout(query: Query, sites: Sequence[Site]) -> SumLayout:
+def _layout(query: Query, sites: Sequence[Participant]) -> SumLayout:
     buffers = {}
     for name, module in query.returned.items():
         masks = parameter_masks(module)  # Integer arrays have none: they are all counters.
@@ -274,8 +274,8 @@ def _layout(query: Query, sites: Sequence[Site]) -> SumLayout:
 
 
 def _parts(
-    replies: Iterable[tuple[Site, Message]], kind: type[PartT], failures: _Failures
-) -> Iterator[tuple[Site, PartT, RecordDict]]:
+    replies: Iterable[tuple[Participant, Message]], kind: type[PartT], failures: _Failures
+) -> Iterator[tuple[Participant, PartT, RecordDict]]:
     """Yield the replies that hold this part, and note in `failures` why the others do not."""
     for site, reply in replies:
         if reply.has_error():

@@ -9,7 +9,7 @@ from flwr.app import Message
 
 from fedltf_core.errors import RunError
 from fedltf_core.fingerprint import code_fingerprint
-from fedltf_core.settings.schema import FederationSettings
+from fedltf_core.settings.groups import FederationSettings
 from fedltf_core.wire.protocol import HELLO, Hello, hello_content, read_hello
 from server_app.transport.exchange import Exchange
 from server_app.transport.reply_checks import RefusedReply, error_text
@@ -18,7 +18,7 @@ LOOK_AGAIN_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Site:
+class Participant:
     """`trainable` counts the images that are not held out, and `labelled` those with a label."""
 
     name: str

@@ -12,8 +12,7 @@ import torch
 from client_app import job as jobs
 from client_app.tasks import TASKS
 from fedltf_core.hardware import Hardware
-from fedltf_core.training import loop
-from fedltf_core.training.step import TrainingStep
+from fedltf_core.training.loop import TrainingStep
 from tests.support.runs import EIGHT_PX
 
 
@@ -36,16 +35,6 @@ class RoundOver(BaseException):
 def test_no_training_step_waits_for_the_device(train, monkeypatch, task, overrides):
     honest, steps = TASKS[task], []
 
-    def checked(module, batch_loss, *, rows_on, **details):
-        def noted(rows):
-            steps.append(rows.device.type)
-            return batch_loss(rows)
-
-        with pytest.raises(RuntimeError, match="meta tensors") as caught:
-            loop.train_locally(module, noted, rows_on=rows_on, **details)
-        assert "torch.stack(sums)" in str(caught.traceback[1])  # The round's one read.
-        raise RoundOver
-
     def noted_step(step, batch, honest_step=TrainingStep._step):
         steps.extend(each.device.type for each in batch.values())
         return honest_step(step, batch)
@@ -59,12 +48,13 @@ def test_no_training_step_waits_for_the_device(train, monkeypatch, task, overrid
     def on_meta(job):
         monkeypatch.setattr(TrainingStep, "_step", noted_step)
         monkeypatch.setattr(TrainingStep, "train", checked_round)
-        monkeypatch.setattr(jobs, "train_locally", checked)
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # Meta has none.
         monkeypatch.setattr(
             jobs, "choose_hardware", lambda *_: Hardware(torch.device("meta"), False)
         )
-        return honest(jobs.Job(job.order, job.models.weights, job.frozen.digests, None, job.folder))
+        return honest(
+            jobs.Job(job.order, job.models.weights, job.frozen.digests, None, job.folder, job.kept)
+        )
 
     monkeypatch.setitem(TASKS, task, on_meta)
     with pytest.raises(RoundOver):

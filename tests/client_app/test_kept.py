@@ -5,14 +5,17 @@ import weakref
 import pytest
 
 from client_app import job as jobs
-from fedltf_core.training.step import TrainingStep
+from client_app.job.kept import KeptBuffers
+from fedltf.runtimes import inprocess
+from fedltf_core.training.loop import TrainingStep
 from tests.support.runs import EIGHT_PX
 
 SMALL = (EIGHT_PX, "data.train_images=150", "partition=quantity", "partition.sites=3")
 
 
 def test_a_phase_has_one_step_and_a_round_one_upload_and_both_are_freed(train, monkeypatch):
-    steps, uploads, alive = [], [], []
+    steps, uploads, alive, kept = [], [], [], [KeptBuffers()]
+    monkeypatch.setattr(inprocess, "KeptBuffers", lambda: kept[0])
     honest_unpack, honest_train = jobs.unpack, TrainingStep.train
 
     def unpack(weights, module):
@@ -36,4 +39,4 @@ def test_a_phase_has_one_step_and_a_round_one_upload_and_both_are_freed(train, m
     assert (len(steps), len(uploads)) == (3, 6)
     assert set(alive) == {2}
     assert all(each() is None for each in uploads)
-    assert not jobs.SIMULATED_SITES._steps
+    assert not any(each._steps for each in kept)

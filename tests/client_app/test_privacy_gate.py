@@ -10,12 +10,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from client_app import app as client
-from client_app.site.disclosure import QUERIES, tasks_of
 from client_app.site.folder import folder_name
-from client_app.tasks import TASKS, close
+from client_app.tasks import TASKS, close, tasks_of
 from fedltf_core import models
 from fedltf_core.privacy.account import spent_epsilon
 from fedltf_core.privacy.releases import CENTRE, RELEASES, SUMS
+from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire import protocol
 from fedltf_core.wire.options import ProbeOptions
 from tests.support.private_runs import PRIVATE, RecordedNodes, ask, released, set_noise_aside
@@ -276,8 +276,8 @@ def test_an_errors_text_stays_at_the_site(run, new_site):
 def test_every_other_task_is_refused(run, new_site):
     config, order = new_site()[1], run.orders()[CENTRE]
 
-    for task in (TASKS.keys() | {*QUERIES, *tasks_of("ridge")}) - run.orders().keys():
-        reply = ask(config, order, task=task, phase="" if task in QUERIES else "probe")
+    for task in (TASKS.keys() | {*tasks_of(None), *tasks_of(RidgeSettings)}) - run.orders().keys():
+        reply = ask(config, order, task=task, phase="" if task in tasks_of(None) else "probe")
         assert reply.error.code == protocol.REFUSED, task
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import fedltf
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from fedltf.review.results import find_results
 from fedltf.review.spot_check import draw_spot_check
 from fedltf_core.storage.reviews import Review, write_reviews
@@ -176,7 +176,7 @@ def test_raters_who_tie_are_trained_on_and_get_a_suggestion(run, tmp_path):
     ties = [row for row in listed.values() if not row["given_label"]]
     assert len(ties) == 30
     assert sum(row["path"].startswith(row["suggested_label"]) for row in ties) >= 27
-    assert SiteFolder(folder / "sites/site-00").estimate().images == 90
+    assert SiteStore(folder / "sites/site-00").estimate().images == 90
 
 
 @pytest.mark.parametrize("secure", ["false", "true"])

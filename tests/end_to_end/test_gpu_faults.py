@@ -1,5 +1,6 @@
 """Runs on a GPU that cannot be used, or that is too small."""
 
+import re
 import shlex
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 import fedltf
 from client_app.site.approvals import Approvals
 from client_app.tasks import TASKS
+from fedltf_core.events import decode_event, error_from, failure_event
 from fedltf_core.hardware import Hardware
-from fedltf_core.settings.gpu_memory import out_of_memory_text, overrides_named_in
+from fedltf_core.settings.gpu_memory import memory_overrides
 from server_app.planning.reuse import finished_stage1
 from server_app.records.run_folder import RunFolder
 from server_app.transport import delivery, reply_poller
@@ -162,13 +164,23 @@ def test_the_server_says_what_helps_if_not_one_test_image_fits(tmp_path, monkeyp
 
 def test_the_batch_that_is_named_is_smaller_than_every_failed_sites_own():
     settings = settings_for("method=fedavg", "train.batch_size=512")
-    texts = [out_of_memory_text(settings, "train", images) for images in (100, 9000, 2)]
-    assert [overrides_named_in(text) for text in texts] == [
+    assert [memory_overrides(settings, "train", images) for images in (100, 9000, 2)] == [
         ["train.batch_size=64"],
         ["train.batch_size=256"],
         [],
     ]
-    assert overrides_named_in(". ".join(texts)) == ["train.batch_size=64"]
+
+
+def test_of_several_full_sites_the_smallest_decides_also_under_secure_sums(tmp_path, monkeypatch):
+    room_for(monkeypatch, "supervised", 2, from_round=1)
+    uneven = "partition=quantity", "train.batch_size=512", "privacy.secure_aggregation=true"
+    with pytest.raises(fedltf.RunError) as caught:
+        fedltf.run(*TINY, *FEDAVG[:3], *uneven, f"output_dir={tmp_path / 'run'}")
+    named = {int(size) for size in re.findall(r"batch_size=(\d+)", str(caught.value))}
+    assert len(named) > 1
+    assert caught.value.__notes__[0].endswith(f" train.batch_size={min(named)}")
+    logged = decode_event(failure_event(caught.value).encoded())
+    assert error_from(logged).overrides == caught.value.overrides
 
 
 @pytest.mark.parametrize(("lanes", "named"), [(4, "execution.lanes=2"), (1, "train.batch_size=4")])
@@ -176,4 +188,4 @@ def test_several_lanes_are_lowered_before_the_batch(monkeypatch, lanes, named):
     settings = settings_for("method=fedavg", "train.batch_size=8")
     written = settings.as_written() | {"execution": {"lanes": lanes}}
     monkeypatch.setattr(type(settings), "as_written", lambda _: written)
-    assert overrides_named_in(out_of_memory_text(settings, "train", 100)) == [named]
+    assert memory_overrides(settings, "train", 100) == [named]

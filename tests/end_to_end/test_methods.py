@@ -16,7 +16,7 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.settings.catalogue import choices
-from fedltf_core.training.loop import train_locally
+from fedltf_core.training.loop import RowLearner, train_locally
 from fedltf_core.training.optimiser import Optimiser
 from fedltf_core.wire.weights import digest
 from server_app.records.checkpoints import Checkpoints
@@ -180,8 +180,10 @@ def test_one_of_two_networks_may_sit_out_the_first_step(optimizer):
     settings = settings_for("method=fedavg", "train.batch_size=2", f"train.optimizer={optimizer}")
 
     train_locally(
-        nn.ModuleList([first, second]),
-        lambda rows: sum((each.bias for each in next(steps)), torch.zeros(2)),
+        RowLearner(
+            nn.ModuleList([first, second]),
+            lambda rows: sum((each.bias for each in next(steps)), torch.zeros(2)),
+        ),
         images=6,
         settings=settings.phases["train"].model_copy(update={"lr": 0.1, "weight_decay": 0}),
         round_number=1,

@@ -9,7 +9,7 @@ import torch
 
 import fedltf
 from client_app.error_replies import describe_without_paths
-from client_app.site.folder import SiteFolder
+from client_app.site.folder import SiteStore
 from client_app.tasks import TASKS
 from fedltf_core.data import shares
 from fedltf_core.hardware import Hardware
@@ -202,7 +202,7 @@ def test_frozen_outputs_are_computed_once_per_site(train, monkeypatch):
 
 def test_a_frozen_model_must_match_its_digest(tmp_path):
     with pytest.raises(ValueError, match="digest"):
-        SiteFolder(tmp_path).keep_frozen("0" * 32, {"float32": np.zeros(2, np.float32)})
+        SiteStore(tmp_path).keep_frozen("0" * 32, {"float32": np.zeros(2, np.float32)})
 
 
 def test_sites_that_lack_the_servers_gpu_say_so(train, monkeypatch):

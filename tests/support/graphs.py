@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fedltf_core.training import step
+from fedltf_core.training import capture
 
 
 class Recording(TorchDispatchMode):
@@ -62,5 +62,5 @@ class CpuGraphs:
 
 def graphs_on_the_cpu(monkeypatch):
     graphs = CpuGraphs()
-    monkeypatch.setattr(step, "graphs_on", lambda _: graphs)
+    monkeypatch.setattr(capture, "graphs_on", lambda _: graphs)
     return graphs

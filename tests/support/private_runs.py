@@ -41,14 +41,14 @@ def ask(config, message, settings=None, **fields):
     fields["settings"] = order.settings.with_values(settings or {})
     header = protocol.order_content(order.model_copy(update=fields))["order"]
     content = RecordDict({**message.content, "order": header})
-    return client.work(
+    return client.app(
         Message(content, metadata=message.metadata), Context(1, 2, config, RecordDict(), {})
     )
 
 
 def released(reply):
     assert not reply.has_error(), reply.error.reason
-    return protocol.read_report(reply.content).statistics
+    return protocol.read_result(reply.content).statistics
 
 
 def set_noise_aside(monkeypatch):

@@ -1,7 +1,7 @@
 """List a table's or a folder's images without opening any, so that empty files will do."""
 
 from fedltf_core.data.user_data.layouts import LAYOUTS
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 
 def touch(root, *paths):

@@ -6,10 +6,11 @@ from client_app.job import Job
 from fedltf_core.losses.coteaching import coteaching_losses
 from fedltf_core.losses.selected import gradient_only
 from fedltf_core.settings.phases import CoteachingSettings
-from fedltf_core.wire.protocol import Report
+from fedltf_core.training.loop import RowLearner
+from fedltf_core.wire.protocol import TaskResult
 
 
-def coteaching(job: Job) -> Report:
+def coteaching(job: Job) -> TaskResult:
     """Train both networks. The loss that is reported is the first's."""
     settings, network, peer = (
         job.phase(CoteachingSettings),
@@ -30,5 +31,5 @@ def coteaching(job: Job) -> Report:
         )
         return first_losses + gradient_only(second_losses)
 
-    loss = job.train(nn.ModuleList([network, peer]), batch_loss)
-    return job.report({"network": network, "peer": peer}, loss=loss)
+    loss = job.train(RowLearner(nn.ModuleList([network, peer]), batch_loss))
+    return job.result({"network": network, "peer": peer}, loss=loss)

@@ -19,12 +19,13 @@ from fedltf_core.settings.phases import (
     FedCorrPreprocessSettings,
     MixupSettings,
 )
+from fedltf_core.training.loop import RowLearner
 from fedltf_core.wire.options import FedCorrOptions
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 from fedltf_core.wire.weights import Weights
 
 
-def train_and_measure_lid(job: Job) -> Report:
+def train_and_measure_lid(job: Job) -> TaskResult:
     """Train, held nearer the global model the noisier the site, and report the predictions' LID."""
     estimate = job.options(FedCorrOptions).noise_estimate
     network, labels = job.models.network(), _labels(job, job.state.load())
@@ -33,10 +34,10 @@ def train_and_measure_lid(job: Job) -> Report:
     _save(job, labels=labels, losses=cross_entropy(logits, labels, reduction="none"))
     measurable = len(labels) >= FEWEST_POINTS
     dimension = mean_lid(logits.softmax(dim=1)) if measurable else -1
-    return job.report({"network": network}, loss=loss, dimension=dimension)
+    return job.result({"network": network}, loss=loss, dimension=dimension)
 
 
-def relabel_worst(job: Job) -> Report:
+def relabel_worst(job: Job) -> TaskResult:
     """Estimate the site's noise from its last turn's losses, and correct the largest of them."""
     settings, state = job.phase(FedCorrPreprocessSettings), job.state.load()
     labels, logits = _labels(job, state), job.train_set.outputs(job.models.network())
@@ -51,10 +52,10 @@ def relabel_worst(job: Job) -> Report:
     worst = unreviewed[losses.argsort(descending=True, stable=True)[:count]]
     labels[worst] = relabelled(logits[worst], labels[worst], above=settings.relabel_above)
     _save(job, labels=labels)
-    return job.report({}, noise_estimate=doubted / len(labels))
+    return job.result({}, noise_estimate=doubted / len(labels))
 
 
-def relabel_all(job: Job) -> Report:
+def relabel_all(job: Job) -> TaskResult:
     """Replace every label by the clean sites' model's prediction, where that is confident."""
     above, logits = (
         job.phase(FedCorrFinetuneSettings).relabel_above,
@@ -62,16 +63,16 @@ def relabel_all(job: Job) -> Report:
     )
     labels = relabelled(logits, _labels(job, job.state.load()), above=above)
     _save(job, labels=job.train_set.keep_reviewed(labels))
-    return job.report({})
+    return job.result({})
 
 
-def train_on_corrected(job: Job) -> Report:
+def train_on_corrected(job: Job) -> TaskResult:
     """Train on the corrected labels, and report the share that differs from the given ones."""
     network, labels = job.models.network(), _labels(job, job.state.load())
     loss = _train(job, network, labels)
     _save(job, labels=labels)
     changed = (labels != job.train_set.all_labels()).float().mean().item()
-    return job.report({"network": network}, loss=loss, relabelled=changed)
+    return job.result({"network": network}, loss=loss, relabelled=changed)
 
 
 def _train(job: Job, network: nn.Module, labels: Tensor, proximal: float = 0.0) -> float:
@@ -87,7 +88,7 @@ def _train(job: Job, network: nn.Module, labels: Tensor, proximal: float = 0.0) 
         losses = mixup_loss(logits, labels[rows], labels[rows[permutation]], lam=share)
         return losses + proximal * distance.norm() if distance else losses
 
-    return job.train(network, batch_loss)
+    return job.train(RowLearner(network, batch_loss))
 
 
 def _labels(job: Job, state: Weights | None) -> Tensor:

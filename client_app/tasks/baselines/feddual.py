@@ -11,14 +11,15 @@ from fedltf_core.losses.cores import cores_loss
 from fedltf_core.losses.selected import gradient_only, mask_losses
 from fedltf_core.models import Network
 from fedltf_core.settings.phases import FedDualSettings
-from fedltf_core.wire.protocol import Report
+from fedltf_core.training.loop import RowLearner
+from fedltf_core.wire.protocol import TaskResult
 from fedltf_core.wire.weights import Weights, add_prefix, pack, strip_prefix
 
 # For the shared network and then the personal one: the position of the network that selects.
 _SELECTING_NETWORK = {"global": (0,), "personal": (1, 1), "mutual": (1, 0)}
 
 
-def feddual(job: Job) -> Report:
+def feddual(job: Job) -> TaskResult:
     """Train the shared network, and a personal one that stays here if the variant has it."""
     settings, state = job.phase(FedDualSettings), job.state.load() or {"epochs": np.array([0])}
     networks = [job.models.network()]
@@ -31,24 +32,25 @@ def feddual(job: Job) -> Report:
         )
     learner = _Learner(job, settings, networks, int(state["epochs"][0]))
 
-    loss = job.train(nn.ModuleList(networks), learner.loss, learner.after_step, learner.next_epoch)
+    loss = job.train(learner)
 
     state = {"epochs": np.array([learner.epochs])}
     job.state.save(state | _personal(networks))
     kept = torch.cat(learner.kept).float().mean().item()
-    return job.report({"network": networks[0]}, loss=loss, kept=kept)
+    return job.result({"network": networks[0]}, loss=loss, kept=kept)
 
 
 def _personal(networks: list[Network]) -> Weights:
     return add_prefix("personal", pack(networks[1])) if networks[1:] else {}
 
 
-class _Learner:
+class _Learner(RowLearner):
     """One site's round. `networks` holds the shared one, and then any personal one."""
 
     def __init__(
         self, job: Job, settings: FedDualSettings, networks: list[Network], epochs: int
     ) -> None:
+        super().__init__(nn.ModuleList(networks), self._loss_of)
         self.epochs, self.kept = epochs, list[Tensor]()
         self._job, self._settings, self._networks = job, settings, networks
         self._warming_up = job.order.round <= settings.warmup_rounds
@@ -58,10 +60,10 @@ class _Learner:
         )
         self._votes = [] if self._warming_up or settings.selector != "knn" else self._vote()
 
-    def next_epoch(self, _: int) -> None:
+    def before_epoch(self) -> None:
         self.epochs += not self._warming_up
 
-    def loss(self, rows: Tensor) -> Tensor:
+    def _loss_of(self, rows: Tensor) -> Tensor:
         labels, logits = (
             self._job.train_set.labels(rows),
             [self._job.train_set.forward(n, rows) for n in self._networks],

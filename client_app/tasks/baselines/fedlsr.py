@@ -8,7 +8,8 @@ from fedltf_core.images.augment import random_view
 from fedltf_core.images.augment.rotation import random_rotation
 from fedltf_core.losses.lsr import lsr_loss
 from fedltf_core.settings.phases import AugmentSettings, FedLsrSettings
-from fedltf_core.wire.protocol import Report
+from fedltf_core.training.loop import RowLearner
+from fedltf_core.wire.protocol import TaskResult
 
 _COLOUR_CHANGES = AugmentSettings(
     min_crop_area=1, flip=0.5, jitter=0.8, jitter_strength=0.8, hue=0.2, greyscale=0.2
@@ -16,7 +17,7 @@ _COLOUR_CHANGES = AugmentSettings(
 _GREY_DEGREES = 30
 
 
-def fedlsr(job: Job) -> Report:
+def fedlsr(job: Job) -> TaskResult:
     settings, network, generator = (
         job.phase(FedLsrSettings),
         job.models.network(),
@@ -40,5 +41,5 @@ def fedlsr(job: Job) -> Report:
             form=settings.form,
         )
 
-    loss = job.train(network, batch_loss)
-    return job.report({"network": network}, loss=loss)
+    loss = job.train(RowLearner(network, batch_loss))
+    return job.result({"network": network}, loss=loss)

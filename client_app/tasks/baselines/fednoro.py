@@ -8,11 +8,12 @@ from client_app.job import Job
 from client_app.tasks.supervised import fit_labels
 from fedltf_core.losses.fednoro import fednoro_loss
 from fedltf_core.settings.phases import FedNoRoSettings
+from fedltf_core.training.loop import RowLearner
 from fedltf_core.wire.options import FedNoRoOptions
-from fedltf_core.wire.protocol import Report
+from fedltf_core.wire.protocol import TaskResult
 
 
-def train_logit_adjusted(job: Job) -> Report:
+def train_logit_adjusted(job: Job) -> TaskResult:
     """Train by cross-entropy with logit adjustment (Menon et al., 2021)."""
     offsets = job.train_set.class_prior().log()
     return fit_labels(
@@ -22,7 +23,7 @@ def train_logit_adjusted(job: Job) -> Report:
     )
 
 
-def class_losses(job: Job) -> Report:
+def class_losses(job: Job) -> TaskResult:
     """Report the global model's mean loss for each given class; -1 where there are too few."""
     logits, labels = (
         job.train_set.outputs(job.models.network()).cpu(),
@@ -31,10 +32,10 @@ def class_losses(job: Job) -> Report:
     losses, classes = cross_entropy(logits, labels, reduction="none"), logits.shape[1]
     counts = labels.bincount(minlength=classes)
     means = labels.bincount(losses, minlength=classes) / counts
-    return job.report({}, class_losses=torch.where(counts >= job.min_images, means, -1).numpy())
+    return job.result({}, class_losses=torch.where(counts >= job.min_images, means, -1).numpy())
 
 
-def train_with_distillation(job: Job) -> Report:
+def train_with_distillation(job: Job) -> TaskResult:
     """Train as in the warm-up; a noisy site also distils, except for its reviewed labels."""
     if not job.options(FedNoRoOptions).noisy:
         return train_logit_adjusted(job)
@@ -53,5 +54,5 @@ def train_with_distillation(job: Job) -> Report:
         plain = cross_entropy(adjusted, labels, reduction="none")
         return torch.where(job.train_set.reviewed[rows], plain, distilled)
 
-    loss = job.train(network, batch_loss)
-    return job.report({"network": network}, loss=loss)
+    loss = job.train(RowLearner(network, batch_loss))
+    return job.result({"network": network}, loss=loss)

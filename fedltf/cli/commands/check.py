@@ -63,7 +63,7 @@ def _check_data(
                 Path(os.path.realpath(os.path.expanduser(path))), overrides
             )
         settings = resolve_settings([*overrides, NO_RUN_FOLDER], base_dir=Path.cwd())
-        dataset = load_dataset.__wrapped__(settings.data)
+        dataset = load_dataset(settings.data)
     checked = check_dataset(dataset, settings)
     findings: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

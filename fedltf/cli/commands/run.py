@@ -39,7 +39,7 @@ def describe_run(overrides: Sequence[str], *, with_settings: bool = True) -> str
 
     # Before PyTorch is loaded, so that a typo is refused at once.
     settings = resolve_settings(overrides, base_dir=Path.cwd())
-    from fedltf_core.data.sources import load_dataset, must_fetch
+    from fedltf_core.data.sources import must_fetch
     from fedltf_core.settings.privacy_statement import PrivacyStatement
     from server_app.planning.epsilon import epsilon_warnings_before_download
     from server_app.planning.plan_text import phases_text, plan_text
@@ -54,10 +54,7 @@ def describe_run(overrides: Sequence[str], *, with_settings: bool = True) -> str
             text = f"Privacy  {privacy_line(PrivacyStatement.of(settings))}\n\n{text}"
         text += "".join(f"Warning: {each}\n" for each in epsilon_warnings_before_download(settings))
     else:
-        try:
-            plan = preflight(settings)
-        finally:
-            load_dataset.cache_clear()
+        plan = preflight(settings)
         settings = plan.settings
         text = plan_text(plan) + "".join(f"Warning: {each}\n" for each in plan.warnings)
     shown = f"{settings_yaml(settings)}\n" if with_settings else ""

@@ -13,7 +13,7 @@ from fedltf_core.data.public.catalogue import PublicData
 from fedltf_core.data.public.cifar import unpickle_arrays
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.errors import DataError
-from fedltf_core.settings.schema import LABEL_SETS, DataSettings
+from fedltf_core.settings.groups import LABEL_SETS, DataSettings
 
 _HOME = "https://github.com/UCSC-REAL/cifar-10-100n"
 

@@ -22,7 +22,7 @@ from fedltf_core.data.user_data.preprocessing import (
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.names import ClassList, format_names
 from fedltf_core.pixels import Pixels
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.targets import Predicts, target_of
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedltf_core.data.user_data.listing import Entry, Listing, SplitName, require_folder
 from fedltf_core.errors import DataError
 from fedltf_core.seeds import numpy_generator
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 PROTOCOL_IMAGES = 32_000
 TRAINING_CROP = 224 / 256

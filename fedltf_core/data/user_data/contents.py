@@ -15,7 +15,7 @@ from fedltf_core.errors import Reading
 from fedltf_core.images.files import files_under, meant_as_image
 from fedltf_core.names import clean_name
 from fedltf_core.settings.blocks import joined_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables import format_by_suffix
 
 # Excel's lock, a competition's example of an answer, and the lists that FedLTF writes.

@@ -30,7 +30,7 @@ from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError
 from fedltf_core.names import class_key, clean_name, format_names, name_key, naming_files
 from fedltf_core.settings.blocks import split_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables import read_table
 from fedltf_core.tables.table import Hints, Table, column_name
 

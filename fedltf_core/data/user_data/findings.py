@@ -11,7 +11,7 @@ from fedltf_core.data.user_data.labels import BLANK, PERHAPS_NO_LABEL, LabelRule
 from fedltf_core.data.user_data.listing import Entry, Listing
 from fedltf_core.errors import DataError, UnexplainedError
 from fedltf_core.names import class_key, format_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.targets import (
     MOST_FINDINGS,
     NO_FINDING,

@@ -32,7 +32,7 @@ from fedltf_core.data.user_data.tree import Tree
 from fedltf_core.errors import DataError, Reading, UnexplainedError
 from fedltf_core.images.formats import SUPPORTED_NAMES
 from fedltf_core.names import clean_name, format_names, name_key
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables import format_by_suffix
 
 _SITE_LIKE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|institution)([ _-].*|\d+|[a-z])")

@@ -16,7 +16,7 @@ from fedltf_core.names import (
     format_names,
     merge_class_names,
 )
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 # What a spreadsheet shows for a formula that failed, in several languages.
 _ERROR = r"#(n/a|n/d|nv|n/b|ref!|value!|name\?|div/0!|null!|num!|wert!|bezug!|valeur!)"

@@ -8,7 +8,7 @@ from fedltf_core.data.user_data.clothing1m import TRAINING_CROP, clothing1m_clas
 from fedltf_core.data.user_data.folders import list_folder, list_sites
 from fedltf_core.data.user_data.listing import Listing
 from fedltf_core.data.user_data.table.reader import list_table
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 
 def _named_classes(settings: DataSettings) -> tuple[str, ...] | None:

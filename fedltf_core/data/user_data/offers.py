@@ -21,15 +21,15 @@ from fedltf_core.errors import (
     offers_text,
 )
 from fedltf_core.names import format_names
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.settings.parse import PATH_KEYS
-from fedltf_core.settings.schema import DataSettings
 from fedltf_core.settings.tree import assign
 
 _MOST_TRIALS, _MOST_OFFERS, _MOST_DOUBTS = 60, 20, 4
 _SITE_KEYS = {"data.path": "data-path", "data.labels": "labels"}
 
 
-class Outcome(NamedTuple):
+class ReadingResult(NamedTuple):
     """What a reading gives. `unreadable` is a share of the files."""
 
     train: Sequence[Entry]
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 def with_offers(
     doubt: UnexplainedError,
     settings: DataSettings,
-    read: Callable[[DataSettings], Outcome],
+    read: Callable[[DataSettings], ReadingResult],
     *,
     at_a_site: bool,
 ) -> DataError:
@@ -103,7 +103,7 @@ def _with_reading(settings: DataSettings, reading: Reading) -> DataSettings:
         raise DataError(str(error)) from error
 
 
-def _offer(reading: Reading, outcome: Outcome, settings: DataSettings) -> Offer:
+def _offer(reading: Reading, outcome: ReadingResult, settings: DataSettings) -> Offer:
     """Raise a DataError if a run would refuse what the reading gives."""
     train, test, unreadable, findings = outcome
     spellings, tested = (

@@ -10,7 +10,7 @@ from fedltf_core.images.preprocessing import ImageStats, Pair, Preprocessing
 from fedltf_core.images.readers.bit_depth import FULL_16_BIT, white_level_for
 from fedltf_core.images.readers.deep import OVERSHOOT
 from fedltf_core.pixels import Pixels
-from fedltf_core.settings.schema import SMALLEST_IMAGE, DataSettings
+from fedltf_core.settings.groups import SMALLEST_IMAGE, DataSettings
 
 LARGEST_DEFAULT_IMAGE = 224
 _USUAL_RANGES = ((0, 1), (-1, 1), *((0, 2**bits - 1) for bits in (8, 10, 12, 14, 16)))

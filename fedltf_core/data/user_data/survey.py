@@ -14,13 +14,13 @@ from fedltf_core.data.user_data.folders import list_test_folder
 from fedltf_core.data.user_data.groups import private_group_warnings, with_groups
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry, Listing, taken_from
-from fedltf_core.data.user_data.offers import Outcome, with_offers
+from fedltf_core.data.user_data.offers import ReadingResult, with_offers
 from fedltf_core.data.user_data.preprocessing import combined_stats, median_white_level
 from fedltf_core.data.user_data.table.reader import list_test_table
 from fedltf_core.errors import Reading, UnexplainedError, readable_paths
 from fedltf_core.images.preprocessing import ImageStats
 from fedltf_core.names import class_key, format_names, name_key, naming_files
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def survey_data(settings: DataSettings, cache: ImageCache, site: str = "") -> Su
         ChoiceError: Something is unexplained. It offers the readings that explain all.
     """
 
-    def tried(other: DataSettings) -> Outcome:
+    def tried(other: DataSettings) -> ReadingResult:
         survey = _survey(other, cache, site)
         unreadable = sum(problem.unreadable for problem in survey.problems)
-        return Outcome(
+        return ReadingResult(
             survey.train, survey.test, unreadable / max(1, survey.tried), survey.findings
         )
 

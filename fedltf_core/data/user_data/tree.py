@@ -11,7 +11,7 @@ from fedltf_core.data.user_data.contents import Contents
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import Entry, Listing, SplitName
 from fedltf_core.images.files import images_under, is_clutter
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 
 class Tree:

@@ -1,16 +1,11 @@
 """How a phase varies the images that it trains on."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
 from fedltf_core.settings.blocks import Block, Fraction, NonNegative
-from fedltf_core.settings.phases.base import PhaseSettings
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.phases.base import PhaseSettings, Run
 
 
 class AugmentSettings(Block):
@@ -27,7 +22,7 @@ class AugmentSettings(Block):
     def is_on(self) -> bool:
         return self.min_crop_area < 1 or any((self.flip, self.jitter, self.greyscale))
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         """Do as `Phase.requirement`, for the phase that holds this block as `augment`."""
         if key in ("augment.hue", "augment.greyscale") and run.data.is_grey:
             return "colour images, such as data=cifar10"
@@ -43,11 +38,10 @@ class AugmentedSettings(PhaseSettings):
         mixup: Both parameters of the Beta distribution of the blends; 0 for no blending.
     """
 
-    # A run that was begun without these keys goes on without augmentation.
     augment: AugmentSettings = AugmentSettings(
         min_crop_area=1, flip=0, jitter=0, jitter_strength=0, hue=0, greyscale=0
     )
     mixup: NonNegative = 0
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         return super().requirement(key, name, run) or self.augment.requirement(key, name, run)

@@ -3,18 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
 
 from fedltf_core.settings.blocks import Choice, Count, NonNegative, Positive
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
+from fedltf_core.settings.groups import (
+    AggregatorSettings,
+    DataSettings,
+    ModelSettings,
+    NoiseSettings,
+    SslSettings,
+)
 
 UNWEIGHTED_AGGREGATORS = ("median", "trimmed_mean", "krum")
 STATEFUL_AGGREGATORS = ("momentum", "adam")
+
+
+class Run(Protocol):
+    """What a phase's rules may read of the whole run's `Settings`."""
+
+    method: str
+    data: DataSettings
+    noise: NoiseSettings
+    model: ModelSettings
+    ssl: SslSettings
+    aggregator: AggregatorSettings
+
+    @property
+    def phases(self) -> Mapping[str, Phase]: ...
+
+    @property
+    def sites_bring_data(self) -> bool: ...
+
+    def phases_before(self, name: str) -> Sequence[Phase]: ...
 
 
 class Workload(NamedTuple):
@@ -32,7 +55,7 @@ class Workload(NamedTuple):
 
 
 class Phase(Choice):
-    """The settings of one kind of phase, with the rules that go with them.
+    """One kind of phase: its keys, its traits and its rules. Server and sites both read them.
 
     In each method, `name` is the phase's name in the method's file, and `run` is the whole run.
 
@@ -44,6 +67,11 @@ class Phase(Choice):
         must_follow: The type of the phase that has to come straight before it, if any.
         has_private_form: Whether it can run under `privacy.epsilon`.
         reads_each_site: What the server must see of each site, if a sum will not do.
+        sends: What a site sends in it, in the words that its operator approves.
+        can_be_replayed: Whether its training step can be a CUDA graph.
+        continues: Whether it and its sites take on the state of the phase before.
+        fits_probe: Whether it leaves the sites holding a frozen encoder's features.
+        scores_out_of_fold: Whether it leaves each site logits that never saw their own labels.
     """
 
     views: ClassVar[int] = 1
@@ -54,6 +82,11 @@ class Phase(Choice):
     must_follow: ClassVar[str | None] = None
     has_private_form: ClassVar[bool] = False
     reads_each_site: ClassVar[str] = ""
+    sends: ClassVar[str] = "the network's weights, and the mean loss"
+    can_be_replayed: ClassVar[bool] = False
+    continues: ClassVar[bool] = False
+    fits_probe: ClassVar[bool] = False
+    scores_out_of_fold: ClassVar[bool] = False
 
     if TYPE_CHECKING:  # A key of most kinds, and a constant of the others.
 
@@ -80,11 +113,11 @@ class Phase(Choice):
         """The images whose activations are kept at once; 0 if the backbone is not trained."""
         return 0
 
-    def derived_values(self, name: str, run: Settings) -> dict[str, object]:
+    def derived_values(self, name: str, run: Run) -> dict[str, object]:
         """Return the phase's values that follow from the rest of a new run, by key."""
         return {}
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         """Say why the phase cannot be part of the run, and what to do; None if it can."""
         aggregator = run.aggregator.in_phase(name).type
         if aggregator in self.unfit_aggregators and self.rounds:
@@ -99,7 +132,7 @@ class Phase(Choice):
             return f"The phase {name} must come straight after one of type {first}. Add that."
         return None
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         """Say what one of the phase's keys needs to have any effect; None if it has one."""
         return None
 
@@ -107,7 +140,7 @@ class Phase(Choice):
         """Return its row of the plan: rounds, local epochs, epochs in all, batch, optimiser."""
         raise NotImplementedError
 
-    def oracle_notes(self, name: str, run: Settings) -> list[str]:
+    def oracle_notes(self, name: str, run: Run) -> list[str]:
         """Say what the phase is told that other methods are not, such as the noise rate."""
         return []
 
@@ -156,7 +189,7 @@ class PhaseSettings(Phase):
         """Rise from 0 in round 1 to 1 when that share of the rounds is done."""
         return min((number - 1) / (share * self.rounds), 1) if share else 1
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if self.rounds == 0 and key != "rounds":
             return f"{name}.rounds above 0"
         if key == "schedule" and self.rounds == 1:
@@ -186,7 +219,7 @@ class TwoLossSettings(PhaseSettings):
     alpha: NonNegative
     beta: NonNegative
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         if conflict := super().conflict(name, run):
             return conflict
         if self.alpha == self.beta == 0:

@@ -1,8 +1,6 @@
 """The baselines that train in one phase. A `ramp` is a share of the phase's rounds."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -11,15 +9,15 @@ from fedltf_core.settings.blocks import Fraction, NonNegative
 from fedltf_core.settings.phases.augmentation import AugmentedSettings
 from fedltf_core.settings.phases.base import (
     PhaseSettings,
+    Run,
     TwoLossSettings,
 )
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
 
 
 class SupervisedSettings(AugmentedSettings):
     """FedAvg (McMahan et al., 2017): cross-entropy on the given labels."""
+
+    can_be_replayed = True
 
     type: Literal["supervised"]
 
@@ -34,10 +32,12 @@ class FedProxSettings(PhaseSettings):
 class SymmetricSettings(TwoLossSettings):
     """Symmetric cross-entropy (Wang et al., 2019). `log_zero` stands for log 0, their A."""
 
+    can_be_replayed = True
+
     type: Literal["symmetric_ce"]
     log_zero: Annotated[float, Field(lt=0)]
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if missing := super().requirement(key, name, run):
             return missing
         return f"{name}.beta above 0" if key == "log_zero" and self.beta == 0 else None
@@ -47,12 +47,13 @@ class CoteachingSettings(PhaseSettings):
     """Co-teaching (Han et al., 2018). `forget_rate` is the share of a batch that is dropped."""
 
     views = 2
+    sends = "the weights of two networks, and the mean loss"
 
     type: Literal["coteaching"]
     forget_rate: Fraction | None
     ramp: Fraction
 
-    def derived_values(self, name: str, run: Settings) -> dict[str, object]:
+    def derived_values(self, name: str, run: Run) -> dict[str, object]:
         """Take the nominal noise rate as the forget rate, where all the noise is synthetic."""
         if self.forget_rate is not None:
             return {}
@@ -64,7 +65,7 @@ class CoteachingSettings(PhaseSettings):
             )
         return {"forget_rate": run.noise.nominal_rate}
 
-    def oracle_notes(self, name: str, run: Settings) -> list[str]:
+    def oracle_notes(self, name: str, run: Run) -> list[str]:
         return [f"{run.method} is told the noise rate: {name}.forget_rate={self.forget_rate:g}."]
 
 
@@ -79,7 +80,7 @@ class FedLsrSettings(PhaseSettings):
     entropy_weight: NonNegative
     ramp: Fraction
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if missing := super().requirement(key, name, run):
             return missing
         return f"{name}.form=code" if key == "entropy_weight" and self.form != "code" else None

@@ -6,6 +6,7 @@ from fedltf_core.settings.blocks import Fraction, NonNegative
 from fedltf_core.settings.phases.base import (
     STATEFUL_AGGREGATORS,
     UNWEIGHTED_AGGREGATORS,
+    Phase,
     PhaseSettings,
 )
 
@@ -22,6 +23,7 @@ class FedCorrPreprocessSettings(MixupSettings):
     unfit_aggregators = (*UNWEIGHTED_AGGREGATORS, *STATEFUL_AGGREGATORS)
     unfit_because = "its sites train one at a time"
     reads_each_site = "weights, and its share of wrong labels"
+    sends = f"{Phase.sends}, the predictions' intrinsic dimension, and the share of wrong labels"
 
     type: Literal["fedcorr_preprocess"]
     proximal: NonNegative
@@ -35,6 +37,8 @@ class FedCorrFinetuneSettings(MixupSettings):
     unfit_aggregators = UNWEIGHTED_AGGREGATORS
     unfit_because = "it may find only one clean site"
     must_follow = "fedcorr_preprocess"
+    sends = f"{Phase.sends}, and the share relabelled"
+    continues = True
 
     type: Literal["fedcorr_finetune"]
     clean_up_to: Fraction
@@ -43,5 +47,8 @@ class FedCorrFinetuneSettings(MixupSettings):
 
 class FedCorrTrainSettings(MixupSettings):
     """Stage 3: all sites train on the corrected labels."""
+
+    sends = f"{Phase.sends}, and the share relabelled"
+    continues = True
 
     type: Literal["fedcorr_train"]

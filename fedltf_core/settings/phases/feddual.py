@@ -1,16 +1,13 @@
 """The family of FedDual, whose methods train only on the images that a selector keeps."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from fedltf_core.settings.blocks import Count, Fraction, NonNegative
 from fedltf_core.settings.phases.base import (
+    Phase,
     PhaseSettings,
+    Run,
 )
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
 
 
 class FedDualSettings(PhaseSettings):
@@ -25,6 +22,7 @@ class FedDualSettings(PhaseSettings):
     """
 
     views = 2
+    sends = f"{Phase.sends}, and the share of images kept"
 
     type: Literal["feddual"]
     selector: Literal["none", "cores", "knn"]
@@ -51,7 +49,7 @@ class FedDualSettings(PhaseSettings):
         length = self.ramp * (self.rounds - self.warmup_rounds) * self.local_epochs
         return self.beta * (min(number / length, 1) if length else 1)
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         if conflict := super().conflict(name, run):
             return conflict
         if self.selector == "none" and self.who != "global":
@@ -70,7 +68,7 @@ class FedDualSettings(PhaseSettings):
             )
         return None
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if missing := super().requirement(key, name, run):
             return missing
         if key in ("beta", "ramp") and self.selector == "knn":

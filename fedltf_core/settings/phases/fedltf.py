@@ -1,9 +1,7 @@
 """The three stages of FedLTF (Zhan et al., 2024)."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -11,11 +9,9 @@ from fedltf_core.settings.blocks import Count, Fraction, Positive
 from fedltf_core.settings.phases.augmentation import AugmentSettings
 from fedltf_core.settings.phases.base import (
     PhaseSettings,
+    Run,
     TwoLossSettings,
 )
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
 
 
 class PretrainSettings(PhaseSettings):
@@ -24,6 +20,8 @@ class PretrainSettings(PhaseSettings):
     views = 2
     teaches_backbone_labels = False
     self_supervised = True
+    sends = "an encoder's weights and BatchNorm statistics, learnt without labels"
+    can_be_replayed = True
 
     type: Literal["pretrain"]
     hidden_width: Count
@@ -37,7 +35,7 @@ class PretrainSettings(PhaseSettings):
     def epoch_cost(self) -> float:
         return 2.9  # Two views, each through the online network and, mostly, a target.
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         missing = super().requirement(key, name, run) or self.augment.requirement(key, name, run)
         if missing:
             return missing
@@ -58,6 +56,9 @@ class ProbeSettings(PhaseSettings):
 
     views = 0
     teaches_backbone_labels = False
+    sends = "the last layer's weights, and the features' mean"
+    can_be_replayed = True
+    fits_probe = True
 
     type: Literal["probe"]
     standardise: bool = False
@@ -69,6 +70,8 @@ class FinetuneSettings(TwoLossSettings):
     `alpha` weighs the loss on the labels, and `beta` the distillation loss.
     """
 
+    can_be_replayed = True
+
     type: Literal["finetune"]
     temperature: Positive
     rectify: bool = True
@@ -78,7 +81,7 @@ class FinetuneSettings(TwoLossSettings):
     def has_teacher(self) -> bool:
         return self.rectify or self.beta > 0 or self.relabel_above is not None
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         if conflict := super().conflict(name, run):
             return conflict
         if self.has_teacher and all(phase.self_supervised for phase in run.phases_before(name)):
@@ -88,7 +91,7 @@ class FinetuneSettings(TwoLossSettings):
             )
         return None
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if missing := super().requirement(key, name, run):
             return missing
         return f"{name}.beta above 0" if key == "temperature" and self.beta == 0 else None

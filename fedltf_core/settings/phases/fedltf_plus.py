@@ -1,9 +1,7 @@
 """The phases that `fedltf_plus` puts in place of FedLTF's stages 2 and 3."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,12 +11,10 @@ from fedltf_core.settings.phases.base import (
     STATEFUL_AGGREGATORS,
     UNWEIGHTED_AGGREGATORS,
     Phase,
+    Run,
     TwoLossSettings,
     Workload,
 )
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
 
 _RIDGE_PASSES, _RIDGE_MESSAGES = 2, 25
 _LAST_BLOCKS_COST = 1 / 2  # Of a step of the whole network, if they are half of the backbone.
@@ -28,7 +24,7 @@ class RidgeSettings(Phase):
     """The probe on the frozen backbone's features.
 
     Attributes:
-        ridge: The strength of the penalty; None lets the run choose it.
+        ridge: The penalty on the squared weights; None lets the run choose it.
         learn_noise: Train through each site's transition matrix.
         weigh_sites: Give each site its own transition matrix and, if need be, its own class mix.
         balance: Weigh each class alike; `auto` does so if the classes' counts are uneven.
@@ -39,6 +35,12 @@ class RidgeSettings(Phase):
     unfit_aggregators = (*UNWEIGHTED_AGGREGATORS, *STATEFUL_AGGREGATORS)
     unfit_because = "it adds up sums, not weights"
     has_private_form = True
+    sends = (
+        "sums of the images' features and of their products, counts of labels, and some 25 to 50 "
+        "further sums, mostly gradients"
+    )
+    fits_probe = True
+    scores_out_of_fold = True
 
     type: Literal["ridge"]
     ridge: Annotated[float, Field(ge=1e-3)] | None
@@ -67,11 +69,11 @@ class CorrectedSettings(TwoLossSettings, AugmentedSettings):
     """
 
     must_follow = "ridge"
+    can_be_replayed = True
 
     type: Literal["corrected"]
     dropout: Annotated[float, Field(ge=0, lt=1)]
     freeze_batch_norm: bool
-    # These defaults are those of a run that was begun without the keys.
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     blocks: Count | None = None
     refresh: bool = False
@@ -80,7 +82,7 @@ class CorrectedSettings(TwoLossSettings, AugmentedSettings):
     def epoch_cost(self) -> float:
         return _LAST_BLOCKS_COST if self.blocks else 1
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         if self.blocks and self.rounds and run.model.type != "pretrained":
             return (
                 f"{name}.blocks keeps the early layers as they were pretrained, and "
@@ -88,7 +90,7 @@ class CorrectedSettings(TwoLossSettings, AugmentedSettings):
             )
         return super().conflict(name, run)
 
-    def requirement(self, key: str, name: str, run: Settings) -> str | None:
+    def requirement(self, key: str, name: str, run: Run) -> str | None:
         if missing := super().requirement(key, name, run):
             return missing
         if key == "refresh" and self.refresh and self.beta == 0:

@@ -6,6 +6,7 @@ from typing import Literal
 from fedltf_core.settings.blocks import Fraction, Positive
 from fedltf_core.settings.phases.base import (
     UNWEIGHTED_AGGREGATORS,
+    Phase,
     PhaseSettings,
 )
 
@@ -22,6 +23,7 @@ class FedNoRoSettings(PhaseSettings):
     unfit_aggregators = UNWEIGHTED_AGGREGATORS
     unfit_because = "it weights each site, and that aggregator counts all alike"
     reads_each_site = "weights, and its loss on each class"
+    sends = f"{Phase.sends}, and the mean loss of each class"
 
     type: Literal["fednoro_train"]
     distillation: Fraction

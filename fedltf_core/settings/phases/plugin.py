@@ -1,17 +1,14 @@
 """A phase that runs a user's Python file."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
 from fedltf_core.settings.phases.base import (
+    Phase,
     PhaseSettings,
+    Run,
 )
-
-if TYPE_CHECKING:
-    from fedltf_core.settings.schema import Settings
 
 Name = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 
@@ -24,6 +21,8 @@ _FIELDS_OF_A_ROUND = {
 class PluginSettings(PhaseSettings):
     """A phase whose task is a user's file. `digest` pins the file's content for the run."""
 
+    sends = f"{Phase.sends}, and the numbers that the method's own file reports"
+
     type: Literal["own"]
     code: Name
     digest: str = ""
@@ -34,7 +33,7 @@ class PluginSettings(PhaseSettings):
     def code_name(self) -> str:
         return self.code
 
-    def conflict(self, name: str, run: Settings) -> str | None:
+    def conflict(self, name: str, run: Run) -> str | None:
         if conflict := super().conflict(name, run):
             return conflict
         if taken := _FIELDS_OF_A_ROUND & set(self.reports):

@@ -16,7 +16,7 @@ from server_app.rounds.round import INFERENCE_COST, Outcome, Outputs, Round
 from server_app.strategies.base import PhaseStrategy
 from server_app.strategies.supervised import SupervisedStrategy
 from server_app.transport.quorum import quorum
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 
 
 class FedCorrPreprocessStrategy(PhaseStrategy):
@@ -56,7 +56,7 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
     def begin(self) -> None:
         self.state.values = {"dimensions": {}, "estimates": {}, "missed": 0}
 
-    def choose_sites(self, step: Round) -> list[Site]:
+    def choose_sites(self, step: Round) -> list[Participant]:
         sites = self.eligible_sites()
         if step.read_only:
             noisy = self._noisy(step)
@@ -71,7 +71,7 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
             return max(0, len(self.asked) - _spare_sites(self))
         return int(self.state.values["missed"] >= _spare_sites(self))
 
-    def _options(self, site: Site) -> FedCorrOptions:
+    def _options(self, site: Participant) -> FedCorrOptions:
         return FedCorrOptions(noise_estimate=self.state.values["estimates"].get(site.name, 0.0))
 
     def _note_turn(self, step: Round, outcome: Outcome) -> None:
@@ -102,8 +102,6 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
 class FedCorrTrainStrategy(SupervisedStrategy):
     """All sites train on the labels that the earlier phases have corrected."""
 
-    continues = True
-
     def metrics(self) -> tuple[str, ...]:
         return "loss", "relabelled"
 
@@ -117,12 +115,12 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
         training, title = super().plan_rounds(), f"{self.name} (relabel_all)"
         return training and [*training, _relabelling(self, len(training) + 1, "relabel_all", title)]
 
-    def eligible_sites(self) -> list[Site]:
+    def eligible_sites(self) -> list[Participant]:
         sites = super().eligible_sites()
         clean = [site for site in sites if self._estimate(site) <= self.settings.clean_up_to]
         return clean or [min(sites, key=self._estimate)]
 
-    def choose_sites(self, step: Round) -> list[Site]:
+    def choose_sites(self, step: Round) -> list[Participant]:
         if not step.read_only:
             return super().choose_sites(step)
         limit = self.settings.clean_up_to
@@ -131,7 +129,7 @@ class FedCorrFinetuneStrategy(FedCorrTrainStrategy):
     def sites_needed(self, step: Round) -> int:
         return max(int(step.trains), len(self.asked) - _spare_sites(self))
 
-    def _estimate(self, site: Site) -> float:
+    def _estimate(self, site: Participant) -> float:
         measured = self.state.values["dimensions"]
         unheard = bool(measured) and site.name not in measured  # It must not pass for clean.
         return float(self.state.values["estimates"].get(site.name, unheard))

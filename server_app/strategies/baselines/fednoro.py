@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from fedltf_core.label_noise.mixtures import gmm_upper_component
 from fedltf_core.seeds import derive_seed
 from fedltf_core.wire.options import FedNoRoOptions
-from fedltf_core.wire.protocol import Models, Report, Statistics
+from fedltf_core.wire.protocol import Models, Statistics, TaskResult
 from fedltf_core.wire.weights import Weights, tensor_sizes
 from server_app.rounds.reducers import Average
 from server_app.rounds.round import INFERENCE_COST, Outcome, Outputs, Round
 from server_app.strategies.supervised import SupervisedStrategy
-from server_app.transport.queries import Reports
-from server_app.transport.site_registry import Site
+from server_app.transport.queries import TaskResults
+from server_app.transport.site_registry import Participant
 
 _STARTS = 9
 
@@ -50,7 +50,7 @@ class FedNoRoStrategy(SupervisedStrategy):
         )
         return training and [detection, *training]
 
-    def choose_sites(self, step: Round) -> list[Site]:
+    def choose_sites(self, step: Round) -> list[Participant]:
         return self.eligible_sites() if step.read_only else super().choose_sites(step)
 
     def _detect_noisy_sites(self, step: Round, outcome: Outcome) -> None:
@@ -60,7 +60,7 @@ class FedNoRoStrategy(SupervisedStrategy):
         outcome.judged_noisy = dict(zip(outcome.by_site, noisy, strict=True))
         self.state.values["noisy"] = dict(outcome.judged_noisy)
 
-    def _is_noisy(self, site: Site) -> bool:
+    def _is_noisy(self, site: Participant) -> bool:
         return bool(self.state.values["noisy"].get(site.name, True))  # Unheard, it is not trusted.
 
 
@@ -72,21 +72,24 @@ class DistanceAwareAverage:
     """
 
     average: Average
-    is_noisy: Callable[[Site], bool]
+    is_noisy: Callable[[Participant], bool]
 
-    def __call__(self, step: Round, reports: Reports) -> tuple[Models, Statistics]:
+    def __call__(self, step: Round, results: TaskResults) -> tuple[Models, Statistics]:
         with self.average.scratch() as scratch:
-            waiting, files = list[tuple[Site, Report]](), dict[Site, dict[str, Path]]()
-            for number, (site, report) in enumerate(reports):
-                weights = report.models.pop("network")
+            waiting, files = (
+                list[tuple[Participant, TaskResult]](),
+                dict[Participant, dict[str, Path]](),
+            )
+            for number, (site, result) in enumerate(results):
+                weights = result.models.pop("network")
                 files[site] = {dtype: Path(scratch, f"{number}-{dtype}.npy") for dtype in weights}
                 for dtype, array in weights.items():
                     np.save(files[site][dtype], array)
-                waiting.append((site, report))
+                waiting.append((site, result))
             distances = self._distances(files, tensor_sizes(step.models["network"]))
             discounts = dict(zip(files, discounts_by(distances).tolist(), strict=True))
             average = replace(
-                self.average, weight=lambda site, report: report.images * discounts[site]
+                self.average, weight=lambda site, result: result.images * discounts[site]
             )
             return average(
                 step,
@@ -94,7 +97,7 @@ class DistanceAwareAverage:
             )
 
     def _distances(
-        self, files: Mapping[Site, Mapping[str, Path]], sizes: Mapping[str, Sequence[int]]
+        self, files: Mapping[Participant, Mapping[str, Path]], sizes: Mapping[str, Sequence[int]]
     ) -> list[float]:
         clean = [kept for site, kept in files.items() if not self.is_noisy(site)]
 

@@ -11,7 +11,7 @@ from fedltf_core.privacy.peers import own_fingerprint
 from fedltf_core.privacy.signing import fingerprint
 from fedltf_core.storage.reviews import Review, append_reviews
 from fedltf_core.wire import secure_sums as wire
-from fedltf_core.wire.protocol import read_report
+from fedltf_core.wire.protocol import read_result
 from tests.support.nodes import NAMES, Nodes, simulated
 from tests.support.runs import EIGHT_PX, same_weights, summary_of, weights_of
 from tests.support.secure_sums import SECURE, Tap
@@ -58,7 +58,7 @@ def test_only_the_listed_fields_leave_a_site_unmasked(nodes, tap):
     for call, reply in tap.replies:
         content = reply.content
         if "report" in content:
-            report = read_report(content)
+            report = read_result(content)
             fields = [*report.statistics, *report.models, *report.notes]
             told |= {(call.order.task, x) for x in fields + ["digest"] * bool(report.data_digest)}
             assert set(content) == {"report", "models", "statistics"}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
@@ -12,16 +13,15 @@ from hypothesis import strategies as st
 import fedltf
 from client_app import app as client
 from client_app.site.approvals import Approvals
-from client_app.site.disclosure import tasks_of
 from client_app.site.method_files import keep_method_files
 from client_app.site.node import Node
-from client_app.tasks import TASKS
+from client_app.tasks import TASKS, tasks_of
 from fedltf.runtimes.staging import stage_app
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.pretrained import backbone as backbone_module
 from fedltf_core.models.pretrained.backbone import PretrainedSpec, outside_references
-from fedltf_core.settings.phases import PHASE_KEYS
+from fedltf_core.settings.phases import AnyPhase
 from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.wire import protocol
 from fedltf_core.wire.secure_sums import read_part, with_parts
@@ -66,7 +66,9 @@ def reply_to(nodes, order, **records):
 
 
 def test_every_task_belongs_to_some_phase_or_to_none():
-    admitted = {task for kind in (None, *PHASE_KEYS) for task in tasks_of(kind)}
+    admitted = {
+        task for kind in (None, *get_args(get_args(AnyPhase)[0])) for task in tasks_of(kind)
+    }
 
     # A fit that leaves a site out would give that site's sums away, so it is for simulations.
     assert TASKS.keys() - admitted == {"as_new_site"}
@@ -245,7 +247,7 @@ def test_no_path_of_an_order_is_read(nodes, tmp_path):
     secret = make_classes(tmp_path / "secret", 1, names=["x", "y", "z"])
     paths = {"data.test": secret, "data.path": secret, "data.reviews": tmp_path / "absent.csv"}
     reply = reply_to(nodes, order_for(nodes, change=paths))
-    assert protocol.read_report(reply.content).statistics["sizes"][0] == 24
+    assert protocol.read_result(reply.content).statistics["sizes"][0] == 24
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -17,7 +17,7 @@ from fedltf.compare.results import Result, results_csv, table_notes, tables
 from fedltf.compare.runs import Run, label_of
 from fedltf.compare.values import split_values
 from fedltf_core.settings.catalogue import described_in
-from fedltf_core.storage.page import Table
+from fedltf_core.storage.page import PageTable
 from server_app.records.run_folder import RunFolder
 from tests.support.runs import TINY
 from tests.support.user_data import read_csv, refusal
@@ -167,7 +167,7 @@ def test_a_swept_value_stays_text_in_a_spreadsheet(tmp_path):
 
 @given(st.text())
 def test_no_text_can_add_a_cell_or_a_row_to_a_table(text):
-    table = [Table(["a", "b"], [[text, "1"]])]
+    table = [PageTable(["a", "b"], [[text, "1"]])]
     in_latex = latex(table, []).split("\\hline\n")[2].replace("\\&", "")
     in_markdown = markdown(table, []).split("---: |\n")[1].replace("\\\\", "").replace("\\|", "")
     assert (in_latex.count("&"), in_latex.count("\\\\"), in_latex.count("\n")) == (1, 1, 1)

@@ -48,9 +48,7 @@ def test_zeroed_pixels_and_features_give_the_same_model(cache, tmp_path):
 def test_damaged_pixels_are_not_replaced_from_a_file_that_has_changed(cache, tmp_path):
     root = make_classes(tmp_path / "images", 2)
     plain = ("data.look_alikes=false", "data.near_duplicates=false")
-    train = load_dataset.__wrapped__(
-        settings_for("data=folder", f"data.path={root}", *plain).data
-    ).train
+    train = load_dataset(settings_for("data=folder", f"data.path={root}", *plain).data).train
     zero_the_pixels(cache)
     Path(train.files[0]).write_bytes(Path(train.files[1]).read_bytes())
 

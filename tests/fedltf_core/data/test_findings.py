@@ -18,7 +18,7 @@ def images(tmp_path):
 def read(table, *overrides):
     typed = ["data=table", f"data.labels={table}", "data.look_alikes=false", *overrides]
     settings = resolve_settings([*typed, NO_RUN_FOLDER], base_dir=table.parent)
-    dataset = load_dataset.__wrapped__(settings.data)
+    dataset = load_dataset(settings.data)
     return list(map(dataset.target.text, dataset.train.labels.tolist())), dataset.remarks.notes
 
 

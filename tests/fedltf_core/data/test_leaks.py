@@ -30,7 +30,7 @@ LEAKS = {"test/bag/a.jpg": ("bag", 3), "test/boot/b.jpg": ("boot", 5)}
 def sides(*overrides):
     """Say of each path whether it is held out."""
     settings = settings_for(*overrides)
-    dataset = load_dataset.__wrapped__(settings.data)
+    dataset = load_dataset(settings.data)
     return {
         path: held
         for share in split_among_sites(dataset, settings).values()
@@ -71,16 +71,16 @@ def test_check_lists_leaks_and_near_duplicates_and_counts_them_in_one_warning(le
 
 
 def test_the_test_set_marks_its_leaked_images_only_if_it_has_any(leaky, tmp_path):
-    test = load_dataset.__wrapped__(settings_for(*leaky).data).test
+    test = load_dataset(settings_for(*leaky).data).test
     clean = settings_for(*leaky, f"data.test={make_classes(tmp_path, 2, start=40)}")
 
     assert test.paths[test.leaked].tolist() == list(LEAKS)
-    assert load_dataset.__wrapped__(clean.data).test.leaked is None
+    assert load_dataset(clean.data).test.leaked is None
 
 
 def test_a_run_lists_its_leaks_and_evaluate_scores_without_them(leaky, tmp_path):
     run = fedltf.run(*QUICK, "method=fedavg", *leaky, f"output_dir={tmp_path}")
-    test = load_dataset.__wrapped__(settings_for(*leaky).data).test
+    test = load_dataset(settings_for(*leaky).data).test
     files = test.files[~test.leaked]
     labels = fedltf.load_model(run.folder).predict(files)
     right = sum(f"/{label}/" in file for label, file in zip(labels, files, strict=True))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fedltf_core.data.partition import PARTITIONS, partition
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.schema import PartitionSettings
+from fedltf_core.settings.groups import PartitionSettings
 
 
 def split(labels, seed=0, **settings):

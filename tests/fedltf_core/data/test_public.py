@@ -24,7 +24,7 @@ from fedltf_core.data.public.locate import checked_files
 from fedltf_core.data.public.sample import SAMPLE_FOLDER, read_sample
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from tests.support.runs import closed_port_url
 
 
@@ -74,7 +74,6 @@ def small(request, tmp_path, monkeypatch):
     monkeypatch.setitem(PUBLIC_DATA, request.param, data)
     monkeypatch.setenv("FEDLTF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    load_dataset.cache_clear()
     return request.param, data, files
 
 

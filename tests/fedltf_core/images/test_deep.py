@@ -14,7 +14,7 @@ from fedltf_core.data.user_data.preprocessing import (
 )
 from fedltf_core.images.decoding import UnreadableImageError, decode, describe
 from fedltf_core.images.preprocessing import ImageStats
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from tests.support.image_files import furthest, save_tiff, shown
 from tests.support.user_data import noise, save
 

@@ -84,7 +84,7 @@ def test_training_predicting_and_evaluating_see_the_same_pixels(frozen, tmp_path
         folder / "model.safetensors", data, spec, verb="evaluate", relevant=["data"]
     )
 
-    trained = load_dataset.__wrapped__(RunFolder(folder).read_settings().data)
+    trained = load_dataset(RunFolder(folder).read_settings().data)
     for dataset in (trained, dataset_for_model(named, spec.classes)):
         assert np.array_equal(dataset.train.images[np.array([0])][0, 0], expected)
     assert np.array_equal(decode(images / "bag/scan0.png", spec.preprocessing)[0], expected)

@@ -8,8 +8,8 @@ import pytest
 from fedltf_core.privacy import account
 from fedltf_core.privacy.account import (
     AccountError,
+    AccountTerms,
     RunAccount,
-    Terms,
     epsilon_if_completed,
     spent_by_run,
     spent_epsilon,
@@ -17,15 +17,17 @@ from fedltf_core.privacy.account import (
 )
 from fedltf_core.privacy.gaussian import epsilon_at
 from fedltf_core.privacy.releases import RELEASES, SUMS, VOTES
+from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.policy import NO_POLICY, Policy
-from fedltf_core.settings.schema import PrivacySettings
 
 ONE = PrivacySettings(epsilon=1)
 SIGMA = 3.73063  # Of one release that takes the whole budget.
 
 
 def run_in(records, name="first", privacy=ONE, peers=None, reading="", policy=NO_POLICY):
-    return RunAccount(records, name, Terms(privacy=privacy, peers=peers, reading=reading), policy)
+    return RunAccount(
+        records, name, AccountTerms(privacy=privacy, peers=peers, reading=reading), policy
+    )
 
 
 def release(run, task=VOTES, value=0.0, size=50, unit="image"):

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 
 from fedltf_core.privacy.gaussian import cost_for, delta_at, epsilon_at, with_noise
 from fedltf_core.privacy.releases import RELEASES, release_costs, site_sigmas, summed_sigmas
-from fedltf_core.settings.schema import PrivacySettings
+from fedltf_core.settings.groups import PrivacySettings
 
 
 def test_ten_equal_releases_need_the_published_sigma():

@@ -1,7 +1,6 @@
 import pytest
 
 from fedltf_core.errors import SettingsError
-from fedltf_core.settings.resolve import resumed_settings
 from tests.support.runs import settings_for
 
 
@@ -24,6 +23,5 @@ def test_a_huge_count_is_refused(overrides):
         settings_for(*others, f"{key}={10**10}")
 
 
-def test_the_limit_itself_is_allowed_and_a_run_that_began_above_it_goes_on():
-    settings = settings_for("probe.rounds=100000").with_values({"probe.rounds": 200_000})
-    assert resumed_settings(settings, [], settings.output_dir).phases["probe"].rounds == 200_000
+def test_the_limit_itself_is_allowed():
+    assert settings_for("probe.rounds=100000").phases["probe"].rounds == 100_000

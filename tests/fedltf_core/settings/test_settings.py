@@ -13,8 +13,9 @@ from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import BACKBONES
 from fedltf_core.settings.catalogue import GROUPS, choices
+from fedltf_core.settings.groups import LABEL_SETS
 from fedltf_core.settings.resolve import split_overrides
-from fedltf_core.settings.schema import LABEL_SETS, Settings
+from fedltf_core.settings.schema import Settings
 from fedltf_core.settings.tree import leaves
 from server_app.aggregators import AGGREGATORS
 from server_app.planning.plan_text import phases_text

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from fedltf_core.training.loop import train_locally
+from fedltf_core.training.loop import RowLearner, train_locally
 from fedltf_core.training.winograd import WinogradConv2d, winograd_layers
 from tests.support.runs import settings_for
 
@@ -47,8 +47,7 @@ def test_training_leaves_the_callers_layers_as_it_found_them(fails):
     phase = settings_for("method=fedavg", "preset=smoke").phases["train"]
     with suppress(KeyboardInterrupt):
         train_locally(
-            module,
-            batch_loss,
+            RowLearner(module, batch_loss),
             images=2,
             settings=phase,
             round_number=1,

@@ -11,8 +11,7 @@ from torch import nn
 from fedltf_core.errors import SettingsError
 from fedltf_core.training.inputs import Inputs
 from fedltf_core.training.learner import Learner
-from fedltf_core.training.loop import train_locally
-from fedltf_core.training.step import TrainingStep
+from fedltf_core.training.loop import RowLearner, TrainingStep, train_locally
 from tests.support.graphs import graphs_on_the_cpu
 from tests.support.runs import same_weights, settings_for
 
@@ -52,7 +51,7 @@ def site(seed, images=11):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-def test_a_used_step_trains_exactly_as_the_plain_loop_does_with_a_new_optimiser(optimizer):
+def test_a_used_step_trains_exactly_as_a_new_one_that_looks_its_rows_up(optimizer):
     settings, plain = phase(f"train.optimizer={optimizer}"), network()
     step = TrainingStep(Regression(network()), settings, CPU)
     step.train(site(1, images=6), lr=0.5, generator=seeded())
@@ -65,7 +64,11 @@ def test_a_used_step_trains_exactly_as_the_plain_loop_does_with_a_new_optimiser(
 
     means = step.train(site(2), lr=settings.lr_in_round(1), generator=seeded())
     loss = train_locally(
-        plain, batch_loss, images=11, settings=settings, round_number=1, generator=seeded()
+        RowLearner(plain, batch_loss),
+        images=11,
+        settings=settings,
+        round_number=1,
+        generator=seeded(),
     )
 
     assert same_weights(step.learner.module.state_dict(), plain.state_dict())

@@ -12,7 +12,7 @@ from torch import nn
 
 import fedltf
 from client_app.tasks import TASKS
-from fedltf_core.settings.schema import AggregatorSettings
+from fedltf_core.settings.groups import AggregatorSettings
 from fedltf_core.wire.weights import parameter_masks
 from server_app.aggregators import AGGREGATORS, robust
 from server_app.aggregators.base import AggregationContext

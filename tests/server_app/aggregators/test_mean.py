@@ -57,7 +57,7 @@ def test_a_reply_is_not_kept():
 def test_a_run_weights_each_site_by_its_images(train, monkeypatch):
     def constant(job):
         value = {1: 1.0, 3: 5.0}[len(job.data)]
-        report = job.report({}, loss=value)
+        report = job.result({}, loss=value)
         report.models = {
             "network": {k: np.full_like(v, value) for k, v in job.models.weights["network"].items()}
         }

@@ -8,7 +8,6 @@ import torch
 import fedltf
 from fedltf.autoconfig.earlier_run import repeat_overrides
 from fedltf.autoconfig.overrides import train_overrides
-from fedltf_core.data.sources import load_dataset
 from server_app.planning.preflight import preflight
 from tests.support.backbones import timm_model
 from tests.support.runs import (
@@ -26,10 +25,7 @@ FEDAVG = (*QUICK, "method=fedavg", "partition.sites=1")
 
 
 def planned(*overrides, tmp_path):
-    try:
-        return preflight(settings_for(*overrides, f"output_dir={tmp_path / 'planned'}"))
-    finally:
-        load_dataset.cache_clear()
+    return preflight(settings_for(*overrides, f"output_dir={tmp_path / 'planned'}"))
 
 
 def backbone_of(weights):

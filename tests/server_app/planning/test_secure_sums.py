@@ -8,7 +8,7 @@ from fedltf_core.settings.resolve import resolve_settings
 from server_app.planning.preflight import preflight
 from server_app.strategies import strategy_for
 from server_app.transport.federation import Federation
-from server_app.transport.site_registry import Site
+from server_app.transport.site_registry import Participant
 from tests.support.runs import TINY, documented_methods
 from tests.support.secure_sums import SECURE, SMALL
 
@@ -43,7 +43,9 @@ def test_what_needs_single_replies_is_refused_with_the_reason(plan, overrides, r
 def test_a_method_is_refused_just_if_one_of_its_rounds_reads_a_single_reply(tmp_path, method):
     overrides = [*TINY, *SMALL, f"method={method}", "federation.fraction=1"]
     run = preflight(resolve_settings(overrides, base_dir=tmp_path))
-    federation = Federation(run.settings, run.model, run.network, [Site("a", 9, 9)], None, "")
+    federation = Federation(
+        run.settings, run.model, run.network, [Participant("a", 9, 9)], None, ""
+    )
     rounds = [x for name in run.settings.phases for x in strategy_for(name, federation).rounds]
     reads = any(x.outputs.per_site or x.outputs.models == "per_site" for x in rounds)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, decode_event
-from fedltf_core.settings.schema import FederationSettings
+from fedltf_core.settings.groups import FederationSettings
 from fedltf_core.wire import protocol
 from server_app.transport import site_registry
 from server_app.transport.exchange import Exchange, FrozenInputs
@@ -22,8 +22,8 @@ def numbered_app(worked, on_work=lambda: None):
         number = int(message.metadata.group_id)
         worked.append(number)
         on_work()
-        report = protocol.Report(number, {"m": {"float32": np.float32([number])}})
-        return Message(protocol.report_content(report), reply_to=message)
+        report = protocol.TaskResult(number, {"m": {"float32": np.float32([number])}})
+        return Message(protocol.result_content(report), reply_to=message)
 
     return app
 
@@ -52,7 +52,7 @@ def test_early_replies_wait_on_disk_for_their_turn(tmp_path):
     replies = list(Exchange(FirstIsSlowGrid(app), tmp_path).replies(three_messages()))
 
     assert (worked, on_disk) == ([1, 2, 0], [0, 1, 2])
-    values = [protocol.read_report(reply.content).models["m"]["float32"][0] for reply in replies]
+    values = [protocol.read_result(reply.content).models["m"]["float32"][0] for reply in replies]
     assert values == [0, 1, 2]
     assert not list(tmp_path.iterdir())
 

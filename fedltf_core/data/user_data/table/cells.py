@@ -10,7 +10,7 @@ from fedltf_core.data.user_data.table.finder import FileFinder
 from fedltf_core.data.user_data.table.side_lists import with_side_lists, with_split_folders
 from fedltf_core.data.user_data.table.traits import ColumnTraits
 from fedltf_core.images.formats import format_by_suffix
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables import read_table
 from fedltf_core.tables.table import Hints, Table
 

@@ -13,7 +13,7 @@ from fedltf_core.errors import DataError, UnexplainedError, suggestion
 from fedltf_core.images.formats import format_by_suffix
 from fedltf_core.names import class_key
 from fedltf_core.settings.blocks import split_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, column_name, formula_error
 
 OPTIONAL = ("site", "split", "group", "annotator", "true_label")

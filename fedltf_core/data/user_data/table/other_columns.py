@@ -13,7 +13,7 @@ from fedltf_core.errors import Reading, UnexplainedError, suggestion
 from fedltf_core.names import class_key
 from fedltf_core.probe.folds import FOLDS
 from fedltf_core.settings.blocks import joined_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 
 _MOST_SPLIT_VALUES = 10
 

@@ -38,7 +38,7 @@ from fedltf_core.data.user_data.table.votes import Vote, merge_findings, merge_v
 from fedltf_core.errors import DataError, FedLTFError, UnexplainedError
 from fedltf_core.images.files import is_clutter
 from fedltf_core.names import class_key, clean_name, format_names, name_key
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables.delimited import line_break_error
 from fedltf_core.tables.table import NOT_CALCULATED, NoTableError, Table, formula_error
 from fedltf_core.targets import NO_FINDING, means_no_finding

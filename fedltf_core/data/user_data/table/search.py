@@ -10,7 +10,7 @@ from fedltf_core.data.user_data.table.reader import TableReader
 from fedltf_core.data.user_data.table.traits import ColumnTraits
 from fedltf_core.errors import FedLTFError, Reading, UnexplainedError
 from fedltf_core.names import class_key, format_names
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables.table import NoTableError
 
 _TABLE_FOLDERS = ("data", "labels", "annotations", "meta", "metadata")
