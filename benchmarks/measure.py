@@ -7,10 +7,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -105,15 +102,6 @@ def same_model(first: Path, second: Path) -> bool:
     """Say whether two run folders have equal final weights."""
     ours, theirs = (load_file(folder / "model.safetensors") for folder in (first, second))
     return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
-
-
-def intercept(module: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have a module call `wrapper(function, *arguments)` in place of its function `name`.
-
-    It raises if the module has no such name, so a renamed function cannot go unmeasured.
-    """
-    owner = import_module(module)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def machine() -> str:

@@ -25,7 +25,7 @@ import fedltf
 from benchmarks.measure import machine, suspects_in, verdict
 from benchmarks.user_data.image_sets import CLASSES, Cifar, ImageSet, Recipe
 from benchmarks.user_data.ours import RESNET
-from fedltf.review.order import Goal, review_order
+from fedltf.review.results import Goal, review_order
 from fedltf.review.spot_check import draw_spot_check, score_spot_check
 from fedltf_core.storage.files import write_text
 from fedltf_core.storage.predictions import Predictions

@@ -3,13 +3,14 @@
 import re
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from flwr.app import Error
 
+from client_app.job import Job
 from client_app.site.folder import SiteStore
 from client_app.site.node import Node
-from fedltf_core.devices import is_cuda_fault
 from fedltf_core.errors import (
     AwaitingApprovalError,
     ChangedDataError,
@@ -18,6 +19,8 @@ from fedltf_core.errors import (
     RefusedError,
 )
 from fedltf_core.events import printable
+from fedltf_core.hardware import is_cuda_fault, is_out_of_gpu_memory
+from fedltf_core.settings.gpu_memory import memory_overrides, out_of_memory
 from fedltf_core.wire import protocol
 
 # Nothing marks the end of a name with spaces or quotes in it, so the rest of the line goes too.
@@ -53,3 +56,30 @@ def describe_without_paths(error: Exception) -> str:
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     first_line = _FROM_FIRST_FILE_NAME.sub("<path>", text.strip().partition("\n")[0])
     return f"{type(error).__name__}: {first_line:.400}"
+
+
+@contextmanager
+def gpu_faults_explained(job: Job) -> Iterator[None]:
+    """Surround a task. A private run's gate lets neither the note nor the error out."""
+    order, fallback = job.order, job.hardware.fallback
+    # In the server's own process, the server has warned already.
+    if fallback and order.task == "prepare" and order.settings.runtime != "inprocess":
+        job.notes.append(fallback)
+        if job.node:
+            job.hardware.warn_of_fallback()
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_gpu_memory(error):
+            raise
+        raise _explained(job) from error
+
+
+def _explained(job: Job) -> GpuMemoryError:
+    order, settings = job.order, job.order.settings
+    phase, overrides = settings.phases.get(order.phase), memory_overrides(settings)
+    if phase and phase.backbone_batch_size and order.task in (phase.type, settings.ssl.type):
+        overrides = memory_overrides(settings, order.phase, len(job.train_set))
+    if job.node:  # The run's device would hold for all sites.
+        return out_of_memory("it", settings, overrides, 'set device = "cpu" in its site.toml')
+    return out_of_memory("it", settings, overrides)

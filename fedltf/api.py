@@ -119,7 +119,7 @@ def resume(folder: str | os.PathLike[str], *overrides: str, quiet: bool = False)
     """Go on from a run's last finished round, as `fedltf resume` does. It raises as `run` does."""
     os.environ.update(NO_TELEMETRY)
     from server_app.records.run_folder import RunFolder
-    from server_app.records.run_lock import refuse_held_folder
+    from server_app.records.run_status import refuse_held_folder
 
     stored = RunFolder(Path(folder).expanduser().resolve())
     settings = resumed_settings(stored.read_settings(), overrides, stored.path)

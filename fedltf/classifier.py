@@ -15,7 +15,7 @@ from fedltf.deploy.layout import latest_site_run
 from fedltf_core.errors import DataError, SettingsError, suggestion
 from fedltf_core.hardware import choose_hardware, inference_batch_size
 from fedltf_core.images.decoding import ImageSource, decode
-from fedltf_core.images.files import image_files
+from fedltf_core.images.formats import image_files
 from fedltf_core.storage.model_file import read_calibration, read_model
 from fedltf_core.storage.page import interval_text
 from fedltf_core.thresholds import FEWEST_IMAGES, Curves, probability_text

@@ -11,10 +11,12 @@ import sysconfig
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
+import tomli_w
 
 NO_TELEMETRY = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -104,3 +106,39 @@ def stop_processes_of(flwr_home: Path) -> None:
 def _search_path() -> str:
     scripts = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
     return os.pathsep.join([*scripts, os.environ.get("PATH", ""), "/usr/sbin"])
+
+
+@dataclass(frozen=True)
+class FlowerCli:
+    """Runs `flwr` with its own Flower home, whose default connection is that SuperLink."""
+
+    home: Path
+
+    @classmethod
+    def create(cls, home: Path, port: int, authority: Path | None = None) -> "FlowerCli":
+        """Write a Flower home for the connection. Without an `authority` it is not encrypted."""
+        trust = {"root-certificates": str(authority)} if authority else {"insecure": True}
+        superlink = {"default": "fedltf", "fedltf": {"address": f"127.0.0.1:{port}", **trust}}
+        home.mkdir(parents=True, exist_ok=True)
+        (home / "config.toml").write_text(tomli_w.dumps({"superlink": superlink}), encoding="utf-8")
+        return cls(home)
+
+    def start(self, *arguments: str) -> "subprocess.Popen[str]":
+        """Start `flwr`, with all its output in one pipe."""
+        environment = flower_environment(self.home)
+        return start(
+            ["flwr", *arguments],
+            environment,
+            self.home,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def output_of(self, *arguments: str, timeout: float = 60) -> str:
+        """Run `flwr` for at most `timeout` seconds, and return what it printed."""
+        with self.start(*arguments) as process:
+            try:
+                return process.communicate(timeout=timeout)[0]
+            except subprocess.TimeoutExpired:
+                process.kill()
+                return "Flower gave no answer."

@@ -3,7 +3,8 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
 Reading = dict[str, str]  # Overrides of `data` and its keys.
 
@@ -122,4 +123,15 @@ def readable_paths() -> Iterator[None]:
         raise DataError(
             f"{error.filename} cannot be read ({error.strerror}). "
             "Check the path and its permissions."
+        ) from error
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import a module, or raise SettingsError naming the extra that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f"In a clone of FedLTF, run: pip install '.[{extra}]'"
         ) from error

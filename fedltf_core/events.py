@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Literal
@@ -13,6 +13,10 @@ from fedltf_core.errors import DataError, FedLTFError, RunError, SettingsError
 _MARK = "fedltf-event "
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 DRY_RUN_ENDED = "Dry run: nothing was trained."
+# A fixed list, since the words leave the site.
+Activity = Literal["reading images", "making features", "training"]
+Watcher = Callable[[Activity, float], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @dataclass(frozen=True)
@@ -123,3 +127,27 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str
 def printable(text: str) -> str:
     """Spell out what in a user's names would steer a terminal, or cannot be encoded."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def report_progress(activity: Activity, done: float) -> None:
+    """Tell the watcher the finished fraction. It may raise, to abandon the task.
+
+    Only a deployed site's worker listens, so this costs nothing.
+    """
+    if watcher := _watcher.get():
+        watcher(activity, done)
+
+
+def part_of_progress(start: float, share: float) -> AbstractContextManager[None]:
+    """Have what is reported inside count as that share of a longer activity."""
+    outer = _watcher.get()
+    return watching(outer and (lambda activity, done: outer(activity, start + share * done)))
+
+
+@contextmanager
+def watching(watcher: Watcher | None) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)

@@ -1,8 +1,11 @@
-"""Where and at what precision a network runs, and the layout that is fastest there."""
+"""Choose a device that works, and the precision and the layout that are fastest there."""
 
 import ctypes
 import platform
+import re
+import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,16 +15,22 @@ from typing import Literal, TypeVar, cast
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d
 
-from fedltf_core.cpu import cpu_has_bf16, cpu_name
-from fedltf_core.devices import choose_device, is_out_of_gpu_memory
-from fedltf_core.pixels import Pixels
-from fedltf_core.progress import report_progress
+from fedltf_core.arrays import Pixels
+from fedltf_core.errors import SettingsError
+from fedltf_core.events import report_progress
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 DeviceKind = tuple[Literal["cpu", "mps", "cuda"], bool]  # And whether it is faster in bf16.
-
 _PIXELS_PER_BATCH = 128 * 32 * 32
+# PyTorch has a class only for what its CUDA allocator raises.
+_OUT_OF_MEMORY = re.compile(
+    r"(MPS backend|CUDA error:) out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|^Invalid buffer size"
+)
+_CUDA_FAULT = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS_")
+_BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Hardware:
         return self.move(images).float().div_(255)
 
     def autocast(self) -> torch.autocast:
+        """Use bf16 for a backbone. Losses, the probe, test scores and prediction never do."""
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
 
     def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
@@ -181,3 +191,116 @@ def keep_freed_memory(keep: bool = True) -> None:
 @cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def choose_device(setting: str) -> tuple[torch.device, str]:
+    """Resolve the `device` setting. Also return why `auto` passed over a GPU, or else "".
+
+    PyTorch also lists GPUs that its build or the driver cannot use.
+    """
+    present = _present_devices()
+    if setting == "auto":
+        chosen = next(name for name in present if name != "cuda:0" and not _fault(name))
+        if chosen == present[0]:
+            return torch.device(chosen), ""
+        return torch.device(chosen), f"device=auto takes {chosen}, as {_fault(present[0])}"
+    if setting not in present:
+        raise SettingsError(
+            f"device={setting} is not there: PyTorch finds only {', '.join(present)}. "
+            "Use device=auto, or install the PyTorch build and the driver for that device."
+        )
+    if fault := _fault(setting):
+        raise SettingsError(f"device={fault}, or use device=cpu.")
+    return torch.device(setting), ""
+
+
+def forget_device_faults() -> None:
+    """Call it as a run begins. Within a run, a device's test holds, so that its results repeat."""
+    _fault.cache_clear()
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Say whether the error may have left CUDA unusable for the rest of this process."""
+    is_cudas = isinstance(error, RuntimeError) and bool(_CUDA_FAULT.search(str(error)))
+    return is_cudas and not isinstance(error, torch.OutOfMemoryError)
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
+
+
+def _present_devices() -> list[str]:
+    """List the devices, fastest first."""
+    # With too old a driver, CUDA is not "available", but its GPUs are counted.
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    cuda = ["cuda", *gpus] if gpus or torch.cuda.is_available() else []
+    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+
+
+@cache
+def _fault(device: str) -> str:
+    """Say why a device cannot compute, and what to do; "" if it can."""
+    if device == "cpu":
+        return ""
+    try:
+        _try_kernels(device)
+    except Exception as error:  # Its class depends on the library that fails.
+        # A site passes this on, so it ends before any path.
+        cause = re.split(r"\. |\n|\S*[/\\]", str(error).strip())[0].rstrip(" .")
+        remedy = (
+            "Stop other programs that use that GPU"
+            if is_out_of_gpu_memory(error) or "busy" in cause
+            else f"Install a PyTorch build that suits that GPU and its driver ({torch.__version__} "
+            "is installed)"
+        )
+        return f"{device} fails a small test ({cause or type(error).__name__:.160}). {remedy}"
+    return ""
+
+
+def _try_kernels(device: str) -> None:
+    """Use PyTorch's own kernels, cuDNN and cuBLAS, each of which drops old GPUs in its own time."""
+    ones = torch.ones(2, 2, 4, 4, device=device)
+    sums = conv2d(ones, ones).flatten(1)
+    if (sums @ sums).sum().item() != 8 * 32**2:  # Reading it waits for any error.
+        raise RuntimeError("its result is wrong")
+
+
+def cpu_has_bf16() -> bool:
+    # oneDNN's own test also says yes to AVX-512 processors that only emulate it.
+    capabilities = _capabilities()
+    return any(capabilities.get(name) for name in _BF16_INSTRUCTIONS)
+
+
+def cpu_name() -> str:
+    return str(_capabilities().get("cpu_name") or platform.machine())
+
+
+def _capabilities() -> Mapping[str, object]:
+    ask = getattr(torch.cpu, "get_capabilities", _capabilities_on_older_torch)
+    return ask()
+
+
+@cache
+def _capabilities_on_older_torch() -> Mapping[str, object]:
+    """Ask the same sources, so that a run resumes at the same precision under either PyTorch."""
+    described = {}
+    with suppress(OSError):
+        lines = (line.partition(":") for line in _CPUINFO.read_text().splitlines())
+        described = {key.strip(): value.strip() for key, _, value in lines}
+    return {
+        "cpu_name": described.get("model name") or _sysctl("machdep.cpu.brand_string"),
+        # Not from /proc/cpuinfo, where an old kernel leaves these two out.
+        "avx512_bf16": torch.cpu._is_avx512_bf16_supported(),
+        "amx_bf16": torch.cpu._is_amx_tile_supported(),  # Every processor with AMX has its bf16.
+        "bf16": "bf16" in described.get("Features", "").split()
+        or _sysctl("hw.optional.arm.FEAT_BF16") == "1",
+    }
+
+
+def _sysctl(name: str) -> str:
+    if platform.system() != "Darwin":
+        return ""
+    answer = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True)
+    return answer.stdout.strip()

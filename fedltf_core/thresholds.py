@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from torch import Tensor
 
-from fedltf_core.chunks import by_rows
+from fedltf_core.arrays import by_rows
 from fedltf_core.metrics import Interval, run_means, wilson_interval
 
 # A class's score is the log of its odds, since probabilities crowd at 0 and 1.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from fedltf_core.metrics import run_means
-from fedltf_core.probe.folds import FOLDS
+from fedltf_core.probe.labels import FOLDS
 from fedltf_core.probe.site import Sums
 
 # Takes the name of a task, what every site is sent, and the shapes of the sums.

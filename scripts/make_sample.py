@@ -16,7 +16,7 @@ import numpy as np
 from fedltf_core.data.dataset import Images, Split
 from fedltf_core.data.public.sample import SAMPLE_FOLDER
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.settings.schema import DataSettings
+from fedltf_core.settings.groups import DataSettings
 from fedltf_core.storage.files import write_json
 
 CREDIT = (

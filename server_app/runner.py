@@ -13,26 +13,22 @@ from fedltf_core.storage.model_file import Calibration
 from fedltf_core.wire.protocol import Models, TaskResult
 from fedltf_core.wire.weights import digest, pack, unpack
 from server_app.assessment import Assessment
-from server_app.closing import close_sites
-from server_app.enrolment import add_up_counts, enrol, prepare_sites
+from server_app.enrolment import add_up_counts, close_sites, enrol, prepare_sites
 from server_app.evaluation.evaluator import Evaluator
 from server_app.evaluation.site_scores import SiteScores
 from server_app.planning.plan import AS_GIVEN, Plan
 from server_app.planning.reuse import ReusedStage1
 from server_app.records.checkpoints import Checkpoint, Position, Record
 from server_app.records.narration import round_line
-from server_app.records.progress import Progress
-from server_app.records.recorder import RunRecorder
+from server_app.records.recorder import Progress, RunRecorder
 from server_app.records.summary import PhaseSummary
-from server_app.rounds.round import Outcome
-from server_app.rounds.state import Handover
+from server_app.rounds import Handover, Outcome
 from server_app.strategies import strategy_for
 from server_app.strategies.base import PhaseStrategy
 from server_app.transport.exchange import Exchange, FrozenInputs
-from server_app.transport.federation import Federation
 from server_app.transport.queries import Queries
-from server_app.transport.query import Answers
-from server_app.transport.quorum import by_cause
+from server_app.transport.query import Answers, Federation
+from server_app.transport.reply_checks import by_cause
 from server_app.transport.secure_sums import SecureSums
 from server_app.transport.site_registry import Participant, SiteRegistry
 

@@ -11,7 +11,7 @@ from flwr.cli.build import build_fab_from_disk
 from hatchling.builders.wheel import WheelBuilder
 
 import fedltf
-from fedltf.runtimes.staging import BUNDLED
+from fedltf.runtimes.submission import BUNDLED
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.settings.catalogue import CONF_DIR
 from tests.support.runs import (

@@ -16,11 +16,11 @@ from PIL import Image
 
 from benchmarks.accelerator.runs import fallbacks_of, quiet_run, rounds_of
 from benchmarks.speed.byol_step import BYOL, SIDE, set_up, step_seconds
-from client_app.objectives.byol import Byol
+from client_app.objectives import Byol
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.resolve import resolve_settings
-from fedltf_core.training.inputs import Inputs
 from fedltf_core.training.lanes import Lanes, lane_number
+from fedltf_core.training.learner import Inputs
 from fedltf_core.training.loop import TrainingStep
 from server_app.runner import Runner
 

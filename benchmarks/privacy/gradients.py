@@ -16,7 +16,7 @@ from torch import Tensor
 from benchmarks.privacy.recording import Exchanged, rounds_of
 from client_app.job import Job
 from client_app.tasks import TASKS
-from fedltf_core.probe.folds import FOLDS, group_lots
+from fedltf_core.probe.labels import FOLDS, group_lots
 from fedltf_core.probe.site import Estimate, ProbeSite, Question
 from fedltf_core.wire.protocol import TaskResult
 

@@ -34,8 +34,7 @@ from fedltf_core.probe.labels import SiteLabels
 from fedltf_core.probe.site import ProbeSite, Question
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.model_file import MODEL_FILE, read_model
-from fedltf_core.wire.options import ProbeOptions
-from fedltf_core.wire.protocol import Statistics
+from fedltf_core.wire.protocol import ProbeOptions, Statistics
 from fedltf_core.wire.weights import digest, pack
 from server_app.records.run_folder import RunFolder
 

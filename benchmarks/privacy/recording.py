@@ -9,13 +9,12 @@ from flwr.app import Message, RecordDict
 
 from client_app.app import app as client_app
 from fedltf.runtimes.inprocess import InProcessGrid
-from fedltf_core.privacy import fixed_point
-from fedltf_core.privacy.masks import apply_mask, own_mask_key
-from fedltf_core.privacy.shares import recover_seed
+from fedltf_core.privacy import sum_layout
+from fedltf_core.privacy.masks import apply_mask, own_mask_key, recover_seed
 from fedltf_core.settings.resolve import resolve_settings
-from fedltf_core.wire import secure_sums as wire
+from fedltf_core.wire import secure_parts as wire
 from fedltf_core.wire.protocol import Models, Order, Statistics, read_order, read_result
-from server_app.launch import Launch, run_method
+from server_app.app import Launch, run_method
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def _decoded(messages: Sequence[Exchanged], start: int, sites: int) -> Seen:
         summed.narrow[:] += words.narrow
         summed.wide[:] += words.wide
         by_site[site] = request.layout.read_statistics(
-            fixed_point.decode_wide(words.wide[:-1], sites)
+            sum_layout.decode_wide(words.wide[:-1], sites)
         )
     return Seen(
         first.order, first.models, by_site, request.layout.decode({}, summed, sites=sites)[1]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.user_data.image_sets import CLASSES, Cifar, Strings
-from fedltf_core.data.public.classes import ASYMMETRIC_MAPS
+from fedltf_core.data.public.catalogue import ASYMMETRIC_MAPS
 
 _CIFAR_PER_CLASS, _TEST_SHARE, _EXCEPTIONS = 800, 0.3, 10
 

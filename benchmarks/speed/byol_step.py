@@ -19,15 +19,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from benchmarks.measure import HAS_BF16, machine, verdict
-from client_app.objectives.byol import Byol
+from client_app.objectives import Byol
 from fedltf_core.hardware import choose_hardware, keep_freed_memory
-from fedltf_core.losses.self_supervised.byol import byol_loss
+from fedltf_core.losses import byol_loss
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.settings.groups import SslSettings
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.resolve import resolve_settings
-from fedltf_core.training.inputs import Inputs
+from fedltf_core.training.learner import Inputs
 from fedltf_core.training.loop import TrainingStep
 
 SIDE, BATCH = 32, 128

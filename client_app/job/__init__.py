@@ -1,6 +1,7 @@
 """What a task is handed: its order, the site's data and models, and the means to train."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
 
@@ -9,33 +10,91 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from client_app.job.kept import KeptBuffers
 from client_app.job.models import FrozenModels, ReceivedModels
-from client_app.job.state import SiteState
 from client_app.job.training_set import TrainingSet
 from client_app.site.data import SiteData, feature_cache, site_data
 from client_app.site.folder import SiteStore
 from client_app.site.node import Node, min_images
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.probe.findings import FindingsSite
-from fedltf_core.probe.folds import FOLDS, deal_folds, group_lots
+from fedltf_core.probe.labels import FOLDS, deal_folds, group_lots
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.seeds import derive_seed
 from fedltf_core.settings.phases import Phase, PhaseSettings
-from fedltf_core.settings.phases.augmentation import AugmentedSettings
+from fedltf_core.settings.phases.base import AugmentedSettings
 from fedltf_core.settings.policy import NO_POLICY
-from fedltf_core.training.augmentation import augmentation_draws
-from fedltf_core.training.inputs import Draw, Inputs, Rows
-from fedltf_core.training.learner import Learner
+from fedltf_core.training.lanes import lane_number
+from fedltf_core.training.learner import Draw, Inputs, Learner, Rows, augmentation_draws
 from fedltf_core.training.loop import RowLearner, TrainingStep, train_locally
-from fedltf_core.wire.codecs import Bf16DeltaCodec
-from fedltf_core.wire.options import TaskOptions
-from fedltf_core.wire.protocol import Models, Order, TaskResult
-from fedltf_core.wire.weights import Weights, pack, unpack
+from fedltf_core.wire.protocol import Models, Order, TaskOptions, TaskResult
+from fedltf_core.wire.weights import Bf16DeltaCodec, Weights, pack, unpack
 
 PhaseT = TypeVar("PhaseT", bound=Phase)
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
 LearnerT = TypeVar("LearnerT", bound=Learner)
+
+
+class KeptBuffers:
+    """Holds a training step for each lane, and one round's global weights."""
+
+    def __init__(self) -> None:
+        self._phase: Hashable = None
+        self._round: Hashable = None
+        self._steps: dict[int, tuple[Hashable, TrainingStep]] = {}
+        self._uploaded: dict[str, dict[str, Tensor]] = {}
+
+    def serve(self, order: Order) -> None:
+        """Free whatever this order cannot use."""
+        if self._phase != (phase := (order.run_id, order.phase)):
+            self.free()
+        if self._round != (this_round := (order.task, order.round)):
+            self._uploaded.clear()
+        self._phase, self._round = phase, this_round
+
+    def free(self) -> None:
+        self._steps.clear()
+        self._uploaded.clear()
+
+    def drop_step(self) -> None:
+        """Free the caller's step. Other lanes may be in the middle of theirs."""
+        self._steps.pop(lane_number(), None)
+
+    def step(self, key: Hashable, build: Callable[[], TrainingStep]) -> TrainingStep:
+        """Return the kept step if it was built for this key, and otherwise replace it."""
+        lane = lane_number()
+        if lane not in self._steps or self._steps[lane][0] != key:
+            self.drop_step()  # First, so that the device never holds both.
+            self._steps[lane] = key, build()
+        return self._steps[lane][1]
+
+    def uploaded(self, name: str, weights: Weights, device: torch.device) -> dict[str, Tensor]:
+        """Return the round's weights on the device. All of a round's sites are sent the same."""
+        if name not in self._uploaded:  # The copy blocks, so any lane's stream may then read it.
+            self._uploaded[name] = {d: torch.from_numpy(a).to(device) for d, a in weights.items()}
+        return self._uploaded[name]
+
+
+@dataclass(frozen=True)
+class SiteState:
+    """The order names the state to go on from, so a round whose reply was lost leaves no trace."""
+
+    order: Order
+    folder: SiteStore
+    notes: list[str]
+
+    def load(self) -> Weights | None:
+        """Return the state of the site's last round that counted, if it has one."""
+        if (last := self.order.last_state) is None:
+            return None
+        state = self.folder.state(*last)
+        if state is None:
+            self.notes.append(f"its state of round {last[1]} is gone; it starts afresh")
+        return state
+
+    def save(self, state: Weights) -> None:
+        """Keep this round's state. Later orders name it only if this round's reply counts."""
+        order = self.order
+        self.folder.keep_state(order.phase, order.round, state, fallbacks=order.state_rounds)
 
 
 class Job:

@@ -10,10 +10,30 @@ from client_app.site.data import SiteData
 from client_app.site.folder import SiteStore, Tensors
 from fedltf_core.hardware import Hardware, ModuleT
 from fedltf_core.models import ModelSpec, Network, build_uninitialised
-from fedltf_core.models.one_at_a_time import OneAtATime
+from fedltf_core.seeds import seeded_layers
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.wire.protocol import Models
 from fedltf_core.wire.weights import Weights, unpack
+
+
+class OneAtATime(nn.Module):
+    """Gives each image a batch of its own, and the same random draws.
+
+    In a batch, a layer may use the batch's statistics, and an image's place can change the
+    rounding. Either would let one image move the features of many.
+    """
+
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Take shape (batch, channels, side, side), and return shape (batch, features)."""
+        features = []
+        for image in pixels.split(1):
+            with seeded_layers(pixels.device, 0):
+                features.append(self.backbone(image.clone()))  # A copy is always aligned alike.
+        return torch.cat(features)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from client_app.site.data import SiteData
 from fedltf_core.hardware import Hardware, total_memory
-from fedltf_core.training.inputs import Rows
+from fedltf_core.training.learner import Rows
 
 _MOST_RESIDENT_BYTES = 2**31  # They pass through the host's memory in one piece.
 

@@ -16,6 +16,7 @@ from client_app.site.folder import SiteStore, Tensors
 from client_app.site.node import Node
 from client_app.site.questions import Image, require_yes_to_images
 from client_app.site.sources import share_of
+from fedltf_core.arrays import Pixels
 from fedltf_core.data.checks import problems_csv
 from fedltf_core.data.dataset import NO_LABEL, Selection, Split, Texts
 from fedltf_core.data.public.locate import cache_folder
@@ -24,7 +25,6 @@ from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import ChangedDataError, RefusedError
 from fedltf_core.events import printable
 from fedltf_core.names import changes_between
-from fedltf_core.pixels import Pixels
 from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.storage.feature_cache import FeatureCache
 from fedltf_core.storage.files import JsonFile, write_text

@@ -1,21 +1,44 @@
-"""Where a site keeps things. A deployed one takes that from its own node config alone."""
+"""A deployed site's own config, its approved method files, and its log of all that it sent.
 
+Where a deployed site keeps things follows from its own node config alone. A user's method file
+is text until it is approved.
+"""
+
+import hashlib
+import io
+import json
+import math
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from flwr.app import Array, Message
 from pydantic import ValidationError
 
 from client_app.site.folder import SiteStore, folder_name
 from fedltf_core.data.user_data.cache import ImageCache
-from fedltf_core.errors import SettingsError
+from fedltf_core.errors import RefusedError, SettingsError
+from fedltf_core.settings.blocks import Tree, assign
 from fedltf_core.settings.groups import DataSettings, ReadingSettings
+from fedltf_core.settings.phases import PluginSettings
+from fedltf_core.settings.plugin_code import code_digest
 from fedltf_core.settings.policy import NO_POLICY, Policy
 from fedltf_core.settings.schema import Settings
-from fedltf_core.settings.tree import Tree, assign
-from fedltf_core.storage.files import FROZEN_FOLDER, private_folder
-from fedltf_core.wire.protocol import Order
+from fedltf_core.storage.files import (
+    FORMAT_VERSION,
+    FROZEN_FOLDER,
+    append_to_log,
+    atomic_write,
+    private_folder,
+)
+from fedltf_core.wire.protocol import AWAITING_APPROVAL, REFUSED, Order
+
+_MOST_FILES, _MOST_BYTES = 16, 2**20
+SENT_LOG = "sent.jsonl"
+_MOST_VALUES_SHOWN = 64
 
 
 @dataclass(frozen=True)
@@ -165,3 +188,63 @@ def folder_for(order: Order, node: Node | None) -> SiteStore:
     run = order.settings.output_dir
     shared = run / FROZEN_FOLDER if order.settings.backbone_is_frozen else None
     return SiteStore(private_folder(run / "sites") / folder_name(order.site), shared)
+
+
+def keep_method_files(bundle: bytes, node: Node) -> None:
+    """Copy the method files out of Flower's bundle, each named by its SHA-256, to be read."""
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        names = [n for n in archive.namelist() if n.startswith("conf/method/") and n[-3:] == ".py"]
+        for name in names[:_MOST_FILES]:
+            with archive.open(name) as member:
+                source = member.read(_MOST_BYTES + 1)
+            file = node.method_files / f"{hashlib.sha256(source).hexdigest()}.py"
+            if len(source) <= _MOST_BYTES and not file.exists():
+                with atomic_write(file) as temporary:
+                    temporary.write_bytes(source)
+
+
+def approved_file(phase: PluginSettings, node: Node) -> tuple[Path, bytes]:
+    """Return the phase's file and its content, or raise RefusedError if that is not approved."""
+    unapproved = None
+    for file in sorted(node.method_files.glob("*.py")):
+        if code_digest(source := file.read_bytes()) == phase.digest:
+            if (digest := hashlib.sha256(source).hexdigest()) in node.policy.approved_code:
+                return file, source
+            unapproved = digest
+    if not unapproved:
+        raise RefusedError(f"{phase.code:.60}.py is not in the run's bundle, or is over 1 MB")
+    raise RefusedError(
+        f"it has not approved the code in {phase.code:.60}.py. The site can read the copy in the "
+        f"folder `methods` of its work-dir, and add {unapproved} to `approved-code` in its "
+        "site.toml"
+    )
+
+
+def log_sent(folder: Path, reply: Message, **about: object) -> None:
+    """Describe the reply itself, not what went into it, so that nothing can be missing."""
+    line = {
+        "format_version": FORMAT_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        **about,
+    }
+    if reply.has_error():
+        if reply.error.code == AWAITING_APPROVAL:  # A fixed text, every few seconds.
+            return
+        line["error"] = reply.error.reason
+        line |= {"refused": True} if reply.error.code == REFUSED else {}
+    else:
+        line["text"] = {name: dict(record) for name, record in reply.content.config_records.items()}
+        line["arrays"] = {
+            f"{group}/{name}": {
+                "shape": array.shape,
+                "bytes": len(array.data),
+                **({"values": array.numpy().tolist()} if _is_small(array) else {}),
+            }
+            for group, record in reply.content.array_records.items()
+            for name, array in record.items()
+        }
+    append_to_log(folder / SENT_LOG, json.dumps(line))
+
+
+def _is_small(array: Array) -> bool:
+    return math.prod(array.shape) <= _MOST_VALUES_SHOWN

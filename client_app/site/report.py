@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.metrics import ClassCounts, compare_accuracies, wilson_interval
-from fedltf_core.pixels import Pixels
 from fedltf_core.storage.page import (
     RECALL,
     REPORT_FILE,
@@ -22,7 +22,7 @@ from fedltf_core.storage.page import (
     write_page,
 )
 from fedltf_core.storage.suspects import Suspect, thumbnail
-from fedltf_core.wire.options import Comparison
+from fedltf_core.wire.protocol import Comparison
 
 LEFT_OUT_FILE = "not-trained-on.csv"
 _MOST_CONFUSIONS, _MOST_MISTAKES, _EXAMPLES = 10, 5, 8

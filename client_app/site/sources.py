@@ -19,7 +19,7 @@ from fedltf_core.data.user_data.survey import Survey, survey_data
 from fedltf_core.errors import DataError
 from fedltf_core.names import format_names, merge_class_names, misspelt_class
 from fedltf_core.settings.groups import DataSettings
-from fedltf_core.settings.privacy_statement import Unit
+from fedltf_core.settings.privacy import Unit
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.reviews import Review, match_reviews, read_reviews
 from fedltf_core.wire.protocol import DataSurvey, Order

@@ -8,57 +8,53 @@ from collections.abc import Callable
 from client_app.job import Job
 from client_app.objectives import OBJECTIVES
 from client_app.tasks import (
-    calibrate,
+    baselines,
     close,
-    corrected,
-    counts,
-    finetune,
+    fedcorr,
+    feddual,
+    fedltf,
+    fedltf_plus,
+    fednoro,
     plugin,
     prepare,
-    pretrain,
-    probe,
-    release,
-    ridge,
     scoring,
-    supervised,
 )
-from client_app.tasks.baselines import coteaching, fedcorr, feddual, fedlsr, fednoro
 from fedltf_core.privacy.releases import RELEASES
 from fedltf_core.settings import phases
 from fedltf_core.wire.protocol import TaskResult
-from fedltf_core.wire.secure_sums import KEYS_TASK, UNMASK_TASK
+from fedltf_core.wire.secure_parts import KEYS_TASK, UNMASK_TASK
 
 Tasks = dict[str, Callable[[Job], TaskResult]]
 
 _OUTSIDE_PHASES: Tasks = {
     "prepare": prepare.prepare,
-    "count_labels": counts.count_labels,
+    "count_labels": prepare.count_labels,
     "holdout": scoring.score_holdout,
     "spot_check": scoring.score_spot_check,
     "training_agreement": scoring.score_training_sample,
     "alone": scoring.train_alone,
-    "curves": release.count_scores,
-    "spread": release.sum_spread,
-    "distances": release.count_distances,
+    "curves": scoring.count_scores,
+    "spread": scoring.sum_spread,
+    "distances": scoring.count_distances,
     "close": close.close,
 }
 _BY_PHASE: dict[type[phases.Phase], Tasks] = {
     phases.PretrainSettings: {
-        **dict.fromkeys(OBJECTIVES, pretrain.pretrain),
-        "calibrate": calibrate.calibrate,
+        **dict.fromkeys(OBJECTIVES, fedltf.pretrain),
+        "calibrate": fedltf.calibrate,
     },
-    phases.ProbeSettings: {"moments": probe.feature_moments, "probe": probe.probe},
-    phases.FinetuneSettings: {"finetune": finetune.finetune},
+    phases.ProbeSettings: {"moments": fedltf.feature_moments, "probe": fedltf.probe},
+    phases.FinetuneSettings: {"finetune": fedltf.finetune},
     phases.RidgeSettings: {
-        **{f"ridge_{name}": ridge.answer_probe for name in ridge.QUESTIONS},
-        "ridge_curves": ridge.count_fold_scores,
+        **{f"ridge_{name}": fedltf_plus.answer_probe for name in fedltf_plus.QUESTIONS},
+        "ridge_curves": fedltf_plus.count_fold_scores,
     },
-    phases.CorrectedSettings: {"corrected": corrected.train_corrected},
-    phases.SupervisedSettings: {"supervised": supervised.supervised},
-    phases.FedProxSettings: {"fedprox": supervised.fedprox},
-    phases.SymmetricSettings: {"symmetric_ce": supervised.symmetric_ce},
-    phases.CoteachingSettings: {"coteaching": coteaching.coteaching},
-    phases.FedLsrSettings: {"fedlsr": fedlsr.fedlsr},
+    phases.CorrectedSettings: {"corrected": fedltf_plus.train_corrected},
+    phases.SupervisedSettings: {"supervised": baselines.supervised},
+    phases.FedProxSettings: {"fedprox": baselines.fedprox},
+    phases.SymmetricSettings: {"symmetric_ce": baselines.symmetric_ce},
+    phases.CoteachingSettings: {"coteaching": baselines.coteaching},
+    phases.FedLsrSettings: {"fedlsr": baselines.fedlsr},
     phases.FedCorrPreprocessSettings: {
         "fedcorr_preprocess": fedcorr.train_and_measure_lid,
         "relabel_worst": fedcorr.relabel_worst,
@@ -80,7 +76,7 @@ _BY_PHASE: dict[type[phases.Phase], Tasks] = {
     phases.PluginSettings: {"own": plugin.run_plugin},
 }
 # A fit that leaves a site out gives that site's sums away.
-_SIMULATED_ONLY: Tasks = {"as_new_site": ridge.score_as_new_site}
+_SIMULATED_ONLY: Tasks = {"as_new_site": fedltf_plus.score_as_new_site}
 
 TASKS: Tasks = {
     name: task

@@ -39,8 +39,7 @@ from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.spreadsheet import as_path, csv_text
 from fedltf_core.storage.suspects import Suspect, suspects_of, write_suspects
 from fedltf_core.thresholds import Curves
-from fedltf_core.wire.options import CloseOptions, Comparison
-from fedltf_core.wire.protocol import TaskResult
+from fedltf_core.wire.protocol import CloseOptions, Comparison, TaskResult
 
 
 def close(job: Job) -> TaskResult:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from client_app.job import Job
-from client_app.site.method_files import approved_file
+from client_app.site.node import approved_file
 from fedltf_core.settings.phases import PluginSettings
-from fedltf_core.settings.plugins.code import load_code, run_source
+from fedltf_core.settings.plugin_code import load_code, run_source
 from fedltf_core.training.loop import RowLearner
 from fedltf_core.wire.protocol import TaskResult
 

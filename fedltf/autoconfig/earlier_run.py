@@ -1,20 +1,28 @@
 """The overrides of `fedltf run` that repeat an earlier run on the data as it is now."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from fedltf.autoconfig.earlier_reviews import reviews_file
-from fedltf.autoconfig.layout import data_overrides
-from fedltf.autoconfig.overrides import output_dir_override, surveyed
+from fedltf.autoconfig.overrides import data_overrides, output_dir_override, surveyed
+from fedltf_core.data.public.locate import cache_folder
+from fedltf_core.data.reviewed import APPLIED_REVIEWS, read_named_reviews
 from fedltf_core.data.user_data.preprocessing import choose_preprocessing
 from fedltf_core.data.user_data.survey import Survey
 from fedltf_core.errors import DataError, IdleOverrideError, SettingsError, readable_paths
+from fedltf_core.events import Event, emit
+from fedltf_core.names import format_names
 from fedltf_core.settings.choices import Given, names
 from fedltf_core.settings.groups import DataSettings
 from fedltf_core.settings.resolve import split_overrides
 from fedltf_core.settings.schema import Settings
+from fedltf_core.storage.files import private_folder, write_text
 from fedltf_core.storage.model_file import MODEL_FILE, read_spec
-from fedltf_core.storage.reviews import REVIEWS_FILE
+from fedltf_core.storage.reviews import REVIEWS_FILE, Review, read_reviews, write_reviews
+from fedltf_core.storage.spreadsheet import as_path
 from server_app.planning.backbone import BACKBONES, size_overrides
 from server_app.records.run_folder import RunFolder
 
@@ -23,6 +31,8 @@ _SOURCE_KEYS = ("data", "data.path", "data.labels")
 _NEVER_TAKEN = (*_SOURCE_KEYS, "output_dir", "data.reviews", "pretrain.from")
 _MODEL_KEYS = ("model", "model.name", "model.from")
 _SIZE_KEYS = ("data.image_size", "model.input_size")
+# Beside a merged file in the cache: the files that it was made of.
+_SOURCES_SUFFIX = ".sources.json"
 
 
 def repeat_overrides(path: Path, run: Path, overrides: Sequence[str]) -> list[str]:
@@ -142,3 +152,74 @@ def _size(run: Path, earlier: Settings, settings: Settings, survey: Survey) -> d
         return {}
     size = {"data.image_size": str(spec.image_size)}
     return size | ({"model.input_size": str(spec.pretrained.input_size)} if spec.pretrained else {})
+
+
+def reviews_file(run: Path, begun_with: Path | None, added: Path | None) -> Path | None:
+    """Name one file with the reviews that the run applied, those made since, and those `added`."""
+    own = run / REVIEWS_FILE
+    applied, made = (
+        read_reviews(file) if file.is_file() else [] for file in (run / APPLIED_REVIEWS, own)
+    )
+    # A run's own file begins as a copy of those that it applied, unless somebody replaced it.
+    paths = {review.path for review in made}
+    if missing := [review for review in applied if review.path not in paths]:
+        lacking = format_names(sorted({review.path for review in missing}), 5)
+        text = f"{own} lacks reviews that its run applied, and they still apply: {lacking}."
+        emit(Event("note", f"{text} To take one back, give its path a row with no label."))
+    late = list(_late_reviews(begun_with, applied, but=(own, added)))
+    if not (missing or made or late):
+        if not added:
+            emit(Event("note", f"{run} has no reviews. `fedltf review` makes them."))
+        return added
+    if not (missing or late) and added in (None, own):
+        return own
+    # The late ones beat what the run began with, and yield to the run's own review.
+    copied = next(_positions_beyond(applied, made), len(made))
+    merged = [*missing, *made[:copied], *late, *made[copied:]]
+    if added in (None, own):
+        return _in_the_cache(merged, [own])
+    return _in_the_cache([*merged, *read_named_reviews(added)], [own, added])
+
+
+@readable_paths()
+def _sources(file: Path) -> list[Path]:
+    """Return the files that a merged one was made of, or else the file itself."""
+    record = file.with_suffix(_SOURCES_SUFFIX)
+    return list(map(Path, json.loads(record.read_bytes()))) if record.is_file() else [file]
+
+
+def _late_reviews(
+    begun_with: Path | None, applied: Sequence[Review], but: Sequence[Path | None]
+) -> Iterator[Review]:
+    """Yield the rows that reached a run's reviews too late for it, as from a page left open."""
+    for file in _sources(begun_with) if begun_with else []:
+        reviews = read_reviews(file) if file not in but and file.is_file() else []
+        if late := [reviews[position] for position in _positions_beyond(applied, reviews)]:
+            text = f"Rows that {file} has gained since that run began count too: {len(late):,}."
+            emit(Event("note", text))
+            yield from late
+
+
+def _positions_beyond(known: Sequence[Review], reviews: Sequence[Review]) -> Iterator[int]:
+    """Yield where a row is new. They are counted, since an undo repeats an earlier row."""
+
+    def as_written(review: Review) -> Review:
+        return replace(review, path=as_path(review.path))
+
+    left = Counter(map(as_written, known))
+    for position, review in enumerate(map(as_written, reviews)):
+        left[review] -= 1
+        if left[review] < 0:
+            yield position
+
+
+@readable_paths()
+def _in_the_cache(reviews: Sequence[Review], sources: Sequence[Path]) -> Path:
+    """The earlier run's folder is left as it is, and the new run keeps a copy of its own."""
+    folder = cache_folder() / "reviews"
+    private_folder(folder)
+    record = json.dumps([str(source) for source in sources])
+    file = folder / f"{hashlib.sha256(ascii([record, reviews]).encode()).hexdigest()[:24]}.csv"
+    write_text(file.with_suffix(_SOURCES_SUFFIX), record)
+    write_reviews(file, reviews)
+    return file

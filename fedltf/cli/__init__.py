@@ -7,37 +7,23 @@ from typing import Annotated
 
 import typer
 
-from fedltf.cli.commands import (
-    audit,
-    check,
-    compare,
-    deploy,
-    evaluate,
-    export,
-    list_choices,
-    predict,
-    report,
-    resume,
-    review,
-    run,
-    train,
-)
+from fedltf.cli import check, commands, deploy
 from fedltf_core import __version__
 
 # In the order of --help. A function's docstring is its help text.
 COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train.train,
-    "review": review.review,
-    "run": run.run,
-    "resume": resume.resume,
-    "list": list_choices.list_choices,
-    "predict": predict.predict,
+    "train": commands.train,
+    "review": commands.review,
+    "run": commands.run,
+    "resume": commands.resume,
+    "list": commands.list_choices,
+    "predict": commands.predict,
     "check": check.check,
-    "audit": audit.audit,
-    "compare": compare.compare,
-    "evaluate": evaluate.evaluate,
-    "report": report.report,
-    "export": export.export,
+    "audit": commands.audit,
+    "compare": commands.compare,
+    "evaluate": commands.evaluate,
+    "report": commands.report,
+    "export": commands.export,
 }
 
 # With Rich installed, Typer 0.20 escapes brackets even in plain help, and prints the backslashes.

@@ -1,29 +1,43 @@
 """Carry out a sweep, or say what that would take."""
 
+import copy
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
 
-from fedltf.compare.estimate import Estimator
 from fedltf.compare.grid import Cell, Sweep
-from fedltf.compare.markup import latex, markdown
 from fedltf.compare.report import verdict, write_sweep_report
-from fedltf.compare.results import Result, headline_metric, results_csv, table_notes, tables
-from fedltf.compare.runs import Run, label_of, plan_run
-from fedltf.compare.scheduler import threads_for, train_all
+from fedltf.compare.results import (
+    Result,
+    headline_metric,
+    latex,
+    markdown,
+    results_csv,
+    table_notes,
+    tables,
+)
+from fedltf.compare.runs import Run, label_of, plan_run, threads_for, train_all
 from fedltf.display import Display
+from fedltf.saved_model.evaluation_protocols import PROTOCOLS
 from fedltf_core.data.sources import SharedReading, must_fetch
 from fedltf_core.errors import RunError
 from fedltf_core.events import Event, emit, format_duration, format_table, listening
+from fedltf_core.hardware import keep_freed_memory
 from fedltf_core.models.pretrained.fetch import is_cached
+from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings
 from fedltf_core.storage.files import write_json, write_text
 from fedltf_core.storage.page import REPORT_FILE, percent
-from server_app.planning.reuse import finished_stage1
-from server_app.records.run_lock import holding
-from server_app.records.run_status import refuse_used_folder
+from server_app.planning.plan import Plan
+from server_app.planning.reuse import STAGE1, finished_stage1
+from server_app.records.run_status import holding, refuse_used_folder
+from server_app.rounds import INFERENCE_COST
 
 _SWEEP_FILE = "sweep.json"
+_TIMED_PIXELS, _TIMED_STEPS = 32 * 32 * 32, 3
+_SECONDS_PER_MESSAGE = 0.03
+_CLOSING_PASSES = 4  # The suspects are scored on four shifts of each image.
 
 
 def run_sweep(sweep: Sweep, jobs: int) -> None:
@@ -158,3 +172,50 @@ def _cells_with_progress(sweep: Sweep) -> Iterator[Cell]:
 
 def _note(*lines: str) -> None:
     emit(Event("note", "\n".join(lines)))
+
+
+class Estimator:
+    """Times each network once, however many runs of a sweep use it."""
+
+    def __init__(self) -> None:
+        self._timings: dict[object, float] = {}
+
+    def seconds(self, plan: Plan, protocol: str | None, *, shares_stage1: bool) -> float:
+        """Estimate one run.
+
+        Args:
+            protocol: The evaluation protocol that follows the run, if any.
+            shares_stage1: Whether stage 1 is taken from another run, and so costs nothing.
+        """
+        settings, site_images = plan.settings, [site.trainable for site in plan.sites]
+        images = sum(site_images)
+        passes, messages = _CLOSING_PASSES * INFERENCE_COST * images, 0.0
+        for name, phase in settings.phases.items():
+            if shares_stage1 and name == STAGE1:
+                continue
+            work = phase.workload(site_images, len(plan.test), settings.federation.fraction)
+            passes += work.trained + INFERENCE_COST * work.inferred
+            messages += work.messages
+        if protocol:
+            rule, overrides = PROTOCOLS[protocol], [f"preset={settings.preset}", NO_RUN_FOLDER]
+            phase = resolve_settings(overrides, base_dir=settings.output_dir).phases[rule.phase]
+            passes += phase.workload([round(rule.share * images)], 0, 1).trained
+        return passes * self._seconds_per_image(plan) + messages * _SECONDS_PER_MESSAGE
+
+    def _seconds_per_image(self, plan: Plan) -> float:
+        """Return the seconds that training takes for one image."""
+        key = plan.settings.model, plan.model.preprocessing, plan.hardware
+        if key not in self._timings:
+            keep_freed_memory()
+            hardware, times = plan.hardware, []
+            network = hardware.place(copy.deepcopy(plan.network)).train()
+            on_gpu = hardware.device.type != "cpu"
+            batch = max(2, _TIMED_PIXELS // plan.model.image_size**2) * (4 if on_gpu else 1)
+            pixels = torch.rand(batch, *plan.model.preprocessing.shape, device=hardware.device)
+            for _ in range(_TIMED_STEPS):
+                began = time.perf_counter()
+                hardware.forward(network, pixels).mean().backward()
+                pixels.sum().item()  # Waits for a GPU.
+                times.append(time.perf_counter() - began)
+            self._timings[key] = min(times) / batch
+        return self._timings[key]

@@ -1,6 +1,8 @@
-"""The named sweeps: the tables and figures of the two papers."""
+"""The named sweeps of the two papers, and the accuracies that Zhan et al. (ACML 2024) print."""
 
+import csv
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
@@ -9,10 +11,11 @@ import yaml
 
 from fedltf_core.errors import SettingsError, suggestion
 from fedltf_core.settings.catalogue import described_in
+from fedltf_core.settings.schema import Settings
 
 EXPERIMENTS = Path(__file__).with_name("experiments")
-
 Values = dict[str, str]
+Key = tuple[str, str, str, str, float, str, str, str]
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,31 @@ def _combinations(lists: dict[str, Any]) -> list[Values]:
     """Expand keys with lists of values into every choice of one value for each."""
     choices = [each if isinstance(each, list) else [each] for each in lists.values()]
     return [dict(zip(lists, map(str, chosen), strict=True)) for chosen in product(*choices)]
+
+
+@cache
+def published_figures() -> dict[Key, float]:
+    """Return test accuracies in percent, by `key_of`.
+
+    Three are left out: FedNoRo's on Fashion-MNIST under asymmetric noise repeat its MNIST ones.
+    """
+    text = Path(__file__).with_name("published.csv").read_text(encoding="utf-8")
+    return {
+        (source, data, partition, noise, float(rate), method, ssl, protocol): float(accuracy)
+        for source, data, partition, noise, rate, method, ssl, protocol, accuracy in list(
+            csv.reader(text.splitlines())
+        )[1:]
+    }
+
+
+def key_of(source: str, settings: Settings, protocol: str | None) -> Key:
+    return (
+        source,
+        settings.data.type,
+        settings.partition.type,
+        settings.noise.type,
+        settings.noise.rate,
+        "" if protocol else settings.method,  # A protocol judges stage 1 alone.
+        settings.ssl.type if "pretrain" in settings.phases else "",
+        protocol or "",
+    )

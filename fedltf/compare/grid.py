@@ -2,19 +2,19 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from fedltf.compare.experiment import Experiment, Values
-from fedltf.compare.published import key_of, published_figures
-from fedltf.compare.values import same_value, split_values
+from fedltf.compare.experiment import Experiment, Values, key_of, published_figures
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
-from fedltf_core.settings.resolve import resolve_settings, split_overrides
+from fedltf_core.settings.blocks import leaves
+from fedltf_core.settings.resolve import PATH_KEYS, resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
-from fedltf_core.settings.tree import leaves
 
 # What may differ from an experiment's own run without making it another experiment.
 _INCIDENTAL_KEYS = (
@@ -27,6 +27,8 @@ _INCIDENTAL_KEYS = (
     "tensorboard",
     "data.path",
 )
+_LIST_KEYS = ("data.classes", "aggregator.phases", "noise.map")
+_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|(\[[^]]*\])|([^,]*?))\s*(?:,|\Z)""")
 
 
 @dataclass(frozen=True)
@@ -206,3 +208,21 @@ def content_of(settings: Settings) -> dict[str, object]:
         for key, value in written.items()
         if key not in locations and not key.startswith("execution.")
     }
+
+
+def split_values(key: str, text: str) -> list[str]:
+    """Split at commas outside quotes and brackets. A key that takes a list sweeps `[a,b],[c]`."""
+    is_one_list = key in _LIST_KEYS and not text.startswith("[")
+    if is_one_list or (key in PATH_KEYS and os.path.lexists(os.path.expanduser(text))):
+        return [text]
+    values = ["".join(m.groups("")) for m in _ITEM.finditer(text) if m.start() < len(text)]
+    if not values or not all(values) or text.rstrip().endswith(","):
+        raise SettingsError(f"{key}={text} has an empty value. Write a,b with no space.")
+    return list(dict.fromkeys(values))
+
+
+def same_value(first: str, second: str) -> bool:
+    try:
+        return first == second or float(first) == float(second)
+    except ValueError:
+        return False

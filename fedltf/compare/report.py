@@ -15,10 +15,15 @@ from fedltf.compare.results import (
     tables,
 )
 from fedltf_core.storage.page import Chart, PageTable, Section, percent, write_page
-from server_app.records.diagnostics import Diagnostics
-from server_app.records.run_folder import RunFolder
-from server_app.report import curves, maps
-from server_app.report.canvas import drawing, legend_below, legend_height, series_style, short_label
+from server_app.records.run_folder import Diagnostics, RunFolder
+from server_app.report import figures
+from server_app.report.figures import (
+    drawing,
+    legend_below,
+    legend_height,
+    series_style,
+    short_label,
+)
 
 _CONDITION_KEYS = ("data", "partition", "noise")
 _LONGEST_NAME = 44
@@ -187,10 +192,10 @@ def _panels(sweep: Sweep, results: Sequence[Result]) -> list[Chart]:
 def _figures_of(folder: RunFolder, kind: str) -> Sequence[Chart | None]:
     diagnostics, classes = Diagnostics.of(folder), folder.summary().classes
     if kind == "features":
-        return [maps.tsne(each, classes) for each in diagnostics.embeddings[-1:]]
+        return [figures.tsne(each, classes) for each in diagnostics.embeddings[-1:]]
     if kind == "sites":
-        return maps.site_maps(diagnostics, classes)
-    draw = {"losses": curves.clean_against_corrupted, "accuracy": curves.accuracy_by_round}[kind]
+        return figures.site_maps(diagnostics, classes)
+    draw = {"losses": figures.clean_against_corrupted, "accuracy": figures.accuracy_by_round}[kind]
     return [draw(folder.read_metrics())]
 
 

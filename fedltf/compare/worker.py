@@ -55,7 +55,7 @@ def _train_run(request: dict[str, Any]) -> None:
     from fedltf_core.settings.resolve import resolve_settings, resumed_settings
     from fedltf_core.storage.files import write_json
     from server_app.records.run_folder import RunFolder
-    from server_app.report.redraw import draw_again, lacks_report
+    from server_app.report.run_report import draw_again, lacks_report
 
     folder = RunFolder(Path(request["folder"]))
     if not folder.holds_a_run:

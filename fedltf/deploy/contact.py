@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from fedltf.deploy.templates import RELEASE_ROUTE
+from fedltf.deploy.toml_files import RELEASE_ROUTE
 from fedltf_core.events import format_duration
 from fedltf_core.wire.flower_internals import MOST_FAST, MOST_SLOW
 

@@ -1,22 +1,23 @@
 """The folders of a deployment: one for the server, and one to hand to each site."""
 
 import ipaddress
+import json
 import os
 import re
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from fedltf.deploy.state_files import read_state
 from fedltf.deploy.toml_files import ServerFile, SiteFile, read_toml
 from fedltf_core.errors import DataError, SettingsError
 
 DEFAULT_PORT = 9443
-
 _ADDRESS = re.compile(
     r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9]([a-z0-9.-]*[a-z0-9])?))(:(?P<port>\d{1,5}))?"
 )
 _SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")
+STATE_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -164,3 +165,22 @@ def latest_site_run(folder: Path) -> Path | None:
     # Someone may have saved an old table in a spreadsheet.
     models = [model for each in tables if (model := each.with_name("model.safetensors")).exists()]
     return max(models or tables, key=lambda each: each.stat().st_mtime_ns).parent
+
+
+def write_state(file: Path, **values: object) -> None:
+    """Replace the file whole, so that no reader sees a part. This loads no PyTorch."""
+    temporary = file.with_name(f".{uuid.uuid4().hex}")
+    with temporary.open("w", encoding="utf-8") as stream:
+        json.dump({"format_version": STATE_FORMAT, **values}, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    os.replace(temporary, file)
+
+
+def read_state(file: Path) -> dict[str, Any]:
+    """Return nothing for a file that is missing or damaged."""
+    try:
+        values = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return values if values.pop("format_version", None) == STATE_FORMAT else {}

@@ -13,15 +13,19 @@ from pathlib import Path
 import httpx
 
 from fedltf.deploy import flower_programs
-from fedltf.deploy.certificates import days_left
-from fedltf.deploy.layout import ServerFolder
-from fedltf.deploy.setup import require_local_trial
-from fedltf.deploy.state_files import read_state, write_state
+from fedltf.deploy.layout import ServerFolder, read_state, write_state
+from fedltf.deploy.setup import days_left, require_local_trial
 from fedltf.deploy.submitted import SubmittedRun
 from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
-from fedltf.deploy.templates import keep_this_start, nginx_conf
-from fedltf.flower_cli import FlowerCli
-from fedltf.processes import is_listening, program, start, stop_processes_of, wait_until_listening
+from fedltf.deploy.toml_files import keep_this_start, nginx_conf
+from fedltf.processes import (
+    FlowerCli,
+    is_listening,
+    program,
+    start,
+    stop_processes_of,
+    wait_until_listening,
+)
 from fedltf_core.errors import RunError, SettingsError
 from fedltf_core.wire.flower_internals import last_heartbeats
 

@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedltf.deploy.layout import ServerFolder, SiteFolder
-from fedltf.deploy.state_files import STATE_FORMAT, read_state
+from fedltf.deploy.layout import STATE_FORMAT, ServerFolder, SiteFolder, read_state
 from fedltf.deploy.submitted import SubmittedRun
 from fedltf.deploy.supervising import is_supervised
 from fedltf_core.events import format_duration

@@ -1,18 +1,29 @@
-"""`fedltf deploy init`, `add` and `renew`."""
+"""`fedltf deploy init`, `add` and `renew`, with the deployment's own certificate authority."""
 
+import ipaddress
+import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fedltf.deploy import certificates, templates
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+
+from fedltf.deploy import toml_files
 from fedltf.deploy.layout import ServerFolder, require_site_name, split_address
 from fedltf.deploy.toml_files import ServerFile, SiteFile
 from fedltf.processes import program
-from fedltf_core.errors import SettingsError
+from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.names import clean_name, name_key
 from fedltf_core.settings.policy import Policy
+
+AUTHORITY_DAYS, SERVER_DAYS = 3650, 365
 
 
 def init_deployment(
@@ -39,10 +50,10 @@ def init_deployment(
     with _writing(folder):
         server.path.mkdir(mode=0o700, parents=True)
         (server.path / "keys").mkdir()
-        certificates.make_authority(server.path)
-        certificates.make_server_certificate(server.path, host)
+        make_authority(server.path)
+        make_server_certificate(server.path, host)
         _write(server.path / "server.toml", settings.text())
-        _write(server.path / "nginx.conf", templates.nginx_conf(settings))
+        _write(server.path / "nginx.conf", toml_files.nginx_conf(settings))
         _write_starters(server.path, "server")
         site_lines = _write_sites(server, new)
     return "\n".join(
@@ -83,9 +94,9 @@ def renew_certificate(folder: Path) -> str:
     """Sign a new server certificate with the same CA, and return what to do next."""
     server = ServerFolder.of(folder)
     with _writing(folder):
-        certificates.make_server_certificate(server.path, server.read().host)
+        make_server_certificate(server.path, server.read().host)
     return (
-        f"The server's certificate is good for {certificates.SERVER_DAYS} days. Restart the "
+        f"The server's certificate is good for {SERVER_DAYS} days. Restart the "
         "server; the sites need no change."
     )
 
@@ -95,7 +106,7 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
     if not sites:
         raise SettingsError("Name the sites, as in: --site north --site south")
     names = set(map(name_key, server.keys()))
-    keys = {certificates.read_public_key(file) for file in server.keys().values()}
+    keys = {read_public_key(file) for file in server.keys().values()}
     new: dict[str, bytes | None] = {}
     for site in sites:
         name, equals, file = site.partition("=")
@@ -105,7 +116,7 @@ def _new_sites(sites: Sequence[str], server: ServerFolder) -> dict[str, bytes | 
         if name_key(name) in names:
             raise SettingsError(f"There is already a site {name}. Give each a name of its own.")
         names.add(name_key(name))
-        new[name] = key = certificates.read_public_key(Path(file).expanduser()) if equals else None
+        new[name] = key = read_public_key(Path(file).expanduser()) if equals else None
         if key in keys:
             raise SettingsError(
                 f"{file} is already another site's key. Give each a key of its own."
@@ -125,16 +136,16 @@ def _write_sites(server: ServerFolder, keys: dict[str, bytes | None]) -> list[st
         site = SiteFile.model_validate({"server": settings.address, "site": name, "policy": policy})
         _write(folder / "site.toml", site.text())
         _write_starters(folder, "site")
-        public = public_key or certificates.make_node_key(folder / "node.key")
+        public = public_key or make_node_key(folder / "node.key")
         _write(server.path / "keys" / f"{name}.pub", public.decode() + "\n")
         lines.append(f"     {folder}" + " (the site adds its own node.key)" * bool(public_key))
     return lines
 
 
 def _write_starters(folder: Path, role: str) -> None:
-    _write(folder / "start.sh", templates.start_script(role, program("fedltf")))
+    _write(folder / "start.sh", toml_files.start_script(role, program("fedltf")))
     (folder / "start.sh").chmod(0o755)
-    templates.write_service(role, folder)
+    toml_files.write_service(role, folder)
 
 
 def _write(file: Path, text: str) -> None:
@@ -150,3 +161,115 @@ def _writing(folder: Path) -> Iterator[None]:
             f"{error.filename or folder} cannot be used ({error.strerror}). Check the path, its "
             "permissions and the space."
         ) from error
+
+
+def make_authority(folder: Path) -> None:
+    """Write ca.key and the self-signed ca.crt."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    usage = x509.KeyUsage(
+        *(False, False, False, False, False),
+        key_cert_sign=True,
+        crl_sign=True,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    certificate = (
+        _certificate("FedLTF authority", key, key, AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(usage, critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    _write_pair(folder / "ca", key, certificate)
+
+
+def make_server_certificate(folder: Path, host: str) -> None:
+    """Name the host, and loopback too, where nginx and the coordinator reach the SuperLink."""
+    authority = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
+    assert isinstance(authority, ec.EllipticCurvePrivateKey)
+    key = ec.generate_private_key(ec.SECP256R1())
+    certificate = (
+        _certificate("FedLTF server", key, authority, SERVER_DAYS)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
+        .add_extension(_alternative_names([host, "localhost", "127.0.0.1"]), critical=False)
+        .sign(authority, hashes.SHA256())
+    )
+    _write_pair(folder / "server", key, certificate)
+
+
+def days_left(certificate: Path) -> int:
+    expiry = x509.load_pem_x509_certificate(certificate.read_bytes()).not_valid_after_utc
+    return (expiry - datetime.now(UTC)).days
+
+
+def make_node_key(file: Path) -> bytes:
+    """Write a private key, and return the public one."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    _write_secret(
+        file, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
+    )
+    return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+
+
+def read_public_key(file: Path) -> bytes:
+    """Return an ECDSA key in OpenSSH's form without its comment, so that keys can be compared."""
+    try:
+        key = serialization.load_ssh_public_key(file.read_bytes().strip())
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            raise ValueError("Flower takes only ECDSA keys")
+    except (OSError, ValueError, UnsupportedAlgorithm) as error:
+        raise DataError(
+            f"{file} is not a site's public key ({error}). Give the node.key.pub that this makes: "
+            "ssh-keygen -t ecdsa -b 384 -N '' -f node.key"
+        ) from error
+    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+
+
+def _certificate(
+    name: str, key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey, days: int
+) -> x509.CertificateBuilder:
+    subject, issuer = (
+        x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, each)])
+        for each in (name, "FedLTF authority")
+    )
+    now = datetime.now(UTC)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))  # A site's clock may be behind.
+        .not_valid_after(now + timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False
+        )
+    )
+
+
+def _alternative_names(hosts: Sequence[str]) -> x509.SubjectAlternativeName:
+    names: list[x509.GeneralName] = []
+    for host in dict.fromkeys(hosts):
+        try:
+            names.append(x509.IPAddress(ipaddress.ip_address(host)))
+        except ValueError:
+            names.append(x509.DNSName(host))
+    return x509.SubjectAlternativeName(names)
+
+
+def _write_pair(stem: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
+    _write_secret(
+        stem.with_suffix(".key"),
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()),
+    )
+    stem.with_suffix(".crt").write_bytes(certificate.public_bytes(Encoding.PEM))
+
+
+def _write_secret(file: Path, content: bytes) -> None:
+    """The file is never readable by others, not even for a moment."""
+    temporary = file.with_suffix(".new")
+    temporary.unlink(missing_ok=True)
+    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
+        stream.write(content)
+    os.replace(temporary, file)

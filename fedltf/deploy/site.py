@@ -18,9 +18,8 @@ from fedltf.deploy import flower_programs
 from fedltf.deploy.contact import contact
 from fedltf.deploy.layout import SiteFolder
 from fedltf.deploy.node_config import node_config, node_without_data
-from fedltf.deploy.site_log import AFTER_CUDA_ERROR, SiteLog
-from fedltf.deploy.supervising import say, sole_supervisor, stop_gently
-from fedltf.deploy.templates import keep_this_start
+from fedltf.deploy.supervising import AFTER_CUDA_ERROR, SiteLog, say, sole_supervisor, stop_gently
+from fedltf.deploy.toml_files import keep_this_start
 from fedltf.processes import free_port, start
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.privacy.signing import SigningKey

@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from client_app.site.approvals import Approvals
-from client_app.site.node import Node
+from client_app.site.node import SENT_LOG, Node
 from client_app.site.secure_runs import latest_peers
-from client_app.site.sent_log import SENT_LOG
-from fedltf.deploy.layout import SiteFolder
+from fedltf.deploy.layout import STATE_FORMAT, SiteFolder, read_state
 from fedltf.deploy.node_config import node_without_data
 from fedltf.deploy.server_status import ago, as_time
-from fedltf.deploy.state_files import STATE_FORMAT, read_state
 from fedltf.deploy.supervising import is_supervised
 from fedltf_core.privacy.account import spent_by_run, spent_epsilon, spent_unit
 from fedltf_core.privacy.peers import accepted_peers, keys_code, own_fingerprint
 from fedltf_core.privacy.signing import has_signing_key
 from fedltf_core.settings.policy import USUAL_PEERS
-from fedltf_core.settings.privacy_statement import PROMISES
+from fedltf_core.settings.privacy import PROMISES
 
 _LATEST_SHOWN = 5
 

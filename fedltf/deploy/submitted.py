@@ -4,6 +4,7 @@ That process belongs to no terminal. It holds the folder's lock, and writes the 
 """
 
 import fcntl
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,9 +16,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from fedltf.deploy.layout import ServerFolder
-from fedltf.deploy.state_files import read_state, write_state
-from fedltf_core.events import Event, decode_event
+from fedltf.deploy.layout import ServerFolder, read_state, write_state
+from fedltf_core.errors import SettingsError
+from fedltf_core.events import Event, decode_event, print_plain
+from server_app.records.run_status import holds_a_run
 
 _KEPT_LOGS = 100
 
@@ -121,3 +123,27 @@ class SubmittedRun:
                 *lines, unfinished = (unfinished + log.read()).split(b"\n")
                 yield from filter(None, (decode_event(x.decode(errors="replace")) for x in lines))
                 time.sleep(0.1 * more)
+
+
+def show_log(folder: Path, *, follow: bool) -> None:
+    """Print the latest run's log."""
+    if not (runs := SubmittedRun.all_of(ServerFolder.of(folder))):
+        raise SettingsError(f"No run has been submitted to {folder}. Use `fedltf deploy run`.")
+    for event in runs[-1].events(follow=follow):
+        print_plain(event)
+
+
+def stop_runs(folder: Path) -> str:
+    """Stop every run that has not ended, and return how to go on with each."""
+    lines = []
+    for run in SubmittedRun.all_of(ServerFolder.of(folder)):
+        if not run.record.get("outcome"):
+            run.stop()
+            results = Path(run.record["folder"])
+            if run.record.get("outcome") != "interrupted":
+                lines.append(f"{results} had just ended.")
+            elif holds_a_run(results):
+                lines.append(f"Stopped. To go on: fedltf resume {shlex.quote(str(results))}")
+            else:
+                lines.append("Stopped a run that had not yet begun to train.")
+    return "\n".join(lines) or "No run is going."

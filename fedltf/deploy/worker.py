@@ -19,22 +19,24 @@ from flwr.app import ArrayRecord, Error, Message, RecordDict
 from client_app.app import app
 from client_app.error_replies import describe_without_paths
 from client_app.site.approvals import Approvals
-from client_app.site.method_files import keep_method_files
-from client_app.site.node import Node
-from client_app.site.sent_log import log_sent
+from client_app.site.node import Node, keep_method_files, log_sent
 from fedltf.deploy.flower_programs import RUN_ID_BYTES
-from fedltf.deploy.layout import SiteFolder
+from fedltf.deploy.layout import SiteFolder, write_state
 from fedltf.deploy.node_config import current_policy
-from fedltf.deploy.site_log import AFTER_CUDA_ERROR, LOST_REPLY
-from fedltf.deploy.state_files import write_state
-from fedltf.deploy.supervising import say
+from fedltf.deploy.supervising import AFTER_CUDA_ERROR, LOST_REPLY, say
 from fedltf_core.errors import DataError
+from fedltf_core.events import Activity, watching
 from fedltf_core.hardware import keep_freed_memory, total_memory
-from fedltf_core.progress import Activity, watching
 from fedltf_core.storage.files import private_folder
 from fedltf_core.wire import protocol
-from fedltf_core.wire.delivery import PING, POLL, busy_content, read_request_id
-from fedltf_core.wire.flower_internals import Task, TaskQueue
+from fedltf_core.wire.flower_internals import (
+    PING,
+    POLL,
+    Task,
+    TaskQueue,
+    busy_content,
+    read_request_id,
+)
 
 _ANSWER_WITHIN_SECONDS, _LOOK_ANYWAY_SECONDS = 10.0, 2.0
 _UNWANTED_AFTER_SECONDS, _IDLE_AFTER_SECONDS = 60, 900

@@ -8,20 +8,83 @@ from pathlib import Path
 
 import numpy as np
 
-from fedltf.review.listing import listed_images
 from fedltf.review.results import Results
-from fedltf.review.suspects_table import SUSPECTS_FILE
 from fedltf.saved_model.output import refuse_image_or_model, write_out
+from fedltf_core.data.dataset import NO_LABEL
+from fedltf_core.data.user_data.cache import FileInfo
 from fedltf_core.data.user_data.findings import numbered_findings, refuse_too_many, spellings_of
+from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.data.user_data.listing import Entry
-from fedltf_core.errors import DataError, readable_paths
+from fedltf_core.errors import DataError, FedLTFError, readable_paths
 from fedltf_core.events import Event, emit
 from fedltf_core.names import ClassKeys, format_names, merge_class_names
+from fedltf_core.storage.predictions import Predictions
 from fedltf_core.storage.reviews import REVIEWS_FILE, match_reviews, read_reviews
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from fedltf_core.storage.suspects import SUSPECTS_FILE
 from fedltf_core.targets import Findings, Target
 
 _OPTIONAL_COLUMNS = {"site": "", "split": "train", "group": "", "true_label": ""}
+
+
+@readable_paths()
+def listed_images(results: Results) -> tuple[list[Entry], list[str]]:
+    """Return the data's images and their digests. A user's are listed as they are now."""
+    data, images = results.data, results.predictions
+    if not data.is_user_data:
+        entries = [
+            Entry(path, "", images.classes[label], site=site)
+            for path, label, site in zip(images.paths, images.given, images.sites, strict=True)
+        ]
+        return entries, images.digests
+    entries = LAYOUTS[data.type].list_images(data, results.cache.root).entries
+    if data.group_pattern == "auto":  # Its column of patients would be lost.
+        entries = [replace(entry, group=entry.group or entry.likely_group) for entry in entries]
+    found = results.cache.inspect([entry.file for entry in entries])
+    infos = (found[entry.file] for entry in entries)
+    return entries, [info.digest if isinstance(info, FileInfo) else "" for info in infos]
+
+
+def with_excluded(results: Results) -> Results:
+    """Add the images that earlier reviews kept out of this run, so they can be brought back."""
+    images, file = results.predictions, results.reviews_file
+    reviews = read_reviews(file) if file.exists() else []
+    unmatched = match_reviews(reviews, images.paths, images.digests).unmatched
+    if not (excluded := [review for review in unmatched if review.excluded]):
+        return results
+    if results.data.is_user_data:
+        try:
+            entries, digests = listed_images(results)
+        except FedLTFError as error:
+            emit(Event("warning", f"The images that were excluded earlier are not shown. {error}"))
+            return results
+        found = match_reviews(excluded, [entry.path for entry in entries], digests).by_row
+        sites = {"", *images.sites} if len(results.all_sites) > 1 else {e.site for e in entries}
+        added = [(entries[row], digests[row]) for row in found if entries[row].site in sites]
+    else:
+        added = [(Entry(review.path, "", ""), "") for review in excluded]
+    target, count = images.target, len(added)
+    labels = [target.number(entry.label) for entry, _ in added]
+    given = target.chosen([NO_LABEL if x is None else x for x in labels]).squeeze(1).numpy()
+    unknown, zeros = np.full_like(given, NO_LABEL), np.zeros_like(given, np.float32)
+    left_out = replace(
+        images,
+        sites=[entry.site for entry, _ in added],
+        paths=[entry.path for entry, _ in added],
+        files=[entry.file for entry, _ in added],
+        digests=[digest for _, digest in added],
+        given=given,
+        suggested=unknown,
+        predicted=unknown,
+        runner_up=unknown,
+        scores=zeros,
+        gaps=zeros,
+        held_out=np.zeros(count, bool),
+        unseen=np.zeros(count, bool),
+        groups=np.arange(count),
+    )
+    votes = [*results.votes, *[""] * count]
+    return replace(results, predictions=Predictions.join([images, left_out]), votes=votes)
 
 
 def export_labels(results: Results, out: Path, *, overwrite: bool = False) -> list[str]:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from fedltf.review.decisions import EXCLUDED, UNDECIDED, Decisions, Labels
-from fedltf.review.order import Goal, review_order
-from fedltf.review.results import Results
+from fedltf.review.results import Goal, Results, review_order
 from fedltf.review.spot_check import draw_spot_check, score_spot_check
 from fedltf_core.errors import DataError
 from fedltf_core.events import printable

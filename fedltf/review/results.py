@@ -1,21 +1,26 @@
 """Find what there is to review in a run's folder, or in a deployed site's."""
 
 import shlex
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from fedltf.deploy.layout import SiteFolder, latest_site_run
-from fedltf.review.earlier_release import rebuild_predictions
-from fedltf.review.suspects_table import SUSPECTS_FILE, read_votes
+from fedltf.review.migration import rebuild_predictions
 from fedltf_core.data.public.locate import cache_folder
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.settings.groups import DataSettings
 from fedltf_core.storage.predictions import PREDICTIONS_FILE, Predictions
 from fedltf_core.storage.reviews import REVIEWS_FILE
+from fedltf_core.storage.suspects import SUSPECTS_FILE, read_votes
 from server_app.records.run_folder import RunFolder
 
 _SITE_FILE = "site.toml"
+Goal = Literal["labels", "model"]
 
 
 @dataclass(frozen=True)
@@ -122,3 +127,28 @@ def _results(
     finished = max((site / SUSPECTS_FILE).stat().st_mtime for site in sites)
     images = Predictions.join(parts)
     return Results(name, images, names, votes, reviews, cache, finished, step, command)
+
+
+def review_order(predictions: Predictions, goal: Goal, reviewed: Container[int] = ()) -> list[int]:
+    """Return the rows that are worth a look, best first, without those already `reviewed`.
+
+    For `labels` the likeliest errors lead, and images without a label come last. For `model` the
+    smallest gaps between the top two classes lead, and held-out images, which teach it nothing,
+    are left out.
+    """
+    if goal == "labels":
+        scores, given = predictions.scores, predictions.given
+        urgency = predictions.target.urgency(scores, np.abs(predictions.suggested - given))
+        rows = np.lexsort((predictions.gaps, -scores, -urgency, given < 0))
+    else:
+        rows = np.argsort(predictions.gaps, kind="stable")
+        rows = rows[~predictions.held_out[rows]]
+    return without_copies(predictions, (row for row in rows.tolist() if row not in reviewed))
+
+
+def without_copies(predictions: Predictions, rows: Iterable[int]) -> list[int]:
+    """Keep the first of the files with one content, since a review of it covers them all."""
+    first: dict[str | int, int] = {}
+    for row in rows:
+        first.setdefault(predictions.digests[row] or row, row)
+    return list(first.values())

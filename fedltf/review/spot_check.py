@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from fedltf.review.order import without_copies
-from fedltf.review.results import find_results
+from fedltf.review.results import find_results, without_copies
 from fedltf_core.metrics import stratum
 from fedltf_core.seeds import derive_seed
 from fedltf_core.storage.predictions import Predictions
@@ -35,7 +34,10 @@ def draw_spot_check(predictions: Predictions, count: int, seed: int = 0) -> list
 
 
 def score_spot_check(images: Predictions, reviews: Mapping[int, Review]) -> SpotCheckSummary | None:
-    """Count the reviews, by row, that answer a finished check of images unseen by this run."""
+    """Count the reviews, by row, that answer a finished check of images unseen by this run.
+
+    An unfinished check gives no figure, since the images that were put off may be the hard ones.
+    """
     target, groups = (
         images.target,
         Counter(x for x, _ in set(zip(images.sites, images.groups, strict=True))),

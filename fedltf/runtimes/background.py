@@ -11,14 +11,11 @@ from pathlib import Path
 import psutil
 
 from fedltf.deploy.submitted import SubmittedRun
-from fedltf.flower_cli import FlowerCli
-from fedltf.processes import is_listening
-from fedltf.runtimes.staging import restage_app, write_run_config
-from fedltf.runtimes.submission import ServerStoppedError, Submission
+from fedltf.processes import FlowerCli, is_listening
+from fedltf.runtimes.submission import ServerStoppedError, Submission, restage_app, write_run_config
 from fedltf_core.errors import FedLTFError, RunError
 from fedltf_core.events import Event, failure_event, format_duration, listening, print_encoded
-from server_app.records.run_lock import holder_of
-from server_app.records.run_status import holds_a_run, status_of
+from server_app.records.run_status import holder_of, holds_a_run, status_of
 
 _LONGEST_SILENCE_SECONDS = 25
 _CUT_OFF = ServerStoppedError.cause

@@ -8,13 +8,11 @@ from tempfile import TemporaryDirectory
 
 from fedltf.deploy.layout import ServerFolder
 from fedltf.deploy.submitted import SubmittedRun
-from fedltf.flower_cli import FlowerCli
-from fedltf.processes import is_listening
-from fedltf.runtimes.staging import stage_app
-from fedltf.runtimes.submission import ServerStoppedError, Submission
+from fedltf.processes import FlowerCli, is_listening
+from fedltf.runtimes.submission import ServerStoppedError, Submission, stage_app
 from fedltf_core.errors import RunError, SettingsError
 from fedltf_core.events import DRY_RUN_ENDED, Event, emit, error_from, listening, print_plain
-from fedltf_core.settings.clear_sums import refuse_optional_sites
+from fedltf_core.settings.privacy import refuse_optional_sites
 from fedltf_core.settings.schema import Settings
 from server_app.records.run_status import refuse_used_folder
 

@@ -14,7 +14,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from client_app.app import new_app
-from client_app.job.kept import KeptBuffers
+from client_app.job import KeptBuffers
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training.lanes import Lanes

@@ -18,7 +18,7 @@ from fedltf_core.events import Event, emit, listening
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.probe.alone import estimate_by_model, scoring_features
-from fedltf_core.probe.folds import deal_folds, group_lots
+from fedltf_core.probe.labels import deal_folds, group_lots
 from fedltf_core.probe.site import ProbeSite
 from fedltf_core.probe.suspects import score_labels
 from fedltf_core.settings.schema import Settings

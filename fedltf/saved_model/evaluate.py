@@ -2,29 +2,32 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from fedltf.display import Display
 from fedltf.saved_model.data import dataset_for_model, refuse_findings, settings_for_model
-from fedltf.saved_model.encoder_evaluation import train_centrally
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS, TEACHER_KEYS
-from fedltf_core.data.dataset import NO_LABEL, Dataset, Split
+from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Split
 from fedltf_core.errors import DataError, SettingsError, suggestion
 from fedltf_core.events import Event, emit, format_table, listening, printable
-from fedltf_core.hardware import choose_hardware
-from fedltf_core.models import ModelSpec, Network
+from fedltf_core.hardware import choose_hardware, keep_freed_memory
+from fedltf_core.models import ModelSpec, Network, adapt_to_raw, standard_scale
+from fedltf_core.seeds import derive_seed, numpy_generator, seeded_initialisation
+from fedltf_core.settings.phases import PhaseSettings, ProbeSettings
 from fedltf_core.settings.resolve import NO_RUN_FOLDER, resolve_settings, split_overrides
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.files import FORMAT_VERSION
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.targets import Target
+from fedltf_core.training.loop import RowLearner, train_locally
 from server_app.planning.reuse import STAGE1
 from server_app.records.run_folder import RunFolder
 
@@ -200,3 +203,64 @@ def _text(scores: dict[str, Any]) -> str:
         f"(balanced {percent(scores['balanced_accuracy'])}) "
         f"on {scores['images']:,} images; loss {scores['loss']:.3f}.{how}{leaks}"
     )
+
+
+def train_centrally(network: Network, dataset: Dataset, protocol: str, settings: Settings) -> int:
+    """Give the network a new last layer and train it in place. Return how many images it saw."""
+    protocol_spec, train = PROTOCOLS[protocol], dataset.train
+    phase, hardware = (
+        settings.phases[protocol_spec.phase],
+        choose_hardware(settings.device, settings.precision),
+    )
+    assert isinstance(phase, PhaseSettings)
+    if protocol_spec.share < 1:
+        generator = numpy_generator(settings.seed, "protocol", protocol)
+        train = train.take(balanced_rows(train.labels, protocol_spec.share, generator))
+    labels = torch.tensor(train.labels, device=hardware.device)
+    keep_freed_memory()
+
+    def fit(module: nn.Module, logits: Callable[[Tensor], Tensor]) -> None:
+        for number in range(1, phase.rounds + 1):
+            emit(Event("tick", f"Protocol {protocol}", (number - 1) / phase.rounds))
+            train_locally(
+                RowLearner(
+                    module, lambda rows: cross_entropy(logits(rows), labels[rows], reduction="none")
+                ),
+                images=len(train),
+                settings=phase,
+                round_number=number,
+                generator=torch.Generator().manual_seed(
+                    derive_seed(settings.seed, protocol, number)
+                ),
+            )
+
+    def through_all_layers(rows: Tensor) -> Tensor:
+        return hardware.forward(
+            network, hardware.pixels(torch.from_numpy(train.images[rows.numpy()]))
+        )
+
+    with seeded_initialisation(settings.seed, "protocol", protocol):
+        network.head = nn.Linear(network.features, len(dataset.classes))
+        hardware.place(network)
+        if not isinstance(phase, ProbeSettings):
+            fit(network, through_all_layers)
+            return len(train)
+    features = hardware.outputs(network.backbone, train.images).to(hardware.device)
+    if phase.standardise:
+        centre = features.mean(dim=0)
+        scale = standard_scale(float((features - centre).square().sum(dim=1).mean()))
+        features = (features - centre) / scale
+    fit(network.head, lambda rows: network.head(features[rows]))
+    if phase.standardise:
+        adapt_to_raw(network.head, centre, scale)
+    return len(train)
+
+
+def balanced_rows(labels: Labels, fraction: float, generator: np.random.Generator) -> Rows:
+    """Draw that fraction of the rows, as many from each class as from any other that has enough."""
+    classes = np.unique(labels)
+    per_class = max(1, round(fraction * len(labels) / len(classes)))
+    drawn = [
+        generator.permutation(np.flatnonzero(labels == label))[:per_class] for label in classes
+    ]
+    return np.sort(np.concatenate(drawn))

@@ -12,8 +12,7 @@ import torch
 
 from fedltf.deploy.layout import latest_site_run
 from fedltf.saved_model.output import refuse_image_or_model, write_out
-from fedltf_core.errors import RunError, SettingsError, suggestion
-from fedltf_core.extras import import_extra
+from fedltf_core.errors import RunError, SettingsError, import_extra, suggestion
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.storage.model_file import MODEL_VERSION, Calibration, read_calibration, read_model
 

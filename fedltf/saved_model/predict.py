@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedltf.classifier import load_model
 from fedltf.saved_model.output import refuse_image_or_model, write_out
 from fedltf_core.errors import DataError, RunError, SettingsError
-from fedltf_core.images.files import image_files
+from fedltf_core.images.formats import image_files
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 

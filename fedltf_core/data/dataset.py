@@ -6,15 +6,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedltf_core.arrays import Pixels
+from fedltf_core.errors import SettingsError
 from fedltf_core.images.preprocessing import Preprocessing
-from fedltf_core.pixels import Pixels
+from fedltf_core.seeds import numpy_generator
 from fedltf_core.targets import Predicts, Target, target_of
 
 Images = NDArray[np.uint8]
 Labels = NDArray[np.int64]
 Rows = NDArray[np.int64]
 Texts = NDArray[np.object_]
-
 NO_LABEL = -1
 
 
@@ -132,3 +133,18 @@ class Dataset:
 def texts(values: list[str]) -> Texts:
     """Make an array of strings, which unlike a list can be indexed by rows."""
     return np.array(values, dtype=object)
+
+
+def subset_rows(total: int, count: int | None, key: str) -> Rows:
+    """Take the same `count` random rows for every seed, so that runs stay comparable.
+
+    `key` is the setting that gave the count.
+    """
+    if count is None:
+        return np.arange(total)
+    if count > total:
+        raise SettingsError(
+            f"data.{key}={count} is more than the {total} that there are. "
+            "Lower it, or drop it to use them all."
+        )
+    return np.sort(numpy_generator(0, key).permutation(total)[:count])

@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.data import noise
-from fedltf_core.data.class_map import read_class_map
 from fedltf_core.data.dataset import NO_LABEL, Dataset, Labels, Rows, Selection, Split, Texts
 from fedltf_core.data.holdout import held_out, held_out_one_by_one, units_of, with_their_units
-from fedltf_core.data.noise import LabelSpace
+from fedltf_core.data.noise import LabelSpace, read_class_map
 from fedltf_core.data.partition import partition, partition_groups
-from fedltf_core.data.public.classes import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
+from fedltf_core.data.public.catalogue import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
 from fedltf_core.data.reviewed import ReviewedImages, reviews_for
 from fedltf_core.errors import DataError, SettingsError
-from fedltf_core.pixels import Pixels
 from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.relevance import ANDC_NEEDS_A_POOL

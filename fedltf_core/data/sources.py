@@ -10,18 +10,22 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedltf_core.data.dataset import Dataset, Images, Rows, Split, texts
+from fedltf_core.arrays import Pixels
+from fedltf_core.data.dataset import Dataset, Images, Rows, Split, subset_rows, texts
 from fedltf_core.data.public.catalogue import PUBLIC_DATA
-from fedltf_core.data.public.cifar_n import label_file, with_human_labels
-from fedltf_core.data.public.locate import cache_folder, checked_files, needs_download
+from fedltf_core.data.public.locate import (
+    cache_folder,
+    checked_files,
+    label_file,
+    needs_download,
+    with_human_labels,
+)
 from fedltf_core.data.public.sample import read_sample
-from fedltf_core.data.subset import subset_rows
 from fedltf_core.data.user_data.assemble import read_user_data
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
-from fedltf_core.pixels import Pixels
 from fedltf_core.settings.groups import LABEL_SETS, DataSettings
 from fedltf_core.settings.schema import Settings
 

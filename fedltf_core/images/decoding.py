@@ -4,7 +4,9 @@ A module in readers/ opens it. The steps here are the same for every format.
 """
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,17 +21,38 @@ from fedltf_core.images.formats import (
     format_by_signature,
     unsupported_format,
 )
-from fedltf_core.images.memory import MemoryBudget
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.images.readers import READERS, Reader, pillow
-from fedltf_core.images.readers.arrays import from_array
+from fedltf_core.images.readers import READERS, Reader, from_array, pillow
 from fedltf_core.images.readers.opened import DAMAGED, NeedsPackageError, OpenImage
 
 ImageSource = FilePath | Image.Image | NDArray[Any]
 T = TypeVar("T")
+_PIXELS_AT_ONCE = 1 << 20
+
+
+class MemoryBudget:
+    """Lets work begin in the order of arrival, as it fits. What exceeds the budget runs alone."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self._total = self._free = total_bytes
+        self._queue, self._freed = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def reserved(self, wanted_bytes: int) -> Iterator[None]:
+        share = min(wanted_bytes, self._total)
+        # The thread that waits holds up the queue, or small images could starve a large one.
+        with self._queue, self._freed:
+            self._freed.wait_for(lambda: self._free >= share)
+            self._free -= share
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += share
+                self._freed.notify()
+
 
 _IN_FLIGHT = MemoryBudget(1_000_000_000)  # Shared by all threads.
-_PIXELS_AT_ONCE = 1 << 20
 
 
 class UnreadableImageError(DataError):

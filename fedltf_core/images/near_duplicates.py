@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.events import Event, emit
-from fedltf_core.pixels import Pixels
 from fedltf_core.seeds import numpy_generator
 
 Indices = NDArray[np.int64]

@@ -1,5 +1,6 @@
 """The classifier, and the table of backbones that it is built from."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,17 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fedltf_core.images.preprocessing import Fit, Interpolation, Pair, Preprocessing
-from fedltf_core.models.crop import TrainingCrop
-from fedltf_core.models.lenet5 import lenet5
+from fedltf_core.models.backbones import TrainingCrop, lenet5, resnet, small_cnn
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
-from fedltf_core.models.resnet import resnet
-from fedltf_core.models.small_cnn import small_cnn
-from fedltf_core.models.wavelet_cnn import wavelet_cnn
-from fedltf_core.settings.privacy_statement import PrivacyStatement
+from fedltf_core.models.wavelets import wavelet_cnn
+from fedltf_core.settings.privacy import PrivacyStatement
 from fedltf_core.targets import Predicts, Target, target_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
 # Each takes the channels and the image size, and returns a module and its number of features.
 BACKBONES: dict[str, Callable[[int, int], tuple[nn.Module, int]]] = {
     "small_cnn": small_cnn,
@@ -29,6 +26,7 @@ BACKBONES: dict[str, Callable[[int, int], tuple[nn.Module, int]]] = {
     "resnet34": partial(resnet, 34),
     "resnet50": partial(resnet, 50),
 }
+_STANDARD_LENGTH = 10.0
 
 
 @dataclass(frozen=True)
@@ -119,3 +117,23 @@ def build_uninitialised(build: Callable[[], ModuleT]) -> ModuleT:
 
 def uninitialised_network(spec: ModelSpec) -> Network:
     return build_uninitialised(lambda: Network(spec))
+
+
+def standard_scale(mean_square: float) -> float:
+    """Return the divisor for centred features with that mean square length."""
+    return math.sqrt(max(mean_square, 1e-12)) / _STANDARD_LENGTH
+
+
+@torch.no_grad()
+def adapt_to_standardised(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+    """Make the layer give for (x - centre) / scale what it gave for x.
+
+    `centre` has shape (features,), and `scale` is one number.
+    """
+    head.bias.add_(head.weight @ centre)
+    head.weight.mul_(scale)
+
+
+def adapt_to_raw(head: nn.Linear, centre: Tensor, scale: Tensor | float) -> None:
+    """Make the layer give for x what it gave for (x - centre) / scale."""
+    adapt_to_standardised(head, -centre / scale, 1 / scale)

@@ -11,6 +11,8 @@ from torch.nn.functional import avg_pool2d, conv2d
 
 from fedltf_core.hardware import layout_for
 
+_WIDTH = 96
+_MAX_FEATURES = 2048  # The probe of fedltf_plus sends half the square of this.
 _ANGLES = 4
 _FINE_WIDTH, _FINE_FREQUENCY = 0.8, 2.0  # In pixels, and in radians per pixel.
 _LARGEST_SIDE = 40
@@ -18,6 +20,42 @@ _FLOOR = 1e-4  # Keeps the slope of the roots finite.
 # Brightness; for each angle two scales of one modulus and two signed parts; pairs of angles.
 _GREY_MAPS = 1 + 6 * _ANGLES + _ANGLES**2
 _COLOUR_MAPS = 2 * (_ANGLES + 2)
+
+
+def wavelet_cnn(channels: int, image_size: int) -> tuple[nn.Module, int]:
+    """Return the backbone and its number of features (2,009 in grey, 1,908 in colour)."""
+    wavelets = Wavelets(channels, image_size)
+    side = min(wavelets.side, math.isqrt(_MAX_FEATURES // wavelets.maps))
+    features = wavelets.maps * side * side
+    backbone = nn.Sequential(
+        wavelets,
+        nn.BatchNorm2d(wavelets.maps, affine=False, eps=1e-4),
+        _Refinement(wavelets.maps, pool=wavelets.side - side + 1),
+        nn.Flatten(),
+        nn.BatchNorm1d(features, affine=False, eps=1.0),  # Centres them, as in small_cnn.
+    )
+    return backbone, features
+
+
+class _Refinement(nn.Module):
+    """A residual block that adds nothing at first, so that fine-tuning starts from the probe."""
+
+    def __init__(self, maps: int, *, pool: int) -> None:
+        super().__init__()
+        self.pool = nn.AvgPool2d(pool, stride=1) if pool > 1 else nn.Identity()
+        last = nn.Conv2d(_WIDTH, maps, 3, padding=1, bias=False)
+        nn.init.zeros_(last.weight)
+        self.layers = nn.Sequential(
+            nn.Conv2d(maps, _WIDTH, 3, padding=1, bias=False),
+            nn.BatchNorm2d(_WIDTH),
+            nn.ReLU(inplace=True),
+            self.pool,
+            last,
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        refined: Tensor = self.pool(maps) + self.layers(maps)
+        return refined
 
 
 class Wavelets(nn.Module):

@@ -20,11 +20,16 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedltf_core.errors import RefusedError
 from fedltf_core.privacy.bounded_sums import Sums
-from fedltf_core.privacy.gaussian import cost_for, epsilon_at, with_noise
-from fedltf_core.privacy.releases import release_costs, site_sigmas
+from fedltf_core.privacy.releases import (
+    cost_for,
+    epsilon_at,
+    release_costs,
+    site_sigmas,
+    with_noise,
+)
 from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.policy import NO_POLICY, Policy
-from fedltf_core.settings.privacy_statement import PROMISES, Unit
+from fedltf_core.settings.privacy import PROMISES, Unit
 from fedltf_core.storage.files import read_tensors, write_json, write_tensors
 
 _VERSION = 2  # Version 1 named no unit, and its releases were for an image.

@@ -1,4 +1,9 @@
-"""Where a site's models and statistics lie in the vector that it masks."""
+"""Where a site's models and statistics lie in the vector that it masks.
+
+Real numbers as words that add up modulo 2³² or 2⁶⁴, so that masks cancel exactly.
+
+Each site keeps within its part of the words' range, or raises. So a sum cannot overflow.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,12 +14,64 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from fedltf_core.privacy import fixed_point
 from fedltf_core.privacy.masks import Words
 from fedltf_core.privacy.peers import SecureSumError
 
+NARROW_RANGE = 8
+NARROW_STEP = NARROW_RANGE / 2**31
 Arrays = Mapping[str, NDArray[Any]]
 Span = tuple[NonNegativeInt, NonNegativeInt]
+
+
+class NotFiniteError(ArithmeticError):
+    """A value is infinite or not a number."""
+
+
+def encode_narrow(values: NDArray[Any], weight: float) -> NDArray[np.uint32]:
+    """Encode `weight * values`, shape (values,), in one 32-bit word each.
+
+    The sites' weights must add up to at most 1. Values beyond ±NARROW_RANGE raise OverflowError.
+    """
+    _require_below(values, NARROW_RANGE)
+    scaled: NDArray[Any] = values * (weight / NARROW_STEP)
+    np.rint(scaled, out=scaled)
+    _require_below(scaled, math.floor(weight * (2**31 - 1)) + 1)  # Rounding may have gone up.
+    return scaled.astype(np.int32).view(np.uint32)
+
+
+def decode_narrow(words: NDArray[np.uint32]) -> NDArray[np.float64]:
+    return np.asarray(words.view(np.int32) * NARROW_STEP, np.float64)
+
+
+def encode_wide(values: NDArray[np.float64], sites: int) -> NDArray[np.uint64]:
+    """Encode shape (values,) as (2 * values,): the whole parts, and then the fractions.
+
+    Each is added up by itself, without a carry. With 50 sites the range is ±2⁵⁶ and the step 2⁻⁵⁶,
+    so counts, sums of squares and tiny votes need no scale of their own.
+    """
+    _require_below(values, unit := wide_range(sites))
+    whole = np.rint(values)
+    return (
+        np.concatenate([whole, np.rint((values - whole) * unit)]).astype(np.int64).view(np.uint64)
+    )
+
+
+def decode_wide(words: NDArray[np.uint64], sites: int) -> NDArray[np.float64]:
+    whole, fractions = np.split(words.view(np.int64), 2)
+    return np.asarray(whole + fractions / wide_range(sites))
+
+
+def wide_range(sites: int) -> float:
+    """Return the bound on one site's values. The step is its inverse."""
+    return 2.0 ** (62 - (sites - 1).bit_length())
+
+
+def _require_below(values: NDArray[Any], bound: float) -> None:
+    lowest, highest = float(values.min(initial=0)), float(values.max(initial=0))
+    if not math.isfinite(lowest) or not math.isfinite(highest):
+        raise NotFiniteError
+    if max(-lowest, highest) >= bound:
+        raise OverflowError
 
 
 class SumLayout(BaseModel):
@@ -72,7 +129,7 @@ class SumLayout(BaseModel):
                     change[a:b] = 0
                 if not self.wide:
                     end = start + len(change)
-                    words.narrow[start:end], start = fixed_point.encode_narrow(change, weight), end
+                    words.narrow[start:end], start = encode_narrow(change, weight), end
         for name in self.statistics:
             with _naming(name):
                 wide.append(_wide(statistics[name], weight, sites))
@@ -85,7 +142,7 @@ class SumLayout(BaseModel):
         """Turn the unmasked sum of all the sites' words into models and statistics."""
         if total.narrow[-1] != sites or total.wide[-1] != sites:
             raise SecureSumError("the masks did not cancel, so some site's upload is wrong")
-        wide, narrow = fixed_point.decode_wide(total.wide[:-1], sites), total.narrow
+        wide, narrow = decode_wide(total.wide[:-1], sites), total.narrow
         models = {}
         for key in self.buffers:
             before = sent[key]
@@ -93,7 +150,7 @@ class SumLayout(BaseModel):
                 after = np.zeros(len(before))
             else:
                 after, narrow = (
-                    fixed_point.decode_narrow(narrow[: len(before)]),
+                    decode_narrow(narrow[: len(before)]),
                     narrow[len(before) :],
                 )
             for a, b in self._wide_spans(key, sent):
@@ -125,7 +182,7 @@ def buffer_spans(is_parameter: NDArray[np.bool_]) -> list[Span]:
 def _wide(values: NDArray[Any], weight: float, sites: int) -> NDArray[np.uint64]:
     """Return shape (2, values)."""
     weighted = np.multiply(values, weight, dtype=np.float64).ravel()
-    return fixed_point.encode_wide(weighted, sites).reshape(2, -1)
+    return encode_wide(weighted, sites).reshape(2, -1)
 
 
 def _float_for(array: NDArray[Any]) -> type[np.floating[Any]]:
@@ -137,5 +194,5 @@ def _naming(name: str) -> Iterator[None]:
     try:
         with np.errstate(over="ignore", invalid="ignore"):  # The encoding reports those.
             yield
-    except (fixed_point.NotFiniteError, OverflowError) as error:
+    except (NotFiniteError, OverflowError) as error:
         raise type(error)(name) from None

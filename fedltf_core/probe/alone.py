@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.hardware import Hardware, layout_for
-from fedltf_core.pixels import Pixels
 from fedltf_core.probe.fit import Options, fit_probe
 from fedltf_core.probe.site import Estimate, ProbeSite, smooth_choice
 

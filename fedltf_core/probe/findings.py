@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from fedltf_core.probe.fit import USUAL_PENALTY, Options, Probe, fit_probe
-from fedltf_core.probe.folds import FOLDS, deal_groups
-from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.labels import FOLDS, SiteLabels, deal_groups
 from fedltf_core.probe.site import Estimate, ProbeSite, Question, Sums, feature_moments
 
 Shapes = Mapping[str, tuple[int, ...]]

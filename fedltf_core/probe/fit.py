@@ -8,9 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedltf_core.chunks import FEW_CLASSES
-from fedltf_core.probe.folds import FOLDS
-from fedltf_core.probe.lbfgs import minimise
+from fedltf_core.arrays import FEW_CLASSES
+from fedltf_core.probe.labels import FOLDS
 from fedltf_core.probe.noise import (
     USUAL_RATE,
     class_mix,
@@ -24,7 +23,6 @@ from fedltf_core.probe.site import SCALES, Question, Sums, upper_triangle
 Ask = Callable[[str, Question | None, Mapping[str, tuple[int, ...]]], Sums]
 # Whether the site alone predicts the label in a way that misleads a probe which is blind to it.
 SiteEffect = Literal["none", "shortcut", "unknown"]
-
 _PASSES, _STEPS = 4, 3
 SUMS_IN_A_FIT = _PASSES * (_STEPS + 3)
 # Ridge penalties, in units of the standardised features' mean square length. Each pass tries the
@@ -45,6 +43,7 @@ _BEATS_CHANCE = 3.0  # In standard errors.
 _TIE = 0.01  # In images.
 _ABSENT_MARGIN = 3.0  # Below the mean logit.
 _WEIGHTS_AT_ONCE = 2**22
+_TINY = 1e-10
 
 
 @dataclass(frozen=True)
@@ -315,3 +314,49 @@ def _fit_noise(ask: Ask, question: Question) -> Sums:
     classes = len(question.mix)
     shapes = {"counts": (classes, classes), "images": (classes,), "recalls": (3,)}
     return {name: total.clamp_min(0) for name, total in ask("noise", question, shapes).items()}
+
+
+def minimise(
+    objective: Callable[[Tensor], tuple[Tensor, Tensor]],
+    weights: Tensor,
+    preconditioner: Tensor,
+    steps: int,
+) -> tuple[Tensor, Tensor]:
+    """Return better weights, of shape (features, models, penalties, classes), and their losses.
+
+    `objective` gives each model's loss, shape (models, penalties), and the gradient. A line search
+    would cost more sums, so a step that raises a model's loss is undone, and the next is halved.
+    """
+    loss, gradient = objective(weights)
+    history: list[tuple[Tensor, Tensor, Tensor]] = []
+    size = torch.ones_like(_dot(weights, weights))
+    for _ in range(steps):
+        step = -size * _direction(gradient, history, preconditioner)
+        new_loss, new_gradient = objective(weights + step)
+        curvature = _dot(step, change := new_gradient - gradient)
+        history.append((step, change, torch.where(curvature > _TINY, 1 / curvature, 0)))
+        better = (new_loss <= loss)[None, :, :, None]
+        weights, gradient = weights + better * step, new_gradient.where(better, gradient)
+        loss, size = loss.minimum(new_loss), torch.where(better, 1, size / 2)
+    return weights, loss
+
+
+def _direction(
+    gradient: Tensor, history: list[tuple[Tensor, Tensor, Tensor]], preconditioner: Tensor
+) -> Tensor:
+    """Multiply the gradient by the estimated inverse Hessian (Nocedal, 1980)."""
+    direction, alphas = gradient.clone(), []
+    for step, change, rho in reversed(history):
+        alphas.append(rho * _dot(step, direction))
+        direction -= alphas[-1] * change
+    direction *= preconditioner
+    if history:
+        _, change, rho = history[-1]
+        direction *= torch.where(rho > 0, 1 / (rho * _dot(change, preconditioner * change)), 1)
+    for (step, change, rho), alpha in zip(history, reversed(alphas), strict=True):
+        direction += step * (alpha - rho * _dot(change, direction))
+    return direction
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(dim=(0, 3), keepdim=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedltf_core.chunks import row_chunks
+from fedltf_core.arrays import row_chunks
 
 USUAL_RATE = 0.3
 

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedltf_core.chunks import rows_at_once
+from fedltf_core.arrays import rows_at_once
 from fedltf_core.probe.noise import at_rate, class_mix, log_likelihood
 
 NEXT_TO_NONE = 0.005  # A share that counts as 0, since the lowest rate that is fitted is not 0.

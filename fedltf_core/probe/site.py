@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedltf_core.probe.folds import FOLDS, in_large_cell
-from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.labels import FOLDS, SiteLabels, in_large_cell
 from fedltf_core.probe.noise import (
     class_mix,
     expected_counts,

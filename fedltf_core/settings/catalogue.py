@@ -26,3 +26,9 @@ def _description(file: Path) -> str:
     lines = file.read_text(encoding="utf-8").splitlines()
     comments = (line[2:] for line in lines if line.startswith("# ") and "@package" not in line)
     return next(comments, "")
+
+
+def hub_name(name: str) -> str:
+    """Return `timm/resnet18.a1_in1k` also for `resnet18.a1_in1k` and `hf-hub:timm/resnet18…`."""
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").partition("@")[0]
+    return name if "/" in name else f"timm/{name}"

@@ -13,33 +13,27 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import cast
+from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedltf_core.errors import SettingsError, suggestion
-from fedltf_core.settings.backbone_name import hub_name
-from fedltf_core.settings.catalogue import CONF_DIR, choices
+from fedltf_core.settings.blocks import Tree, merged
+from fedltf_core.settings.catalogue import CONF_DIR, choices, hub_name
 from fedltf_core.settings.phases import PHASE_KEYS
-from fedltf_core.settings.plugins.methods import (
-    METHOD_TABLES,
-    PluginMethods,
-    plugin_layers,
-    read_plugin_methods,
-    refuse_group_choices,
-    refuse_unknown_choices,
-    require_phases,
-)
-from fedltf_core.settings.tree import Tree, merged
+from fedltf_core.settings.schema import Settings
 
 DEFAULT_METHOD = "fedltf"
 _USUAL_MODEL = "usual_model"  # By preset: the model that a method takes unless one is named.
 _BY_BACKBONE = "by_backbone"  # By `model.name`: values that were tuned for that one backbone.
 _HYDRA_LOCK = threading.Lock()
+METHOD_TABLES = ("by_preset", "by_model")
+PluginMethods = tuple[tuple[str, str], ...]  # Each method's name and YAML; it can key a cache.
 
 
 @dataclass(frozen=True)
@@ -190,3 +184,90 @@ def _isolated_hydra(folder: Path) -> Iterator[None]:
                 yield
         finally:
             GlobalHydra.instance().hydra = callers
+
+
+def read_plugin_methods(config_dir: Path | None) -> PluginMethods:
+    """Read `config_dir`/method/*.yaml, in a form that Hydra can compose beside ours."""
+    if config_dir is None:
+        return ()
+    files = sorted(file for file in config_dir.glob("method/*.yaml") if file.name[0] != ".")
+    if not files:
+        raise SettingsError(
+            f"config_dir={config_dir} holds no method/NAME.yaml. Name the folder above method/."
+        )
+    if taken := [file for file in files if file.stem in choices("method")]:
+        raise SettingsError(f"{taken[0]} has the name of a built-in method. Rename it.")
+    return tuple((file.stem, _plain_yaml(file)) for file in files)
+
+
+def _plain_yaml(file: Path) -> str:
+    try:
+        content = yaml.safe_load(file.read_bytes())  # As bytes, so that any BOM is honoured.
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"{file} cannot be read as YAML. Correct it: {error}") from None
+    if not isinstance(content, dict):
+        raise SettingsError(f"{file} must hold keys, such as `defaults: [fedavg, _self_]`.")
+    return f"# @package _global_\n{yaml.safe_dump(content, sort_keys=False)}"
+
+
+def plugin_layers(method: str, plugins: Mapping[str, str]) -> Iterator[dict[Any, Any]]:
+    """Yield the content of a user's method, after that of the user's methods it derives from."""
+    if method not in plugins:
+        return
+    content = OmegaConf.to_container(OmegaConf.create(plugins[method]))
+    assert isinstance(content, dict)
+    rest = {name: text for name, text in plugins.items() if name != method}
+    if not isinstance(parents := content.pop("defaults", []), list):
+        raise SettingsError(f"{method}.yaml needs a list, as in `defaults: [fedavg, _self_]`.")
+    for parent in parents:
+        if parent == method or (parent not in (*rest, *choices("method"), "_self_")):
+            raise SettingsError(
+                f"{method}.yaml derives from {parent}, which is no other method. "
+                "`fedltf list` shows the names."
+            )
+        yield from plugin_layers(parent, rest)
+    yield content
+
+
+def refuse_unknown_choices(layer: Tree, method: str) -> None:
+    """Refuse an entry of `by_preset` or `by_model` that names no preset or model."""
+    for table in METHOD_TABLES:
+        known = choices(table.removeprefix("by_"))
+        if wrong := [str(name) for name in layer.get(table, {}) if name not in known]:
+            raise SettingsError(
+                f"{method}.yaml has {wrong[0]} under {table}. {suggestion(wrong[0], known)}"
+            )
+
+
+def refuse_group_choices(tree: Tree, groups: Tree, method: str) -> None:
+    """Refuse a file that changes a choice in `groups`, such as the data or the model."""
+    for key, usual in groups.items():
+        if isinstance(usual, dict):
+            same = isinstance(tree[key], dict) and tree[key].get("type") == usual.get("type")
+        else:
+            same = key != "preset" or tree[key] == usual
+        if not same:
+            raise SettingsError(
+                f"{method}.yaml cannot choose the run's {key}. Take that out, and give it as an "
+                "override."
+            )
+
+
+def require_phases(tree: Tree, method: str, file_keys: set[str]) -> None:
+    """Require a block for each listed phase, and a use for each top-level key of the file."""
+    names = tree.get("phases")
+    if not isinstance(names, list) or not names or len(set(map(str, names))) < len(names):
+        raise SettingsError(
+            f"{method}.yaml must list its phases, each once, as in `phases: [train]`, or derive "
+            "from a method, as in `defaults: [fedavg, _self_]`."
+        )
+    for name in names:
+        if not str(name).isidentifier() or name in Settings.model_fields:
+            raise SettingsError(f"{method}.yaml cannot call a phase {name}. Choose another word.")
+        if not isinstance(tree.get(name), dict):
+            raise SettingsError(f"{method}.yaml has no block for its phase {name}. Add one.")
+    if idle := file_keys - {*names, *Settings.model_fields}:
+        raise SettingsError(
+            f"{method}.yaml has {min(idle)}, which is none of its phases. "
+            + suggestion(min(idle), names)
+        )

@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
+from fedltf_core.settings.blocks import Tree, assign, leaves
 from fedltf_core.settings.catalogue import GROUPS
 from fedltf_core.settings.compose import Composition
 from fedltf_core.settings.parse import Overrides
-from fedltf_core.settings.tree import Tree, assign, leaves
 
 # Keys for which null has a meaning, though their default may be a number.
 _NULLABLE = (".max_batches", "finetune.relabel_above", ".ridge", "finetune.blocks")

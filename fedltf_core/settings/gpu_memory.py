@@ -1,9 +1,9 @@
 """Name the setting with which a run can go on, after a GPU has run out of memory."""
 
 from fedltf_core.errors import GpuMemoryError
+from fedltf_core.settings.blocks import leaves
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.settings.schema import Settings
-from fedltf_core.settings.tree import leaves
 
 _LANES = "execution.lanes"
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from fedltf_core.errors import IdleOverrideError, SettingsError, suggestion
 from fedltf_core.settings.catalogue import choices
-from fedltf_core.settings.clear_sums import refuse_what_needs_clear_sums
 from fedltf_core.settings.groups import LABEL_SETS
-from fedltf_core.settings.private_run import private_run_conflict
+from fedltf_core.settings.privacy import private_run_conflict, refuse_what_needs_clear_sums
 from fedltf_core.settings.schema import Settings
 
 ANDC_NEEDS_A_POOL = (

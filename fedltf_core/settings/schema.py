@@ -8,11 +8,12 @@ from pydantic import Field
 
 from fedltf_core.settings.blocks import (
     Block,
+    assign,
 )
-from fedltf_core.settings.execution import ExecutionSettings
 from fedltf_core.settings.groups import (
     AggregatorSettings,
     DataSettings,
+    ExecutionSettings,
     FederationSettings,
     ModelSettings,
     NoiseSettings,
@@ -23,7 +24,6 @@ from fedltf_core.settings.groups import (
     SslSettings,
 )
 from fedltf_core.settings.phases import AnyPhase, Phase
-from fedltf_core.settings.tree import assign
 
 _DEPLOYED_ROUND_SECONDS = 3600
 

@@ -10,9 +10,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from fedltf_core.errors import SettingsError
+from fedltf_core.settings.blocks import Tree, assign
 from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.parse import Overrides
-from fedltf_core.settings.tree import Tree, assign
 
 MODEL_FILE = "model.safetensors"
 KEY = "model.from"

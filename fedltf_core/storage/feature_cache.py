@@ -21,11 +21,11 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from fedltf_core import __version__
+from fedltf_core.arrays import Pixels
 from fedltf_core.errors import DataError
+from fedltf_core.events import part_of_progress
 from fedltf_core.hardware import Hardware
 from fedltf_core.models import ModelSpec
-from fedltf_core.pixels import Pixels
-from fedltf_core.progress import part_of_progress
 from fedltf_core.storage.files import private_folder
 
 _VERSION = "v2"

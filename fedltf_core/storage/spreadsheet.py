@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from fedltf_core.tables.guard import needs_guard
+from fedltf_core.tables.source import needs_guard
 
 
 def as_text(cell: str) -> str:

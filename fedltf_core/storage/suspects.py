@@ -1,25 +1,27 @@
-"""The list of suspects, and a page that shows them."""
+"""suspects.csv, written and read back, and the page that shows the suspects."""
 
 import base64
+import csv
 import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 from jinja2 import Environment
 from PIL import Image
 from torch import Tensor
 
-from fedltf_core.pixels import Pixels
+from fedltf_core.arrays import Pixels
 from fedltf_core.probe.suspects import FLAGGED_ABOVE, LabelScores
 from fedltf_core.storage.files import FORMAT_VERSION, write_text
 from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
+from fedltf_core.tables.source import without_guard
 from fedltf_core.targets import Target
 
 _MOST_SHOWN = 300
 _THUMBNAIL_SIDE = 128
-
 _PAGE = """\
 <!doctype html>
 <html lang="en">
@@ -68,6 +70,7 @@ Suggested: <b><bdi>{{ row.suggested }}</bdi></b><br>
 </body>
 </html>
 """
+SUSPECTS_FILE = "suspects.csv"
 
 
 @dataclass(frozen=True)
@@ -182,3 +185,27 @@ def _page(
             thumbnail=lambda suspect: thumbnail(images, suspect.row),
         )
     )
+
+
+def read_suspects(site: Path, paths: Sequence[str]) -> list[dict[str, str]]:
+    """Return each of those images' cells by column; none for an image that is not listed."""
+    with _opened(site) as stream:
+        rows = csv.reader(stream)
+        header = next(rows, [])
+        by_path = {
+            cells[0]: dict(zip(header, map(without_guard, cells), strict=False))
+            for cells in filter(None, rows)
+        }
+    return [by_path.get(as_path(p).encode(errors="backslashreplace").decode(), {}) for p in paths]
+
+
+def read_votes(site: Path, paths: Sequence[str]) -> list[str]:
+    """Return how the raters labelled each image. Only data with several raters has the column."""
+    with _opened(site) as stream:
+        if "votes" not in stream.readline():
+            return [""] * len(paths)
+    return [cells.get("votes", "") for cells in read_suspects(site, paths)]
+
+
+def _opened(site: Path) -> TextIO:
+    return (site / SUSPECTS_FILE).open(encoding="utf-8-sig", errors="replace", newline="")

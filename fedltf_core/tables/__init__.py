@@ -6,8 +6,7 @@ from pathlib import Path
 
 from fedltf_core.errors import DataError, readable_paths
 from fedltf_core.tables import cvat, delimited, json_records, npz, parquet, xlsx
-from fedltf_core.tables.guard import without_guard
-from fedltf_core.tables.source import Source
+from fedltf_core.tables.source import Source, without_guard
 from fedltf_core.tables.table import Hints, NoTableError, Table
 
 

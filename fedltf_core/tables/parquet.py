@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedltf_core.errors import DataError
-from fedltf_core.extras import import_extra
+from fedltf_core.errors import DataError, import_extra
 from fedltf_core.tables.source import Source
 from fedltf_core.tables.table import Hints, Table, as_cell, require_within_limits
 

@@ -15,6 +15,8 @@ from fedltf_core.tables import table
 from fedltf_core.tables.table import NoTableError, require_within_limits
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 class Source:
@@ -70,3 +72,13 @@ class Source:
         usual = [json.detect_encoding(self.content), "cp1252"]
         decoded = UnicodeDammit(self.content, user_encodings=usual)
         return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+
+
+def needs_guard(cell: str) -> bool:
+    """Tell a formula. One that has a guard already needs another, to read back as it is."""
+    bare = cell.lstrip("'")
+    return bare.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(bare)
+
+
+def without_guard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and needs_guard(cell) else cell

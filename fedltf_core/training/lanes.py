@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fedltf_core.progress import watching
+from fedltf_core.events import watching
 
 ResultT = TypeVar("ResultT")
 

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from fedltf_core.chunks import FEW_CLASSES
+from fedltf_core.arrays import FEW_CLASSES
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.settings.phases import Phase

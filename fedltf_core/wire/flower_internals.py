@@ -1,4 +1,10 @@
-"""All that a deployment needs of Flower beyond its public interface. Written for Flower 1.42."""
+"""All that a deployment needs of Flower beyond its public interface. Written for Flower 1.42.
+
+The messages that keep a long or interrupted exchange going. None holds a task's result.
+
+A Flower node does one message at a time, and says nothing meanwhile. So a site's worker answers
+that it is `busy`, and the server then polls for the reply by the id of its request.
+"""
 
 import logging
 import shutil
@@ -14,15 +20,17 @@ from typing import Any, cast
 
 import httpx
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.common.constant import (
     HEARTBEAT_PATIENCE,
     SYSTEM_TIME_TOLERANCE,
     TIMESTAMP_TOLERANCE,
     Status,
 )
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.control_pb2 import ListNodesRequest
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
@@ -34,16 +42,61 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from google.protobuf.message import DecodeError
 
-from fedltf_core.wire.delivery import LARGEST_PIECE, is_packed, packed, unpacked
-
+# A ping is answered with nothing. Its answer shows that the node is past all earlier messages.
+PING, POLL = "query.ping", "query.poll"
+LARGEST_PIECE = 2**20  # Two pieces are sent at once, and each must arrive within 30 s.
 # The seconds by which a node's clock may be ahead of the server's, and behind it.
 MOST_FAST, MOST_SLOW = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 SITE_ENVIRONMENT = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(LARGEST_PIECE)}  # Flower's is 5 MiB.
 _FIRST_BACKOFF_SECONDS, _SHORTEST_PAUSE_SECONDS, _AWAIT_WORKER_SECONDS = 0.05, 0.1, 0.01
 _LOOK_FOR_ENDED_RUNS_SECONDS, _FORGET_RUNS_SECONDS = 1, 5
-
 Address = tuple[str, int]
+
+
+def with_request_id(content: RecordDict, request_id: str) -> RecordDict:
+    return RecordDict({**content, "request": ConfigRecord({"id": request_id})})
+
+
+def read_request_id(content: RecordDict) -> str:
+    return str(content.config_records.get("request", ConfigRecord()).get("id", ""))
+
+
+def busy_content(doing: str) -> RecordDict:
+    return RecordDict({"busy": ConfigRecord({"doing": doing})})
+
+
+def read_busy(content: RecordDict) -> str | None:
+    """Return what the site is doing, if the reply says only that."""
+    record = content.config_records.get("busy")
+    return None if record is None else f"{record.get('doing', '')!s:.80}"
+
+
+def packed(content: RecordDict) -> RecordDict:
+    """Put the small records into one, since Flower spends requests on each record and array."""
+    small, room = dict[str, Any](content.config_records), LARGEST_PIECE
+    for name, record in sorted(content.array_records.items(), key=lambda x: x[1].count_bytes()):
+        if (room := room - record.count_bytes()) >= 0:
+            small[name] = record
+    joined = recorddict_to_proto(RecordDict(small)).SerializeToString()
+    large = {name: record for name, record in content.items() if name not in small}
+    return RecordDict({**large, "packed": ConfigRecord({"records": joined})})
+
+
+def is_packed(content: RecordDict) -> bool:
+    return "packed" in content
+
+
+def unpacked(content: RecordDict) -> RecordDict:
+    """Undo `packed`. What cannot be read is left out, for the usual checks to miss."""
+    records = {name: record for name, record in content.items() if name != "packed"}
+    with suppress(KeyError, TypeError, ValueError, DecodeError):
+        joined = RecordDictProto.FromString(
+            cast(bytes, content.config_records["packed"]["records"])
+        )
+        records |= recorddict_from_proto(joined)
+    return RecordDict(records)
 
 
 def shorten_pull_backoff() -> None:

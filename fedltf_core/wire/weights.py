@@ -3,7 +3,8 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 Weights = dict[str, NDArray[Any]]  # By dtype, such as "float32": an array of shape (values,).
+_FLOATS, _CHANGE = "float32", "change"
 
 
 def pack(module: nn.Module) -> Weights:
@@ -73,3 +75,44 @@ def strip_prefix(state: Weights, name: str) -> Weights:
     """Take out the weights that `add_prefix` gave this name."""
     prefix = f"{name}/"
     return {key.removeprefix(prefix): a for key, a in state.items() if key.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Bf16DeltaCodec:
+    """Encodes and decodes the replies to one model.
+
+    Rounding the parameters themselves would lose a small step altogether. Buffers go whole, since a
+    variance that falls steeply could otherwise come back negative.
+
+    Attributes:
+        sent: The weights that the site was sent, which the change is measured from.
+        is_parameter: Which of the float32 values are parameters, and not buffers.
+    """
+
+    sent: Weights
+    is_parameter: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, module: nn.Module, sent: Weights | None = None) -> Self:
+        return cls(sent or pack(module), parameter_masks(module)[_FLOATS])
+
+    def encode(self, trained: Weights) -> Weights:
+        change = torch.from_numpy((trained[_FLOATS] - self.sent[_FLOATS])[self.is_parameter])
+        bits = change.bfloat16().view(torch.int16).numpy()  # NumPy has no bf16.
+        return {**trained, _FLOATS: trained[_FLOATS][~self.is_parameter], _CHANGE: bits}
+
+    def layout(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Give the shape and dtype of each array of an encoded reply."""
+        parameters = int(self.is_parameter.sum())
+        return {name: (array.shape, name) for name, array in self.sent.items()} | {
+            _FLOATS: ((len(self.is_parameter) - parameters,), _FLOATS),
+            _CHANGE: ((parameters,), "int16"),
+        }
+
+    def decode(self, reply: Weights) -> Weights:
+        floats: NDArray[Any] = self.sent[_FLOATS].copy()
+        floats[self.is_parameter] += (
+            torch.tensor(reply[_CHANGE]).view(torch.bfloat16).float().numpy()
+        )
+        floats[~self.is_parameter] = reply[_FLOATS]
+        return {name: floats if name == _FLOATS else reply[name] for name in self.sent}

@@ -10,12 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from fedltf_core.metrics import CONFIDENCE_BINS, ClassCounts
-from fedltf_core.wire.options import AgreementOptions, AloneOptions, HoldoutOptions
-from fedltf_core.wire.protocol import Shapes, Statistics
+from fedltf_core.wire.protocol import (
+    AgreementOptions,
+    AloneOptions,
+    HoldoutOptions,
+    Shapes,
+    Statistics,
+)
 from fedltf_core.wire.weights import pack
 from server_app.evaluation.evaluator import Evaluator
-from server_app.records.diagnostics import Diagnostics
 from server_app.records.recorder import RunRecorder
+from server_app.records.run_folder import Diagnostics
 from server_app.records.summary import SpotCheckSummary
 from server_app.transport.exchange import FrozenInputs
 from server_app.transport.queries import Queries

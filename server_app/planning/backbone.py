@@ -6,12 +6,11 @@ The costs come from a table and not from a timing, so that the same command pick
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fedltf_core.errors import SettingsError
+from fedltf_core.errors import SettingsError, import_extra
 from fedltf_core.events import Event, emit
-from fedltf_core.extras import import_extra
 from fedltf_core.hardware import DeviceKind, choose_hardware
 from fedltf_core.models.pretrained.fetch import hub_answers, is_cached
-from fedltf_core.settings.backbone_name import hub_name
+from fedltf_core.settings.catalogue import hub_name
 from fedltf_core.settings.choices import BEST_BACKBONE, Chosen, Given, names
 from fedltf_core.settings.schema import Settings
 

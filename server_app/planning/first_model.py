@@ -17,7 +17,7 @@ from fedltf_core.models.pretrained.fetch import (
 from fedltf_core.names import class_key, format_names
 from fedltf_core.seeds import seeded_initialisation
 from fedltf_core.settings.groups import DataSettings
-from fedltf_core.settings.privacy_statement import PrivacyStatement
+from fedltf_core.settings.privacy import PrivacyStatement
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.targets import Target

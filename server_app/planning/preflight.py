@@ -1,4 +1,4 @@
-"""Everything that can be refused before training starts."""
+"""Plan a new or a resumed run, and refuse all that can be refused before training starts."""
 
 import math
 import os
@@ -9,31 +9,36 @@ import torch
 
 from fedltf_core.data.checks import check_dataset, problems_text
 from fedltf_core.data.dataset import NO_LABEL, Dataset
-from fedltf_core.data.shares import Share, label_space
+from fedltf_core.data.shares import Share, label_space, split_among_sites
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.errors import DataError, SettingsError
 from fedltf_core.hardware import Hardware, choose_hardware, has_bf16, total_memory
+from fedltf_core.models import uninitialised_network
 from fedltf_core.models.online import OnlineNetwork
 from fedltf_core.models.pretrained.blocks import split_network
 from fedltf_core.names import naming_files
+from fedltf_core.settings.gpu_memory import memory_keys
 from fedltf_core.settings.phases import CorrectedSettings, PretrainSettings
-from fedltf_core.settings.plugins.code import check_code
+from fedltf_core.settings.plugin_code import check_code
 from fedltf_core.settings.relevance import refuse_what_findings_lack
 from fedltf_core.settings.schema import Settings
 from fedltf_core.training.memory import check_classes_fit, weight_bytes, with_batches_that_fit
 from fedltf_core.wire.protocol import KEPT_ROUNDS
-from server_app.evaluation.scorer import loss_samples
-from server_app.planning.epsilon import epsilon_warnings
+from fedltf_core.wire.weights import unpack
+from server_app.evaluation.evaluator import loss_samples
 from server_app.planning.first_model import first_model, with_interpolation
 from server_app.planning.plan import AS_GIVEN, Plan
-from server_app.planning.reuse import Stage1Fingerprint, reuse, source_of
-from server_app.planning.secure_sums import check_secure_sums
-from server_app.records.inventory import Inventory
+from server_app.planning.privacy import check_secure_sums, epsilon_warnings, refuse_too_few_peers
+from server_app.planning.reuse import STAGE1, Stage1Fingerprint, reuse, source_of
+from server_app.records.checkpoints import Checkpoint
+from server_app.records.recorder import require_tensorboard
+from server_app.records.run_folder import Inventory, RunFolder
 from server_app.records.run_status import refuse_used_folder
 from server_app.records.summary import SiteSummary
-from server_app.records.tensorboard_log import require_tensorboard
-from server_app.transport.quorum import refuse_unreachable_quorum
+from server_app.transport.reply_checks import refuse_unreachable_quorum
 from server_app.transport.site_registry import Participant
+
+Changes = dict[str, tuple[object, object]]  # By key, the value before and the value now.
 
 
 def check_machine(settings: Settings) -> Hardware:
@@ -221,3 +226,51 @@ def execution_warnings(settings: Settings, hardware: Hardware) -> list[str]:
     if settings.execution.lanes > 1 and settings.runtime != "inprocess":  # After a resume.
         warnings.append("execution.lanes has no effect on Ray, which has ray.workers.")
     return warnings
+
+
+def resumed_plan(settings: Settings, checkpoint: Checkpoint) -> Plan:
+    """Take everything from the checkpoint but the test set, so that no hub is needed again."""
+    check_code(settings)
+    refuse_too_few_peers(settings, checkpoint.record.sites)
+    record, dataset = checkpoint.record, load_dataset(settings.data)
+    inventory = Inventory.of(dataset)
+    inventory.require_same_as(RunFolder(settings.output_dir).inventory)
+    network = uninitialised_network(record.model)
+    unpack(checkpoint.arrays["network"], network.head if checkpoint.backbone else network)
+    if checkpoint.backbone:
+        unpack(checkpoint.backbone, network.backbone)
+    hardware = check_machine(settings)
+    return Plan(
+        settings,
+        hardware,
+        record.model,
+        network,
+        record.summary.sites,
+        dataset.test,
+        inventory,
+        "as before" if dataset.train.sites is None else AS_GIVEN,
+        {}
+        if settings.sites_bring_data
+        else loss_samples(dataset.train, split_among_sites(dataset, settings)),
+        warnings=[*fallback_warnings(hardware), *execution_warnings(settings, hardware)],
+    )
+
+
+def checked_changes(stored: Settings, settings: Settings, checkpoint: Checkpoint | None) -> Changes:
+    """Refuse a change to a phase that is over, of which config.yaml would then be untrue."""
+    before, now = memory_keys(stored), memory_keys(settings)
+    changes = {key: (value, now[key]) for key, value in before.items() if now[key] != value}
+    for name in list(settings.phases)[: checkpoint.record.position.phase if checkpoint else 0]:
+        if f"{name}.batch_size" in changes:
+            raise SettingsError(f"{name}.batch_size cannot change, as {name} is over. Drop it.")
+    return changes
+
+
+def record_changes(changes: Changes, folder: RunFolder, checkpoint: Checkpoint | None) -> list[str]:
+    """Keep stage 1 from being reused for what it no longer is, and return what to warn of."""
+    key = f"{STAGE1}.batch_size"
+    if key in changes and checkpoint and (found := Stage1Fingerprint.read(folder.fingerprint)):
+        earlier = f"{found.facts[key]}, then " if checkpoint.record.position.steps else ""
+        facts = found.facts | {key: f"{earlier}{changes[key][1]}"}
+        found.model_copy(update={"facts": facts}).write(folder.fingerprint)
+    return [f"The run goes on with {key}={now}, not {was}." for key, (was, now) in changes.items()]

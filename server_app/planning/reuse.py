@@ -14,15 +14,15 @@ from fedltf_core.errors import SettingsError
 from fedltf_core.fingerprint import run_fingerprint
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.models import ModelSpec, Network
+from fedltf_core.settings.blocks import leaves
 from fedltf_core.settings.phases import PretrainSettings
 from fedltf_core.settings.schema import Settings
-from fedltf_core.settings.tree import leaves
 from fedltf_core.storage.files import JsonFile
 from fedltf_core.storage.model_file import read_model
 from fedltf_core.wire.weights import Weights, digest, pack
 from server_app.records.run_folder import RunFolder
 from server_app.records.summary import PhaseSummary
-from server_app.strategies.pretrain import collapse_warning, has_collapsed
+from server_app.strategies.fedltf import collapse_warning, has_collapsed
 
 STAGE1 = "pretrain"
 

@@ -18,7 +18,7 @@ from fedltf_core.storage.migrations import migrated_checkpoint
 from fedltf_core.wire.protocol import KEPT_ROUNDS, MinimumMet, Models
 from fedltf_core.wire.weights import Weights, digest
 from server_app.records.summary import Summary
-from server_app.rounds.state import Handover
+from server_app.rounds import Handover
 from server_app.transport.site_registry import Participant
 
 _NAME = re.compile(r"round-(\d+)\.safetensors")

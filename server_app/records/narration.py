@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fedltf_core.events import format_duration, format_table
 from fedltf_core.names import format_names
-from fedltf_core.settings.privacy_statement import UNPROTECTED
+from fedltf_core.settings.privacy import UNPROTECTED
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE
 from fedltf_core.storage.page import interval_text
-from server_app.records.privacy_text import PRIVATE_SCORES, privacy_line
 from server_app.records.sentences import (
+    PRIVATE_SCORES,
     before_reviews_text,
     chance_text,
     findings_table,
@@ -21,6 +21,7 @@ from server_app.records.sentences import (
     mean_auroc_text,
     new_site_text,
     noise_estimate_text,
+    privacy_line,
     reviews_text,
     scored_on_text,
     site_effect_text,

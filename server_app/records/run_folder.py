@@ -5,21 +5,25 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
+from pydantic import BaseModel
 
 from fedltf_core.data.checks import problems_csv
-from fedltf_core.data.dataset import Problem
+from fedltf_core.data.dataset import Dataset, Problem
 from fedltf_core.data.reviewed import APPLIED_REVIEWS
-from fedltf_core.errors import DataError, SettingsError
+from fedltf_core.errors import ChangedDataError, DataError, SettingsError
 from fedltf_core.models import ModelSpec, Network
+from fedltf_core.names import changes_between
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.files import (
     FORMAT_VERSION,
     PARTIAL_SUFFIX,
+    JsonFile,
     private_folder,
     write_json,
     write_text,
@@ -28,11 +32,12 @@ from fedltf_core.storage.migrations import migrated_data
 from fedltf_core.storage.model_file import MODEL_FILE, Calibration, save_model
 from fedltf_core.storage.reviews import REVIEWS_FILE, Review, write_reviews
 from server_app.records.checkpoints import Checkpoints
-from server_app.records.run_lock import holder_of, holding
 from server_app.records.run_status import (
     CONFIG,
     METRICS,
     SUMMARY,
+    holder_of,
+    holding,
     holds_a_run,
     read_summary,
     refuse_earlier_run,
@@ -172,3 +177,70 @@ class RunFolder:
 def settings_yaml(settings: Settings) -> str:
     content = {"format_version": CONFIG_VERSION, **settings.as_written()}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+class Inventory(JsonFile):
+    """By path, all about an image that could change a result."""
+
+    images: dict[str, str]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        images, text = dict[str, str](), cache(dataset.target.text)
+        for name, split in (("train", dataset.train), ("test", dataset.test)):
+            if split.digests is None or split.paths is None:
+                continue
+            columns = [
+                each for each in (split.digests, split.sites, split.groups) if each is not None
+            ]
+            for path, label, *facts in zip(
+                split.paths, split.labels.tolist(), *columns, strict=True
+            ):
+                given = text(label)
+                images[path] = images.get(path, "") + " ".join([name, given, *facts])
+        return cls(images=images)
+
+    def require_same_as(self, file: Path) -> None:
+        """Raise ChangedDataError, naming the changes, if the list in that file is another."""
+        if (before := self.read(file)) and before.images != self.images:
+            raise ChangedDataError(
+                "The data has changed since the run began: "
+                f"{changes_between(before.images, self.images)}. "
+                "Put it back as it was, or start a new run."
+            )
+
+
+class Embedding(BaseModel):
+    """Test images laid out by t-SNE. `phases` are those that ended with these features."""
+
+    phases: list[str]
+    points: list[tuple[float, float]]
+    labels: list[int]
+
+
+class Diagnostics(JsonFile):
+    """The content of diagnostics.json.
+
+    It holds no image and no path.
+
+    Attributes:
+        given_counts, true_counts: Each site's images by class.
+        holdout: `ClassCounts.counts` of the held-out images.
+        label_confusion: The same images by given label (rows) and predicted class (columns).
+        confidences: `confidence_histogram` of the images behind the headline figure.
+        measured: The fields after this one are filled in, as far as the data allows.
+        confusion: The test images by true class (rows) and predicted class (columns).
+    """
+
+    given_counts: dict[str, list[int]] = {}
+    holdout: list[list[float]] = []
+    label_confusion: list[list[int]] = []
+    confidences: list[list[float]] = []
+    measured: bool = False
+    true_counts: dict[str, list[int]] = {}
+    confusion: list[list[int]] = []
+    embeddings: list[Embedding] = []
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Diagnostics":
+        return cls.read(folder.diagnostics) or cls()

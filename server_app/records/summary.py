@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from fedltf_core import __version__
 from fedltf_core.metrics import ClassCounts, Interval, stratified_share
 from fedltf_core.probe.fit import SiteEffect
-from fedltf_core.settings.privacy_statement import UNPROTECTED, PrivacyStatement
+from fedltf_core.settings.privacy import UNPROTECTED, PrivacyStatement
 from fedltf_core.targets import Predicts, Target, target_of
 from fedltf_core.thresholds import Curves
 

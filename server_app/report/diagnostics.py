@@ -14,8 +14,7 @@ from fedltf_core.models import Network
 from fedltf_core.settings.schema import Settings
 from fedltf_core.storage.model_file import MODEL_FILE, read_model
 from fedltf_core.wire.weights import digest, pack
-from server_app.records.diagnostics import Diagnostics, Embedding
-from server_app.records.run_folder import RunFolder
+from server_app.records.run_folder import Diagnostics, Embedding, RunFolder
 
 _PERPLEXITY, _COMPONENTS, _FEWEST_POINTS = 30, 50, 8
 _STEPS = 750  # Of the usual 1,000: t-SNE is most of a report's time.

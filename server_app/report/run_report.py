@@ -7,7 +7,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from fedltf_core.events import format_duration
+from fedltf_core.data.sources import load_dataset, must_download
+from fedltf_core.errors import DataError, FedLTFError
+from fedltf_core.events import Event, emit, format_duration
+from fedltf_core.hardware import choose_hardware
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.names import without_files
 from fedltf_core.settings.schema import Settings
@@ -25,17 +28,14 @@ from fedltf_core.storage.page import (
     write_page,
 )
 from fedltf_core.thresholds import Curves
-from server_app.records.diagnostics import Diagnostics
 from server_app.records.narration import noise_text, told_text
-from server_app.records.privacy_text import what_left_the_sites
-from server_app.records.run_folder import RunFolder
-from server_app.records.sentences import findings_table, score_text
+from server_app.records.run_folder import Diagnostics, RunFolder
+from server_app.records.sentences import findings_table, score_text, what_left_the_sites
 from server_app.records.summary import SiteSummary, SpotCheckSummary, Summary
-from server_app.report import curves, maps
-from server_app.report.coverage import coverage_section
-from server_app.report.model_card import card_section, limits_section
-from server_app.report.thresholds import thresholds_section
-from server_app.report.verdict import heading, verdict
+from server_app.report import figures
+from server_app.report.diagnostics import measure
+from server_app.report.thresholds import coverage_section, thresholds_section
+from server_app.report.verdict import card_section, heading, limits_section, verdict
 
 _MOST_WARNINGS = 20
 _TERMS = (
@@ -57,7 +57,7 @@ def write_report(folder: RunFolder, spot_check: SpotCheckSummary | None = None) 
     settings, summary, lines = folder.read_settings(), folder.summary(), folder.read_metrics()
     summary.spot_check = spot_check or summary.spot_check
     diagnostics, classes = Diagnostics.of(folder), summary.classes
-    rounds = [curves.accuracy_by_round, curves.loss_by_round, curves.clean_against_corrupted]
+    rounds = [figures.accuracy_by_round, figures.loss_by_round, figures.clean_against_corrupted]
     is_deployed, is_secure = settings.runtime == "deploy", summary.privacy.secure_aggregation
     sections = [
         *verdict(
@@ -75,11 +75,13 @@ def write_report(folder: RunFolder, spot_check: SpotCheckSummary | None = None) 
             worth=min(1, (summary.scored_groups or math.inf) / max(1, summary.scored_images)),
         ),
         Section("Sites", tables=[_sites(summary), *_gains(summary)]),
-        Section("", charts=maps.site_maps(diagnostics, classes, by_site=not is_secure)),
+        Section("", charts=figures.site_maps(diagnostics, classes, by_site=not is_secure)),
         _links(folder),
         Section("The run", _setting(settings, summary), tables=[_phases(summary)] if lines else []),
         Section("Rounds", charts=_drawn(*(draw(lines) for draw in rounds if len(lines) > 1))),
-        Section("Features", charts=[maps.tsne(each, classes) for each in diagnostics.embeddings]),
+        Section(
+            "Features", charts=[figures.tsne(each, classes) for each in diagnostics.embeddings]
+        ),
         _cost(summary),
         _repeat(settings),
     ]
@@ -177,7 +179,7 @@ def _classes(diagnostics: Diagnostics, summary: Summary) -> Section:
         )
     ]
     auroc = "AUROC, this grade or worse" if summary.predicts == "grade" else "AUROC"
-    confusion = _drawn(maps.confusion(diagnostics, summary.classes))
+    confusion = _drawn(figures.confusion(diagnostics, summary.classes))
     table = PageTable(["Class", "Images", "Recall", "95% interval", "Precision", auroc], rows)
     return Section("Classes", [_TERMS, *texts], confusion, [table.without_blank_columns()])
 
@@ -246,7 +248,7 @@ def _cost(summary: Summary) -> Section:
         if phase.reused_from
     ]
     table = PageTable(["Phase", "Time", "Sent to sites", "Received"], rows)
-    return Section("Cost", texts, _drawn(curves.time_by_phase(phases)), [table])
+    return Section("Cost", texts, _drawn(figures.time_by_phase(phases)), [table])
 
 
 def _repeat(settings: Settings) -> Section:
@@ -256,3 +258,25 @@ def _repeat(settings: Settings) -> Section:
     start = ["deploy", "run", "DEPLOYMENT"] if settings.runtime == "deploy" else ["run"]
     overrides = [each for each in settings.overrides if not each.startswith(_LOCATION_OVERRIDES)]
     return Section("Repeat it", [text], command=shlex.join(["fedltf", *start, *overrides]))
+
+
+def lacks_report(folder: RunFolder) -> bool:
+    """Say whether a completed run was stopped as it drew, and did not fail to."""
+    failed = folder.summary().report_error is not None
+    drawn = Diagnostics.of(folder).measured and (folder.path / REPORT_FILE).is_file()
+    return folder.read_settings().report.draw and not (drawn or failed)
+
+
+def draw_again(folder: RunFolder, spot_check: SpotCheckSummary | None = None) -> None:
+    settings, summary = folder.read_settings(), folder.summary()
+    if summary.status == "completed" and not Diagnostics.of(folder).measured:
+        try:
+            if must_download(settings.data):
+                raise DataError(f"{settings.data.type} is not on this machine.")
+            dataset = load_dataset(settings.data)
+            if list(dataset.classes) != summary.classes:
+                raise DataError("Its classes have changed.")
+            measure(folder, settings, dataset, choose_hardware("auto", "fp32").device)
+        except FedLTFError as error:
+            emit(Event("warning", f"The figures that need the run's data are left out. {error}"))
+    write_report(folder, spot_check)

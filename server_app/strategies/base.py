@@ -1,4 +1,4 @@
-"""What every phase derives from, stating only how it differs."""
+"""What every phase's strategy derives from, stating only how it differs."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -10,14 +10,11 @@ from torch import nn
 from fedltf_core.seeds import numpy_generator
 from fedltf_core.settings.phases import PhaseSettings
 from fedltf_core.wire.weights import pack, unpack
-from server_app.rounds.reducers import Average
-from server_app.rounds.round import Outcome, Outputs, Round
-from server_app.rounds.state import PhaseState
+from server_app.rounds import Average, Outcome, Outputs, PhaseState, Round
 from server_app.transport.exchange import FrozenInputs
-from server_app.transport.federation import Federation
 from server_app.transport.queries import Queries, summed
-from server_app.transport.query import Query
-from server_app.transport.quorum import quorum, sites_per_round
+from server_app.transport.query import Federation, Query
+from server_app.transport.reply_checks import quorum, sites_per_round
 from server_app.transport.site_registry import Participant
 
 
@@ -153,3 +150,18 @@ class PhaseStrategy(ABC):
         for name, weights in answers.models.items():
             if weights:  # A round may go on with no site at all.
                 unpack(weights, step.models[name])
+
+
+class SupervisedStrategy(PhaseStrategy):
+    """The whole network travels, and the task has the name of the phase's type."""
+
+    def metrics(self) -> tuple[str, ...]:
+        """Name the numbers that each site reports."""
+        return ("loss",)
+
+    def plan_rounds(self) -> list[Round]:
+        return self.training_rounds(
+            self.settings.type,
+            {"network": self.federation.network},
+            metrics=self.metrics(),
+        )

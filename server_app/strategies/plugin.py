@@ -7,10 +7,10 @@ from types import ModuleType
 
 from fedltf_core.errors import RunError
 from fedltf_core.settings.phases import PluginSettings
-from fedltf_core.settings.plugins.code import load_code
+from fedltf_core.settings.plugin_code import load_code
 from fedltf_core.wire.protocol import TaskResult
-from server_app.rounds.round import Round
-from server_app.strategies.supervised import SupervisedStrategy
+from server_app.rounds import Round
+from server_app.strategies.base import SupervisedStrategy
 from server_app.transport.site_registry import Participant
 
 

@@ -1,7 +1,9 @@
 """See one message through to its reply, over a link that fails and to a site that takes long."""
 
+import threading
 import time
 import uuid
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,23 +11,55 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedltf_core.events import format_duration
-from fedltf_core.wire.delivery import (
+from fedltf_core.wire.flower_internals import (
     PING,
     POLL,
     is_packed,
     packed,
     read_busy,
+    shorten_pull_backoff,
     unpacked,
     with_request_id,
 )
 from fedltf_core.wire.protocol import AWAITING_APPROVAL, HELLO, UNKNOWN_REQUEST
-from server_app.transport.reply_poller import ReplyPoller
 
+_PATIENCE_SECONDS = 2.0
 # Flower's codes: the order is gone, the reply is gone, the node is offline, its process died.
 _LOST = (3, 4, 5, 8)
 _PING_AFTER_SECONDS, _PING_TTL_SECONDS, _ASK_AGAIN_SECONDS = 30.0, 120.0, 2.0
 _DOWNLOAD_SECONDS = 20.0  # From the SuperLink, which Flower retries only every 10 s.
 _MOST_SENDINGS = 10
+
+
+class ReplyPoller:
+    """Each pull is waited for briefly, so replies overlap in memory only if they are slow."""
+
+    def __init__(self, grid: Grid) -> None:
+        shorten_pull_backoff()
+        self._grid = grid
+        self._running: dict[str, Future[Message | None]] = {}
+
+    def pull(self, message_id: str) -> Message | None:
+        """Return the reply if it has arrived whole. Otherwise the pull goes on in a thread."""
+        if message_id not in self._running:
+            self._running[message_id] = future = Future[Message | None]()
+            # A daemon, which an executor's threads are not: it must not keep the process alive.
+            threading.Thread(target=self._fetch, args=(message_id, future), daemon=True).start()
+            wait([future], _PATIENCE_SECONDS)
+        return self._running.pop(message_id).result() if self._running[message_id].done() else None
+
+    def is_pulling(self, message_id: str) -> bool:
+        return message_id in self._running
+
+    def abandon(self) -> None:
+        """Forget the pulls that are still under way."""
+        self._running.clear()
+
+    def _fetch(self, message_id: str, future: "Future[Message | None]") -> None:
+        try:
+            future.set_result(next(iter(self._grid.pull_messages([message_id])), None))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 class UndeliverableError(Exception):

@@ -23,9 +23,8 @@ from fedltf_core.wire.protocol import (
     with_frozen,
 )
 from fedltf_core.wire.weights import Weights, digest
-from server_app.transport.delivery import Delivery, Link, UndeliverableError
-from server_app.transport.quorum import by_cause
-from server_app.transport.reply_poller import ReplyPoller
+from server_app.transport.delivery import Delivery, Link, ReplyPoller, UndeliverableError
+from server_app.transport.reply_checks import by_cause
 
 SPOOL_PREFIX = ".spool-"
 NO_NODE = 0

@@ -7,13 +7,19 @@ from flwr.app import Message
 
 from fedltf_core.errors import DivergedError, RunError
 from fedltf_core.names import format_names
-from fedltf_core.wire.codecs import Bf16DeltaCodec
 from fedltf_core.wire.protocol import Models, Statistics, TaskResult, models_record, order_content
+from fedltf_core.wire.weights import Bf16DeltaCodec
 from server_app.transport.exchange import Exchange
-from server_app.transport.federation import Federation
-from server_app.transport.query import Answers, Query
-from server_app.transport.quorum import by_cause, quorum, require_quorum
-from server_app.transport.reply_checks import NOT_FINITE, Expected, RefusedReply, checked_result
+from server_app.transport.query import Answers, Federation, Query
+from server_app.transport.reply_checks import (
+    NOT_FINITE,
+    Expected,
+    RefusedReply,
+    by_cause,
+    checked_result,
+    quorum,
+    require_quorum,
+)
 from server_app.transport.secure_sums import SecureSums, TooFewContributorsError
 from server_app.transport.site_registry import Participant
 

@@ -1,4 +1,4 @@
-"""The server trusts no reply."""
+"""Which replies count, and how many must. The server trusts no reply."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,12 +8,13 @@ import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedltf_core.wire.codecs import Bf16DeltaCodec
+from fedltf_core.errors import RunError, SettingsError
+from fedltf_core.settings.schema import Settings
 from fedltf_core.wire.protocol import Statistics, TaskResult, read_result
+from fedltf_core.wire.weights import Bf16DeltaCodec
 
 ValueT = TypeVar("ValueT")
 ArraySpec = tuple[tuple[int, ...], str]  # An array's shape and dtype.
-
 _NODE_GONE, _PROCESS_CRASHED = 5, 8  # Flower's error codes.
 _LARGEST_SUM = 1e18
 NOT_FINITE = 102  # Our own code for a reply that holds such values.
@@ -97,3 +98,51 @@ def _check(arrays: Mapping[str, NDArray[Any]], specs: Mapping[str, ArraySpec]) -
                 "lower this phase's lr",
                 NOT_FINITE,
             )
+
+
+def sites_per_round(settings: Settings, eligible: int) -> int:
+    return max(1, round(settings.federation.fraction * eligible))
+
+
+def quorum(settings: Settings, asked: int, phase: str = "") -> int:
+    """Return how many of the sites that were asked must count."""
+    by_aggregator = settings.aggregator.in_phase(phase).fewest_sites if phase else 1
+    return max(by_aggregator, min(asked, settings.federation.min_sites or asked))
+
+
+def refuse_unreachable_quorum(settings: Settings, eligible: dict[str, int]) -> None:
+    """`eligible` gives, for each phase that has rounds, the sites with images for it."""
+    least = settings.federation.min_sites
+    for phase, sites in eligible.items():
+        asked, aggregator = sites_per_round(settings, sites), settings.aggregator.in_phase(phase)
+        if aggregator.fewest_sites > min(asked, least or asked):
+            raise SettingsError(
+                f"aggregator={aggregator.type} needs {aggregator.fewest_sites} sites in every "
+                f"round, and {phase} may have only {min(asked, least or asked)}. Use more sites, "
+                "raise federation.fraction or federation.min_sites, or choose aggregator=mean."
+            )
+    most = max((sites_per_round(settings, sites) for sites in eligible.values()), default=least)
+    if least and most and least > most:
+        raise SettingsError(
+            f"federation.min_sites={least} is more than the {most} sites of a round. Lower it."
+        )
+
+
+def require_quorum(counted: int, needed: int, failures: dict[str, str], doing: str) -> None:
+    """Raise RunError, with each failed site's cause, if too few counted. `doing` names the step."""
+    if counted >= needed:
+        return
+    if not counted and len(failures) > 1:
+        raise RunError(f"Every site failed in {doing}. {by_cause(failures)}")
+    raise RunError(
+        f"Only {counted} of the {needed} sites needed counted in {doing}. {by_cause(failures)} "
+        "Bring them back, or go on with fewer by setting federation.min_sites."
+    )
+
+
+def by_cause(failures: dict[str, str]) -> str:
+    """Make a sentence for each cause, from the causes by site."""
+    sites: dict[str, list[str]] = {}
+    for name, cause in failures.items():
+        sites.setdefault(cause, []).append(name)
+    return " ".join(f"{', '.join(names)}: {cause.rstrip('.')}." for cause, names in sites.items())

@@ -17,9 +17,8 @@ from fedltf_core.events import Event, emit
 from fedltf_core.privacy.peers import SecureSumError
 from fedltf_core.privacy.secret_files import BinaryModel
 from fedltf_core.privacy.sum_layout import SumLayout, buffer_spans
-from fedltf_core.privacy.sum_messages import SignedKey, require_signed_keys
-from fedltf_core.privacy.sum_server import MaskedSum
-from fedltf_core.wire import secure_sums as wire
+from fedltf_core.privacy.sum_protocol import MaskedSum, SignedKey, require_signed_keys
+from fedltf_core.wire import secure_parts as wire
 from fedltf_core.wire.protocol import (
     TASK_FAILED,
     Models,
@@ -29,10 +28,8 @@ from fedltf_core.wire.protocol import (
 )
 from fedltf_core.wire.weights import parameter_masks
 from server_app.transport.exchange import NO_NODE, Exchange
-from server_app.transport.federation import Federation
-from server_app.transport.query import Query
-from server_app.transport.quorum import by_cause
-from server_app.transport.reply_checks import error_text
+from server_app.transport.query import Federation, Query
+from server_app.transport.reply_checks import by_cause, error_text
 from server_app.transport.site_registry import Participant
 
 PartT = TypeVar("PartT", bound=BinaryModel)

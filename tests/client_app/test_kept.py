@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from client_app import job as jobs
-from client_app.job.kept import KeptBuffers
+from client_app.job import KeptBuffers
 from fedltf.runtimes import inprocess
 from fedltf_core.training.loop import TrainingStep
 from tests.support.runs import EIGHT_PX

@@ -17,7 +17,7 @@ from fedltf_core.privacy.account import spent_epsilon
 from fedltf_core.privacy.releases import CENTRE, RELEASES, SUMS
 from fedltf_core.settings.phases import RidgeSettings
 from fedltf_core.wire import protocol
-from fedltf_core.wire.options import ProbeOptions
+from fedltf_core.wire.protocol import ProbeOptions
 from tests.support.private_runs import PRIVATE, RecordedNodes, ask, released, set_noise_aside
 from tests.support.runs import summary_of
 from tests.support.user_data import noise, pictures, read_csv, rows_for, save, write_table

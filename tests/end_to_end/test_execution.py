@@ -3,7 +3,7 @@
 import pytest
 
 import fedltf
-from client_app.job.kept import KeptBuffers
+from client_app.job import KeptBuffers
 from fedltf.compare.grid import content_of
 from fedltf_core.training import lanes
 from tests.support.graphs import graphs_on_the_cpu

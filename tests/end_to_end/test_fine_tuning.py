@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy
 import fedltf
 from client_app.job import Job
 from client_app.job.models import FrozenModels
-from client_app.tasks import corrected
+from client_app.tasks import fedltf_plus as corrected
 from fedltf_core.images.preprocessing import Preprocessing
-from fedltf_core.losses.forward_correction import forward_corrected_loss
-from fedltf_core.models.crop import TrainingCrop
+from fedltf_core.losses import forward_corrected_loss
+from fedltf_core.models.backbones import TrainingCrop
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 from fedltf_core.models.pretrained.blocks import split_network
 from fedltf_core.probe.noise import posterior

@@ -14,7 +14,8 @@ from fedltf_core.hardware import Hardware
 from fedltf_core.settings.gpu_memory import memory_overrides
 from server_app.planning.reuse import finished_stage1
 from server_app.records.run_folder import RunFolder
-from server_app.transport import delivery, reply_poller
+from server_app.transport import delivery
+from server_app.transport import delivery as reply_poller
 from tests.support.gpus import CUDA_FULL, MPS_FULL, NO_KERNEL, gpus
 from tests.support.private_runs import PRIVATE, RecordedNodes
 from tests.support.runs import EIGHT_PX, TINY, settings_for, stopped, summary_of

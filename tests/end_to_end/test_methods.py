@@ -16,8 +16,7 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.settings.catalogue import choices
-from fedltf_core.training.loop import RowLearner, train_locally
-from fedltf_core.training.optimiser import Optimiser
+from fedltf_core.training.loop import Optimiser, RowLearner, train_locally
 from fedltf_core.wire.weights import digest
 from server_app.records.checkpoints import Checkpoints
 from tests.support.runs import metrics_of, settings_for, weights_of

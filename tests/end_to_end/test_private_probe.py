@@ -16,7 +16,7 @@ from fedltf_core.privacy.account import spent_epsilon
 from fedltf_core.privacy.probe import PrivateProbe
 from fedltf_core.privacy.releases import SUMS, site_sigmas
 from fedltf_core.settings.groups import PrivacySettings
-from fedltf_core.settings.privacy_statement import PROMISES
+from fedltf_core.settings.privacy import PROMISES
 from fedltf_core.storage.model_file import read_spec
 from tests.support.nodes import NAMES
 from tests.support.private_runs import FROZEN, PRIVATE, RecordedNodes, released

@@ -17,7 +17,7 @@ from client_app.site.data import SiteData
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.data.dataset import Dataset, Split, texts
-from fedltf_core.data.public.cifar_n import with_human_labels
+from fedltf_core.data.public.locate import with_human_labels
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.metrics import ClassCounts
 from fedltf_core.models import ModelSpec, Network
@@ -270,7 +270,7 @@ def test_cifar_n_gives_the_chosen_labels_and_refuses_another_order(tmp_path):
 
 
 def test_clothing1m_follows_its_protocol(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedltf_core.data.user_data.clothing1m.PROTOCOL_IMAGES", 36)
+    monkeypatch.setattr("fedltf_core.data.user_data.layouts.PROTOCOL_IMAGES", 36)
     root = tmp_path / "clothing"
     rows = rows_for(make_classes(root / "images", 16))
     names = list(KINDS)[::-1]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedltf_core import chunks
+from fedltf_core import arrays as chunks
 from fedltf_core.probe import noise_range as ranges
 from fedltf_core.probe import site
 from fedltf_core.probe.alone import fit_alone

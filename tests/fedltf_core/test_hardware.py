@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedltf_core import cpu, devices
+from fedltf_core import hardware as cpu
+from fedltf_core import hardware as devices
 from fedltf_core.errors import SettingsError
 from fedltf_core.hardware import Hardware, _cgroup_limits, choose_hardware, layout_for
 from tests.support.gpus import CUDA_FULL, MPS_FULL, NO_KERNEL, gpus

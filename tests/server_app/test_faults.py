@@ -14,7 +14,7 @@ from client_app.tasks import TASKS
 from fedltf_core.data import shares
 from fedltf_core.hardware import Hardware
 from fedltf_core.training.loop import shuffled_batches
-from fedltf_core.wire.options import PrepareOptions
+from fedltf_core.wire.protocol import PrepareOptions
 from tests.support.runs import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fedltf_core import devices
+from fedltf_core import hardware as devices
 
 NO_KERNEL = RuntimeError(
     "CUDA error: no kernel image is available for execution on the device\nFor debugging..."

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fedltf_core.training import capture
+from fedltf_core.training import graphs as capture
 
 
 class Recording(TorchDispatchMode):

@@ -19,7 +19,7 @@ from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.settings.choices import Given
 from fedltf_core.settings.resolve import resolve_settings, resumed_settings, split_overrides
 from fedltf_core.wire.flower_internals import Task
-from server_app.launch import Launch, run_method
+from server_app.app import Launch, run_method
 from server_app.planning.deployed import proposed_settings
 from server_app.records.run_folder import RunFolder
 from tests.support.deployment import init

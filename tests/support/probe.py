@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 
 from fedltf_core.probe.fit import Options, fit_probe
-from fedltf_core.probe.folds import deal_folds, group_lots
-from fedltf_core.probe.labels import SiteLabels
+from fedltf_core.probe.labels import SiteLabels, deal_folds, group_lots
 from fedltf_core.probe.site import Estimate, ProbeSite
 
 WIDTH = 16

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flwr.app import Error, Message
 
-from fedltf_core.wire import secure_sums as wire
+from fedltf_core.wire import secure_parts as wire
 from fedltf_core.wire.protocol import Order, order_content, read_order
 from tests.support.runs import EIGHT_PX
 

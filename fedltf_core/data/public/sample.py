@@ -13,8 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedltf_core.data.dataset import Dataset
-from fedltf_core.data.public import classes
-from fedltf_core.data.public.idx import read_idx_dataset
+from fedltf_core.data.public import catalogue
+from fedltf_core.data.public.catalogue import read_idx_dataset
 from fedltf_core.errors import DataError
 
 SAMPLE_FOLDER = Path(__file__).with_name("sample_parts")
@@ -27,7 +27,7 @@ def read_sample(folder: Path = SAMPLE_FOLDER) -> Dataset:
         content = lzma.decompress(b"".join(map(base64.b64decode, parts)))  # xz has a checksum.
         with tarfile.open(fileobj=io.BytesIO(content)) as tar:
             files = {x.name: content[x.offset_data : x.offset_data + x.size] for x in tar}
-        return read_idx_dataset(classes.FASHION_MNIST, files)
+        return read_idx_dataset(catalogue.FASHION_MNIST, files)
     except (OSError, ValueError, KeyError, lzma.LZMAError, tarfile.TarError) as error:
         raise DataError(
             f"The sample in {folder} is damaged ({error}). Reinstall FedLTF."

@@ -23,13 +23,12 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.data.dataset import Images, Rows
 from fedltf_core.errors import ChangedDataError, DataError
-from fedltf_core.events import Event, emit
+from fedltf_core.events import Event, emit, report_progress
 from fedltf_core.images.decoding import UnreadableImageError, decode, describe
 from fedltf_core.images.preprocessing import ImageStats, Preprocessing
-from fedltf_core.pixels import Pixels
-from fedltf_core.progress import report_progress
 from fedltf_core.storage.files import private_folder
 
 _VERSION = "v2"  # Raise it when a file gives other pixels than before.

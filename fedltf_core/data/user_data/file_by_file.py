@@ -24,9 +24,8 @@ from fedltf_core.data.user_data.listing import (
     split_named_in,
     taken_from,
 )
+from fedltf_core.data.user_data.table.cells import Vote, merge_votes, unpack
 from fedltf_core.data.user_data.table.columns import OPTIONAL
-from fedltf_core.data.user_data.table.unpack import unpack
-from fedltf_core.data.user_data.table.votes import Vote, merge_votes
 from fedltf_core.errors import DataError
 from fedltf_core.names import class_key, clean_name, format_names, name_key, naming_files
 from fedltf_core.settings.blocks import split_names

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from fedltf_core.data.dataset import Problem
-from fedltf_core.data.user_data.contents import Contents, excluding
-from fedltf_core.data.user_data.labels import LabelRules
+from fedltf_core.data.user_data.contents import Contents, excluding, outline_folders
+from fedltf_core.data.user_data.labels import LabelRules, label_patterns
 from fedltf_core.data.user_data.listing import (
     SPLIT_NAMES,
     Entry,
@@ -24,8 +24,6 @@ from fedltf_core.data.user_data.listing import (
     splits_named_in,
     taken_from,
 )
-from fedltf_core.data.user_data.masks import outline_folders
-from fedltf_core.data.user_data.patterns import label_patterns
 from fedltf_core.data.user_data.table.reader import TableReader
 from fedltf_core.data.user_data.table.search import list_tables_in, unused_tables
 from fedltf_core.data.user_data.tree import Tree

@@ -9,7 +9,7 @@ from fedltf_core.data.user_data.cache import FileInfo
 from fedltf_core.data.user_data.listing import Entry, Listing, taken_from
 from fedltf_core.errors import Reading, UnexplainedError
 from fedltf_core.names import class_key
-from fedltf_core.probe.folds import FOLDS
+from fedltf_core.probe.labels import FOLDS
 from fedltf_core.settings.groups import DataSettings
 
 _PATIENT = r"(?i)(?<![a-z])((?:patient|subject|sub|participant|person|case|slide|lesion)[ _-]?\d+)"

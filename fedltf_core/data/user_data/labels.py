@@ -2,12 +2,13 @@
 
 import ast
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-from fedltf_core.data.user_data.listing import SPLIT_NAMES, SplitName
+from fedltf_core.data.user_data.listing import SPLIT_NAMES, SplitName, taken_from
 from fedltf_core.errors import DataError
 from fedltf_core.names import (
     ClassKeys,
@@ -27,6 +28,15 @@ _NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?")
 BLANK = "blank"  # Stands for an empty cell in `data.accepted` and `data.absent`.
 _LIST = re.compile(r"""(\{"choices": *)?(\[ *['"].*['"] *\]|\[[\d, ]+\])\}?""")
 _NO_COMMA = re.compile(r"""(?<=['"]) +(?=['"])|(?<=\d) +(?=\d[\d ]*\]$)""")  # As NumPy writes.
+_PATTERNS = (
+    r"([^/]+)/[^/]+$",  # The image's own folder.
+    r"^([^/]+)/",  # The top folder.
+    r"^[^/]+/([^/]+)/",
+    r"([^/]*?[^\W\d_])[\W_]*\d+\W*\.\w+$",  # cat.12.jpg, great_dane_7.jpg, dog (3).jpg
+    r"(?:^|/)([^\W_]+)[ ._-][^/]*\.\w+$",  # The name's first word.
+    r"[ ._-]([^\W_]+)\.\w+$",  # Its last.
+)
+_FEW_CLASSES, _SAMPLED_PATHS = 4, 20_000
 
 
 class LabelRules:
@@ -126,3 +136,13 @@ def listed(cell: str) -> list[str]:
         if match := _LIST.fullmatch(cell):
             return [str(each).strip() for each in ast.literal_eval(_NO_COMMA.sub(",", match[2]))]
     return []
+
+
+def label_patterns(paths: Sequence[str]) -> Iterator[str]:
+    """Yield those that give most of the images one of several labels, which recur."""
+    sample = paths[:: max(1, len(paths) // _SAMPLED_PATHS)]
+    for pattern in _PATTERNS:
+        labels = Counter(filter(None, (taken_from(path, pattern) for path in sample)))
+        recur = 1 < len(labels) <= max(labels.total() / 5, _FEW_CLASSES)
+        if recur and labels.total() >= len(sample) / 2:
+            yield pattern

@@ -6,10 +6,10 @@ from statistics import median_low
 
 import numpy as np
 
+from fedltf_core.arrays import Pixels
 from fedltf_core.images.preprocessing import ImageStats, Pair, Preprocessing
-from fedltf_core.images.readers.bit_depth import FULL_16_BIT, white_level_for
 from fedltf_core.images.readers.deep import OVERSHOOT
-from fedltf_core.pixels import Pixels
+from fedltf_core.images.readers.opened import FULL_16_BIT, white_level_for
 from fedltf_core.settings.groups import SMALLEST_IMAGE, DataSettings
 
 LARGEST_DEFAULT_IMAGE = 224

@@ -10,7 +10,7 @@ from fedltf_core.data.dataset import Problem
 from fedltf_core.data.user_data.contents import Contents
 from fedltf_core.data.user_data.labels import LabelRules
 from fedltf_core.data.user_data.listing import Entry, Listing, SplitName
-from fedltf_core.images.files import images_under, is_clutter
+from fedltf_core.images.formats import images_under, is_clutter
 from fedltf_core.settings.groups import DataSettings
 
 

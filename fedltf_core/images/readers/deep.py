@@ -8,12 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedltf_core.images.preprocessing import ImageStats, Pair, Preprocessing
-from fedltf_core.images.readers.bit_depth import (
-    FULL_16_BIT,
-    to_uint8,
-    white_level_for,
-    window_ends,
-)
+from fedltf_core.images.readers.opened import FULL_16_BIT, to_uint8, white_level_for, window_ends
 
 OVERSHOOT = 0.1  # Resampling and sharpening leave floats this far outside their range.
 _LARGEST = 1e30  # Beyond it lie only the marks for "no data", and infinity.

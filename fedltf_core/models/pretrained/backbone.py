@@ -13,8 +13,7 @@ from torch.nn.functional import interpolate
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-from fedltf_core.errors import SettingsError
-from fedltf_core.extras import import_extra
+from fedltf_core.errors import SettingsError, import_extra
 from fedltf_core.hardware import total_memory
 from fedltf_core.images.preprocessing import Interpolation
 

@@ -13,11 +13,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fedltf_core.errors import DataError, FedLTFError, SettingsError
-from fedltf_core.extras import import_extra
+from fedltf_core.errors import DataError, FedLTFError, SettingsError, import_extra
 from fedltf_core.images.preprocessing import Interpolation
 from fedltf_core.models.pretrained.backbone import PretrainedBackbone, PretrainedSpec
-from fedltf_core.models.pretrained.processor import Normalisation, measure_normalisation
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LARGEST_DEFAULT_INPUT = 224
@@ -28,6 +26,10 @@ _FILTERS: dict[str, Interpolation] = {
     "bicubic": "bicubic",
     "lanczos": "bicubic",
 }
+_SIDE = 64
+# Black, the primaries, and a colour to check the result on. Grey takes the first value of each.
+_COLOURS = ((0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255), (51, 153, 102))
+_TOLERANCE = 1e-5  # Above float32's rounding, and far below one level in 255.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,19 @@ class _Source:
     @property
     def config(self) -> dict[str, Any]:
         return dict(json.loads((self.folder / "config.json").read_bytes()))
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """A network is given `(pixels - mean) / std`, for pixels in [0, 1].
+
+    Attributes:
+        bgr: The channels are reversed first. `mean` and `std` are in the network's order.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    bgr: bool = False
 
 
 def fetch_pretrained(name: str, input_size: int | None) -> tuple[PretrainedSpec, dict[str, Tensor]]:
@@ -284,3 +299,42 @@ def hub_answers(name: str) -> bool:
     except Exception:  # The hub's errors and its HTTP client's share no base class.
         return False
     return True
+
+
+def measure_normalisation(processor: Any, channels: int) -> Normalisation:
+    """Return what the processor does to each pixel, or raise a ValueError if it does more.
+
+    Its files do not say. A class has defaults of its own, and may flip the channels, skip the
+    normalisation or divide twice.
+    """
+    colours = torch.tensor(_COLOURS)[:, :channels]
+    outputs = torch.stack([_processed(processor, each) for each in colours.tolist()])
+    pixels, black = colours.double() / 255, outputs[0]
+    gains = (outputs[1 : 1 + channels] - black).sum(dim=0)
+    for bgr in (False, True):
+        expected = black + gains * (pixels.flip(1) if bgr else pixels)
+        if gains.all() and ((outputs - expected) / gains).abs().max() < _TOLERANCE:
+            return Normalisation(
+                _as_stated(-black / gains, getattr(processor, "image_mean", None)),
+                _as_stated(1 / gains, getattr(processor, "image_std", None)),
+                bgr,
+            )
+    raise ValueError(f"its {type(processor).__name__} does more than scale and shift each channel")
+
+
+def _processed(processor: Any, colour: list[int]) -> Tensor:
+    """Return the middle pixel, which no padding reaches; shape (channels,)."""
+    image = Image.new("L" if len(colour) == 1 else "RGB", (_SIDE, _SIDE), tuple(colour))
+    batch: Tensor | None = processor(image, return_tensors="pt").get("pixel_values")
+    if batch is None or batch.shape[:-2] != (1, len(colour)):
+        raise ValueError(f"its {type(processor).__name__} does not give one plain image")
+    return batch[0, :, batch.shape[2] // 2, batch.shape[3] // 2].double()
+
+
+def _as_stated(measured: Tensor, stated: Any) -> tuple[float, ...]:
+    """Prefer the processor's own figures where they hold, since those carry no rounding."""
+    if stated is not None:
+        exact = torch.tensor(stated, dtype=torch.float64).flatten()
+        if len(exact) in (1, len(measured)) and (exact - measured).abs().max() < _TOLERANCE:
+            measured = exact.expand(len(measured))
+    return tuple(measured.tolist())

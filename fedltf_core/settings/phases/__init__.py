@@ -8,8 +8,12 @@ from typing import Annotated, get_args
 
 from pydantic import Field
 
-from fedltf_core.settings.phases.augmentation import AugmentSettings
-from fedltf_core.settings.phases.base import UNWEIGHTED_AGGREGATORS, Phase, PhaseSettings
+from fedltf_core.settings.phases.base import (
+    UNWEIGHTED_AGGREGATORS,
+    AugmentSettings,
+    Phase,
+    PhaseSettings,
+)
 from fedltf_core.settings.phases.baselines import (
     CoteachingSettings,
     FedLsrSettings,

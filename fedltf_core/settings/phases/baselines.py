@@ -6,8 +6,8 @@ from pydantic import Field
 
 from fedltf_core.errors import SettingsError
 from fedltf_core.settings.blocks import Fraction, NonNegative
-from fedltf_core.settings.phases.augmentation import AugmentedSettings
 from fedltf_core.settings.phases.base import (
+    AugmentedSettings,
     PhaseSettings,
     Run,
     TwoLossSettings,

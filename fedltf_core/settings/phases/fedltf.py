@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedltf_core.settings.blocks import Count, Fraction, Positive
-from fedltf_core.settings.phases.augmentation import AugmentSettings
 from fedltf_core.settings.phases.base import (
+    AugmentSettings,
     PhaseSettings,
     Run,
     TwoLossSettings,

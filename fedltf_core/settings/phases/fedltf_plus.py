@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedltf_core.settings.blocks import Count
-from fedltf_core.settings.phases.augmentation import AugmentedSettings
 from fedltf_core.settings.phases.base import (
     STATEFUL_AGGREGATORS,
     UNWEIGHTED_AGGREGATORS,
+    AugmentedSettings,
     Phase,
     Run,
     TwoLossSettings,

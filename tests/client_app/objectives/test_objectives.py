@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from client_app.objectives import OBJECTIVES, base
-from client_app.objectives.fedema import local_share
+from client_app import objectives as base
+from client_app.objectives import OBJECTIVES, local_share
 from fedltf_core.hardware import choose_hardware
-from fedltf_core.losses.self_supervised.contrastive import moco_loss, simclr_loss
+from fedltf_core.losses import moco_loss, simclr_loss
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.online import OnlineNetwork
 from tests.support.runs import settings_for

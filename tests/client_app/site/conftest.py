@@ -1,7 +1,8 @@
 import pytest
 
 from fedltf.deploy import worker
-from server_app.transport import delivery, exchange, reply_poller
+from server_app.transport import delivery, exchange
+from server_app.transport import delivery as reply_poller
 from tests.support.nodes import NAMES, Deployed, Nodes
 from tests.support.user_data import make_sites
 

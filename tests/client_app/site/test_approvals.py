@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fedltf
 from client_app.site.approvals import Approvals
 from client_app.site.questions import _changed_groups
-from fedltf_core.privacy.gaussian import cost_for, epsilon_at
+from fedltf_core.privacy.releases import cost_for, epsilon_at
 from fedltf_core.storage.model_file import read_spec
 from fedltf_core.storage.reviews import Review, append_reviews
 from tests.support.nodes import NAMES, Deployed

@@ -10,7 +10,7 @@ from fedltf_core.errors import RunError
 from fedltf_core.privacy.peers import own_fingerprint
 from fedltf_core.privacy.signing import fingerprint
 from fedltf_core.storage.reviews import Review, append_reviews
-from fedltf_core.wire import secure_sums as wire
+from fedltf_core.wire import secure_parts as wire
 from fedltf_core.wire.protocol import read_result
 from tests.support.nodes import NAMES, Nodes, simulated
 from tests.support.runs import EIGHT_PX, same_weights, summary_of, weights_of

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import fedltf
-from client_app import hello
-from server_app.transport import reply_poller
+from client_app import app as hello
+from server_app.transport import delivery as reply_poller
 from tests.support.nodes import NAMES, simulated
 from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weights_of
 from tests.support.user_data import (

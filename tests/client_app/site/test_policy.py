@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 import fedltf
 from client_app import app as client
 from client_app.site.approvals import Approvals
-from client_app.site.method_files import keep_method_files
-from client_app.site.node import Node
+from client_app.site.node import Node, keep_method_files
 from client_app.tasks import TASKS, tasks_of
-from fedltf.runtimes.staging import stage_app
+from fedltf.runtimes.submission import stage_app
 from fedltf_core.fingerprint import code_fingerprint
 from fedltf_core.models import ModelSpec, Network
 from fedltf_core.models.pretrained import backbone as backbone_module
@@ -24,7 +23,7 @@ from fedltf_core.models.pretrained.backbone import PretrainedSpec, outside_refer
 from fedltf_core.settings.phases import AnyPhase
 from fedltf_core.settings.resolve import resolve_settings
 from fedltf_core.wire import protocol
-from fedltf_core.wire.secure_sums import read_part, with_parts
+from fedltf_core.wire.secure_parts import read_part, with_parts
 from fedltf_core.wire.weights import pack
 from tests.support.nodes import NAMES
 from tests.support.runs import TINY, settings_for, summary_of

@@ -5,14 +5,13 @@ import pytest
 import torch
 
 import fedltf
-from client_app.job import Job
-from client_app.job.state import SiteState
+from client_app.job import Job, SiteState
 from client_app.job.training_set import TrainingSet
-from client_app.tasks import finetune
-from client_app.tasks.baselines import feddual
+from client_app.tasks import feddual
+from client_app.tasks import fedltf as finetune
+from fedltf_core import losses as coteaching
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.losses import coteaching
 from tests.support.runs import NO_REPORT, settings_for
 
 pytestmark = pytest.mark.slow

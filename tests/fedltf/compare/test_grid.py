@@ -8,14 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedltf
-from fedltf.compare.experiment import EXPERIMENTS, Experiment
-from fedltf.compare.grid import read_sweep
-from fedltf.compare.markup import latex, markdown
-from fedltf.compare.published import key_of, published_figures
+from fedltf.compare.experiment import EXPERIMENTS, Experiment, key_of, published_figures
+from fedltf.compare.grid import read_sweep, split_values
 from fedltf.compare.report import write_sweep_report
-from fedltf.compare.results import Result, results_csv, table_notes, tables
+from fedltf.compare.results import Result, latex, markdown, results_csv, table_notes, tables
 from fedltf.compare.runs import Run, label_of
-from fedltf.compare.values import split_values
 from fedltf_core.settings.catalogue import described_in
 from fedltf_core.storage.page import PageTable
 from server_app.records.run_folder import RunFolder

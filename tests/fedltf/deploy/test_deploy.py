@@ -11,13 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedltf
-from fedltf.deploy.certificates import make_node_key
 from fedltf.deploy.layout import SiteFolder, split_address
-from fedltf.deploy.templates import keep_this_start
-from fedltf.deploy.toml_files import ServerFile
-from fedltf.flower_cli import FlowerCli
-from fedltf.processes import free_port
-from fedltf.runtimes.staging import stage_app
+from fedltf.deploy.setup import make_node_key
+from fedltf.deploy.toml_files import ServerFile, keep_this_start
+from fedltf.processes import FlowerCli, free_port
+from fedltf.runtimes.submission import stage_app
 from tests.support.deployment import Started, eventually, init
 from tests.support.runs import BIN, command, same_weights, settings_for, summary_of, weights_of
 from tests.support.secure_sums import SECURE

@@ -12,10 +12,9 @@ from http.client import HTTPConnection
 import pytest
 
 import fedltf
-from fedltf.deploy.certificates import make_node_key
 from fedltf.deploy.layout import ServerFolder
-from fedltf.flower_cli import FlowerCli
-from fedltf.processes import free_port, stop_processes_of
+from fedltf.deploy.setup import make_node_key
+from fedltf.processes import FlowerCli, free_port, stop_processes_of
 from fedltf_core.wire.flower_internals import is_key_registered
 from tests.support.deployment import Started, eventually, init, serving, tunnel_to
 from tests.support.runs import BIN, command, metrics_of, same_weights, summary_of, weights_of

@@ -12,15 +12,16 @@ import pytest
 from flwr.app import Context, Error, Message, RecordDict
 
 import fedltf
+from client_app.privacy_gate import EXACT_SUMS
 from client_app.tasks import TASKS
-from client_app.tasks.private_probe import EXACT_SUMS
 from fedltf.deploy import worker
-from fedltf.deploy.layout import SiteFolder
-from fedltf.deploy.state_files import read_state
+from fedltf.deploy.layout import SiteFolder, read_state
+from fedltf_core.events import report_progress
 from fedltf_core.privacy.releases import CENTRE
-from fedltf_core.progress import report_progress
 from fedltf_core.wire.flower_internals import Task
-from server_app.transport import delivery, deployed_sites, exchange, reply_poller
+from server_app.transport import delivery, exchange
+from server_app.transport import delivery as reply_poller
+from server_app.transport import site_registry as deployed_sites
 from tests.support.deployment import init
 from tests.support.gpus import CUDA_FULL, NO_KERNEL
 from tests.support.nodes import NAMES, Nodes, simulated

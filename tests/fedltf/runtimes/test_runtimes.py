@@ -12,7 +12,7 @@ import pytest
 import fedltf
 from fedltf.processes import free_port, stop_processes_of
 from fedltf.runtimes.ray import Workers, cluster_workers, local_workers
-from fedltf.runtimes.staging import BUNDLED
+from fedltf.runtimes.submission import BUNDLED
 from tests.support.runs import (
     BIN,
     EIGHT_PX,

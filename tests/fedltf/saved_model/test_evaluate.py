@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fedltf
-from fedltf.saved_model.encoder_evaluation import balanced_rows, train_centrally
+from fedltf.saved_model.evaluate import balanced_rows, train_centrally
 from fedltf.saved_model.evaluation_protocols import PROTOCOLS
 from fedltf_core.data.sources import load_dataset
 from fedltf_core.storage.model_file import read_model

@@ -9,7 +9,7 @@ import pytest
 
 import fedltf
 from fedltf_core.data.sources import load_dataset
-from fedltf_core.data.user_data.table.unpack import unpack
+from fedltf_core.data.user_data.table.cells import unpack
 from fedltf_core.errors import ChangedDataError
 from tests.support.runs import same_weights, settings_for, weights_of
 from tests.support.user_data import QUICK, make_classes

@@ -2,9 +2,9 @@
 
 import pytest
 
+from fedltf_core.data.user_data.contents import masks_among
 from fedltf_core.data.user_data.findings import several_labels
 from fedltf_core.data.user_data.labels import class_list, mark_warnings
-from fedltf_core.data.user_data.masks import masks_among
 from fedltf_core.errors import DataError
 from fedltf_core.settings.groups import DataSettings
 from tests.support.tables import csv_of, labels_of, listing_of, touch

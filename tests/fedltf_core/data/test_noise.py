@@ -3,10 +3,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fedltf_core.data.class_map import read_class_map
 from fedltf_core.data.dataset import Dataset, Split
-from fedltf_core.data.noise import LabelSpace, corrupt
-from fedltf_core.data.public.classes import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
+from fedltf_core.data.noise import LabelSpace, corrupt, read_class_map
+from fedltf_core.data.public.catalogue import ASYMMETRIC_MAPS, CIFAR100_BLOCK_MAP
 from fedltf_core.data.shares import split_among_sites
 from fedltf_core.errors import SettingsError
 from tests.support.runs import settings_for

@@ -17,9 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from fedltf_core.data.public.catalogue import PUBLIC_DATA
-from fedltf_core.data.public.cifar import unpickle_arrays
-from fedltf_core.data.public.idx import parse_idx
+from fedltf_core.data.public.catalogue import PUBLIC_DATA, parse_idx, unpickle_arrays
 from fedltf_core.data.public.locate import checked_files
 from fedltf_core.data.public.sample import SAMPLE_FOLDER, read_sample
 from fedltf_core.data.sources import load_dataset

@@ -10,7 +10,7 @@ import pytest
 
 from client_app.site.node import Node
 from client_app.site.sources import survey_of
-from fedltf.cli.choosing import with_a_reading
+from fedltf.cli.common import with_a_reading
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.data.user_data.survey import survey_data
 from fedltf_core.errors import DataError, SettingsError

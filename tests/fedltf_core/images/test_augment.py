@@ -3,8 +3,15 @@ import torch
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
-from fedltf_core.images.augment import apply_view, colour, draw_view, random_view
-from fedltf_core.images.augment.crop import crop_and_flip, crop_extents, draw_crops
+from fedltf_core.images import augment as colour
+from fedltf_core.images.augment import (
+    apply_view,
+    crop_and_flip,
+    crop_extents,
+    draw_crops,
+    draw_view,
+    random_view,
+)
 from tests.support.runs import settings_for
 
 PAPER = settings_for("preset=paper").phases["pretrain"].augment

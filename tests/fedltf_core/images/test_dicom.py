@@ -13,7 +13,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_windowing,
 
 from fedltf_core.data.user_data.cache import ImageCache
 from fedltf_core.images.decoding import UnreadableImageError, describe
-from fedltf_core.images.files import images_under
+from fedltf_core.images.formats import images_under
 from tests.support.image_files import furthest, item, save_dicom, shown
 from tests.support.user_data import noise
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from fedltf_core.images.decoding import UnreadableImageError, describe
-from fedltf_core.images.files import images_under
+from fedltf_core.images.formats import images_under
 from tests.support.image_files import furthest, save_dicom, save_tiff, shown
 from tests.support.user_data import noise, pictures, save
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fedltf_core.images import decoding
-from fedltf_core.images.memory import MemoryBudget
+from fedltf_core.images.decoding import MemoryBudget
 from tests.support.image_files import shown
 from tests.support.user_data import noise, save
 

@@ -11,21 +11,30 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from client_app.tasks.baselines.feddual import pull_together
-from client_app.tasks.finetune import finetune_loss
-from fedltf_core.images.augment.rotation import random_rotation
-from fedltf_core.label_noise.intrinsic_dimension import lid_from_distances, mean_lid
-from fedltf_core.label_noise.mixtures import gmm_upper_component
-from fedltf_core.label_noise.selectors import cores_sieve, knn_vote_mask, relabelled
-from fedltf_core.losses.cores import cores_loss, losses_by_class
-from fedltf_core.losses.coteaching import coteaching_losses, small_loss_mask
-from fedltf_core.losses.fednoro import fednoro_loss
-from fedltf_core.losses.lsr import lsr_loss
-from fedltf_core.losses.mixup import mixup_loss
-from fedltf_core.losses.proximal import ParameterDistance
-from fedltf_core.losses.selected import mask_losses
-from fedltf_core.losses.symmetric import symmetric_cross_entropy
-from server_app.strategies.baselines.fednoro import discounts_by, distance, scaled_by_class
+from client_app.tasks.feddual import pull_together
+from client_app.tasks.fedltf import finetune_loss
+from fedltf_core.images.augment import random_rotation
+from fedltf_core.label_noise import (
+    cores_sieve,
+    gmm_upper_component,
+    knn_vote_mask,
+    lid_from_distances,
+    mean_lid,
+    relabelled,
+)
+from fedltf_core.losses import (
+    ParameterDistance,
+    cores_loss,
+    coteaching_losses,
+    fednoro_loss,
+    losses_by_class,
+    lsr_loss,
+    mask_losses,
+    mixup_loss,
+    small_loss_mask,
+    symmetric_cross_entropy,
+)
+from server_app.strategies.fednoro import discounts_by, distance, scaled_by_class
 from tests.support.runs import settings_for
 
 S = torch.tensor([[2.0, 1, 0], [0, 1, 3]], dtype=torch.float64)

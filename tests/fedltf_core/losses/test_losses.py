@@ -3,10 +3,8 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from client_app.tasks.finetune import finetune_loss
-from fedltf_core.losses.distillation import distillation_loss
-from fedltf_core.losses.rectified import rectified_cross_entropy
-from fedltf_core.losses.self_supervised.byol import byol_loss
+from client_app.tasks.fedltf import finetune_loss
+from fedltf_core.losses import byol_loss, distillation_loss, rectified_cross_entropy
 from fedltf_core.models.online import ema_update
 from tests.support.runs import settings_for
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
-from fedltf_core.models.lenet5 import lenet5
+from fedltf_core.models.backbones import lenet5
 
 
 @pytest.mark.parametrize("side", [33, 45, 64, 100])

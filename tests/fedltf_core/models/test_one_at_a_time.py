@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from fedltf_core.models.one_at_a_time import OneAtATime
+from client_app.job.models import OneAtATime
 
 
 class Meddling(nn.Module):

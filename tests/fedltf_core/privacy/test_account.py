@@ -15,8 +15,7 @@ from fedltf_core.privacy.account import (
     spent_epsilon,
     spent_unit,
 )
-from fedltf_core.privacy.gaussian import epsilon_at
-from fedltf_core.privacy.releases import RELEASES, SUMS, VOTES
+from fedltf_core.privacy.releases import RELEASES, SUMS, VOTES, epsilon_at
 from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.policy import NO_POLICY, Policy
 

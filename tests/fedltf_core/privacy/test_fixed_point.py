@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fedltf_core.privacy.fixed_point import (
+from fedltf_core.privacy.sum_layout import (
     NotFiniteError,
     decode_narrow,
     decode_wide,

@@ -7,8 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from fedltf_core.privacy.gaussian import cost_for, delta_at, epsilon_at, with_noise
-from fedltf_core.privacy.releases import RELEASES, release_costs, site_sigmas, summed_sigmas
+from fedltf_core.privacy.releases import (
+    RELEASES,
+    cost_for,
+    delta_at,
+    epsilon_at,
+    release_costs,
+    site_sigmas,
+    summed_sigmas,
+    with_noise,
+)
 from fedltf_core.settings.groups import PrivacySettings
 
 

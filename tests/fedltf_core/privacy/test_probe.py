@@ -5,8 +5,7 @@ import torch
 
 from fedltf_core.privacy import bounded_sums
 from fedltf_core.privacy.probe import PrivateProbe
-from fedltf_core.privacy.releases import CENTRE, SUMS, VOTES, summed_sigmas
-from fedltf_core.privacy.signal import noise_warnings
+from fedltf_core.privacy.releases import CENTRE, SUMS, VOTES, noise_warnings, summed_sigmas
 from fedltf_core.settings.groups import PrivacySettings
 
 WIDTH, CLASSES = 32, 4

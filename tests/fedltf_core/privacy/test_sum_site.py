@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fedltf_core.privacy.masks import Words, apply_mask, own_mask_key
+from fedltf_core.privacy.masks import Words, apply_mask, own_mask_key, recover_seed
 from fedltf_core.privacy.peers import SecureSumError
-from fedltf_core.privacy.shares import recover_seed
-from fedltf_core.privacy.sum_server import MaskedSum
-from fedltf_core.privacy.sum_site import SumSite, UsedKeyError
+from fedltf_core.privacy.sum_protocol import MaskedSum, SumSite, UsedKeyError
 
 
 def words_of(values):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedltf_core.privacy.transition_matrix import (
+from fedltf_core.privacy.probe import (
     backward_correction,
     shrink_to_prior,
     uniform_transition_matrix,

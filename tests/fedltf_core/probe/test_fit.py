@@ -7,8 +7,7 @@ import torch
 
 from fedltf_core.probe import fit
 from fedltf_core.probe.alone import fit_alone
-from fedltf_core.probe.folds import FOLDS
-from fedltf_core.probe.labels import Reviewed, SiteLabels
+from fedltf_core.probe.labels import FOLDS, Reviewed, SiteLabels
 from fedltf_core.probe.noise import has_rare_class, posterior
 from fedltf_core.probe.suspects import score_labels
 from tests.support.probe import (

@@ -6,8 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.probe.folds import FOLDS, deal_folds, fewer_folds, group_lots
-from fedltf_core.probe.labels import Reviewed, SiteLabels
+from fedltf_core.probe.labels import (
+    FOLDS,
+    Reviewed,
+    SiteLabels,
+    deal_folds,
+    fewer_folds,
+    group_lots,
+)
 from fedltf_core.probe.site import ProbeSite
 from tests.support.probe import folds_of, grouped
 

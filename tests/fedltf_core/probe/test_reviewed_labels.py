@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedltf_core.losses.coteaching import coteaching_losses
-from fedltf_core.losses.forward_correction import forward_corrected_loss
+from fedltf_core.losses import coteaching_losses, forward_corrected_loss
 from fedltf_core.probe.alone import estimate_by_model
 from fedltf_core.probe.labels import Reviewed, SiteLabels
 from fedltf_core.probe.suspects import score_labels

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fedltf
-from fedltf.runtimes.staging import restage_app, stage_app
-from fedltf_core.settings.plugins import code as plugin_code
+from fedltf.runtimes.submission import restage_app, stage_app
+from fedltf_core.settings import plugin_code
 from tests.support.runs import (
     TINY,
     documented_methods,

@@ -12,13 +12,13 @@ from fedltf_core.data.shares import NOISE_MODELS
 from fedltf_core.data.user_data.layouts import LAYOUTS
 from fedltf_core.errors import SettingsError
 from fedltf_core.models import BACKBONES
+from fedltf_core.settings.blocks import leaves
 from fedltf_core.settings.catalogue import GROUPS, choices
 from fedltf_core.settings.groups import LABEL_SETS
 from fedltf_core.settings.resolve import split_overrides
 from fedltf_core.settings.schema import Settings
-from fedltf_core.settings.tree import leaves
 from server_app.aggregators import AGGREGATORS
-from server_app.planning.plan_text import phases_text
+from server_app.planning.plan import phases_text
 from tests.support.runs import ROOT, settings_for
 
 EVERY_CHOICE = [f"{group}={choice}" for group in GROUPS for choice in choices(group)]

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 
 import fedltf
-from fedltf_core.training.augmentation import augmentation_draws, blended, blended_loss, viewed
-from fedltf_core.training.optimiser import layer_decay_factors
+from fedltf_core.training.learner import augmentation_draws, blended, blended_loss, viewed
+from fedltf_core.training.loop import layer_decay_factors
 from tests.support.runs import settings_for
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 
-from fedltf_core.progress import report_progress
+from fedltf_core.events import report_progress
 from fedltf_core.seeds import seeded_layers
 from fedltf_core.training.lanes import Lanes, lane_number, step_queued
 

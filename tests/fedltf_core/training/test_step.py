@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from fedltf_core.errors import SettingsError
-from fedltf_core.training.inputs import Inputs
-from fedltf_core.training.learner import Learner
+from fedltf_core.training.learner import Inputs, Learner
 from fedltf_core.training.loop import RowLearner, TrainingStep, train_locally
 from tests.support.graphs import graphs_on_the_cpu
 from tests.support.runs import same_weights, settings_for

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedltf_core.wire.codecs import Bf16DeltaCodec
-from fedltf_core.wire.weights import pack, unpack
+from fedltf_core.wire.weights import Bf16DeltaCodec, pack, unpack
 from tests.support.runs import EIGHT_PX, metrics_of
 
 

@@ -3,7 +3,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedltf_core.wire.delivery import LARGEST_PIECE, packed, unpacked
+from fedltf_core.wire.flower_internals import LARGEST_PIECE, packed, unpacked
 
 
 @given(st.lists(st.sampled_from([0, 3, LARGEST_PIECE // 10, LARGEST_PIECE // 4]), max_size=4))

@@ -14,8 +14,8 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf_core.settings.groups import AggregatorSettings
 from fedltf_core.wire.weights import parameter_masks
-from server_app.aggregators import AGGREGATORS, robust
-from server_app.aggregators.base import AggregationContext
+from server_app import aggregators as robust
+from server_app.aggregators import AGGREGATORS, AggregationContext
 from tests.support.runs import same_weights, weights_of
 
 SMALL = ("model=lenet5", "partition.sites=5", "data.train_images=100", "data.test_images=50")

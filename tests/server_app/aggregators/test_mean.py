@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 from client_app.tasks import TASKS
 from fedltf_core.data import shares
-from server_app.aggregators.base import WeightedMean
+from server_app.aggregators import WeightedMean
 from tests.support.runs import metrics_of, weights_of
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import fedltf
 from client_app.tasks import TASKS
-from server_app.evaluation.regression import find_regression
+from server_app.assessment import find_regression
 from tests.support.runs import same_weights, weights_of
 from tests.support.user_data import QUICK, make_classes
 

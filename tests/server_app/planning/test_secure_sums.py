@@ -7,7 +7,7 @@ from fedltf_core.settings.catalogue import choices
 from fedltf_core.settings.resolve import resolve_settings
 from server_app.planning.preflight import preflight
 from server_app.strategies import strategy_for
-from server_app.transport.federation import Federation
+from server_app.transport.query import Federation
 from server_app.transport.site_registry import Participant
 from tests.support.runs import TINY, documented_methods
 from tests.support.secure_sums import SECURE, SMALL

@@ -11,7 +11,7 @@ import pytest
 
 import fedltf
 from client_app.tasks import TASKS
-from server_app.records.resumption import resumed_summary
+from server_app.records.recorder import resumed_summary
 from server_app.records.summary import Summary
 from tests.support.runs import (
     BIN,

@@ -8,8 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedltf
 from server_app.records.run_folder import RunFolder
-from server_app.report import diagnostics, maps
-from server_app.report.redraw import lacks_report
+from server_app.report import diagnostics
+from server_app.report import figures as maps
+from server_app.report.run_report import lacks_report
 from tests.support.browser import opened_cleanly
 from tests.support.runs import ROOT, TINY, metrics_of, same_weights, stopped, summary_of, weights_of
 from tests.support.user_data import cli, make_classes, make_sites, refusal, rows_for, write_table

@@ -9,9 +9,9 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.errors import DivergedError, RunError
-from fedltf_core.privacy import sum_site
+from fedltf_core.privacy import sum_protocol as sum_site
 from fedltf_core.privacy.masks import Words
-from fedltf_core.wire import secure_sums as wire
+from fedltf_core.wire import secure_parts as wire
 from tests.support.runs import TINY, metrics_of, same_weights, stopped, weights_of
 from tests.support.secure_sums import FEDAVG, SECURE, Tap
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from fedltf_core.data.user_data.findings import IS_NOT_SET, IS_SET, RARELY
-from fedltf_core.data.user_data.patterns import label_patterns
+from fedltf_core.data.user_data.labels import label_patterns
 from fedltf_core.data.user_data.table.other_columns import Columns, LabelForm, OtherColumns
 from fedltf_core.data.user_data.table.traits import BOOKKEEPING, ColumnTraits
 from fedltf_core.errors import DataError, UnexplainedError, suggestion

@@ -11,7 +11,7 @@ from fedltf_core.data.user_data.listing import split_named_in
 from fedltf_core.data.user_data.table.traits import ColumnTraits
 from fedltf_core.errors import Reading, UnexplainedError, suggestion
 from fedltf_core.names import class_key
-from fedltf_core.probe.folds import FOLDS
+from fedltf_core.probe.labels import FOLDS
 from fedltf_core.settings.blocks import joined_names
 from fedltf_core.settings.groups import DataSettings
 

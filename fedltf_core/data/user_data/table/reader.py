@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from fedltf_core.data.dataset import Problem
-from fedltf_core.data.user_data.contents import Contents, excluding
+from fedltf_core.data.user_data.contents import MASK_FOLDER, Contents, excluding
 from fedltf_core.data.user_data.findings import (
     IS_SET,
     are_findings,
@@ -28,15 +28,19 @@ from fedltf_core.data.user_data.listing import (
     split_named_in,
     taken_from,
 )
-from fedltf_core.data.user_data.masks import MASK_FOLDER
-from fedltf_core.data.user_data.table.cells import Cells, read_cells
+from fedltf_core.data.user_data.table.cells import (
+    Cells,
+    Vote,
+    merge_findings,
+    merge_votes,
+    read_cells,
+    unpack,
+)
 from fedltf_core.data.user_data.table.columns import ColumnChooser
 from fedltf_core.data.user_data.table.finder import FileFinder, narrow, ways_to_tell_apart
 from fedltf_core.data.user_data.table.other_columns import Columns
-from fedltf_core.data.user_data.table.unpack import unpack
-from fedltf_core.data.user_data.table.votes import Vote, merge_findings, merge_votes
 from fedltf_core.errors import DataError, FedLTFError, UnexplainedError
-from fedltf_core.images.files import is_clutter
+from fedltf_core.images.formats import is_clutter
 from fedltf_core.names import class_key, clean_name, format_names, name_key
 from fedltf_core.settings.groups import DataSettings
 from fedltf_core.tables.delimited import line_break_error

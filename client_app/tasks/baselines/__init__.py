@@ -1,1 +1,0 @@
-"""The tasks of the methods that FedLTF is compared with."""

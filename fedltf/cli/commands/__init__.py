@@ -1,1 +1,0 @@
-"""One module for each command. Each imports what it needs late, so that --help is instant."""

@@ -1,1 +1,0 @@
-"""Estimating label noise: transition matrices, sample selection, and suspect scores."""

@@ -1,1 +1,0 @@
-"""One loss per file. Each returns a value per image, so that callers can weight images."""

@@ -1,1 +1,0 @@
-"""The losses of stage 1, which need no label."""

@@ -1,1 +1,0 @@
-"""The strategies of the methods that FedLTF is compared with."""
