@@ -110,7 +110,10 @@ def _search_path() -> str:
 
 @dataclass(frozen=True)
 class FlowerCli:
-    """Runs `flwr` with its own Flower home, whose default connection is that SuperLink."""
+    """Flower's own command line.
+
+    Runs `flwr` with its own Flower home, whose default connection is that SuperLink.
+    """
 
     home: Path
 

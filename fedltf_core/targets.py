@@ -235,7 +235,9 @@ class Grades(Target):
 
 
 class Findings(Target):
-    """Each of `classes` is present, absent or not assessed, and has a logit of its own.
+    """Several findings in one image.
+
+    Each of `classes` is present, absent or not assessed, and has a logit of its own.
 
     It counts as present from its probability in `thresholds` up.
     """

@@ -30,7 +30,10 @@ class OperatingPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    """`counts` has each class's own images, and then the others, by score; (classes, 2, BINS)."""
+    """Each class's curve of sensitivity against false alarms.
+
+    `counts` has each class's own images, and then the others, by score; (classes, 2, BINS).
+    """
 
     counts: NDArray[np.float64]
 

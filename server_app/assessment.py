@@ -30,7 +30,10 @@ _MOST_KEPT = {"held-out": 0.97, "training": 0.75}
 
 @dataclass
 class Assessment:
-    """`agreements` is the checkpoint's, so that phases still compare after a resume."""
+    """The scores after each phase, and the choice of the final model.
+
+    `agreements` is the checkpoint's, so that phases still compare after a resume.
+    """
 
     sites: SiteScores
     agreements: Agreements

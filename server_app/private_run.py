@@ -37,7 +37,10 @@ _LIGHT_WORK = 0.02
 
 
 class PrivateProbeStrategy(PhaseStrategy):
-    """Every site is asked for each release, and only the last step counts as a round."""
+    """The probe under differential privacy: a fixed list of noisy sums.
+
+    Every site is asked for each release, and only the last step counts as a round.
+    """
 
     settings: RidgeSettings
 

@@ -1,13 +1,15 @@
-"""Every relative link in the manual leads to a file, and to a heading if it names one."""
+"""The manual's links lead somewhere, and its Python example runs."""
 
 import re
+import sys
 from collections import Counter
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, command
+from tests.support.user_data import make_classes
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
@@ -58,3 +60,18 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     )
 
     assert broken_links(page) == ["gone.md", "gone.png", "other.md#comment", "#keys-2"]
+
+
+@pytest.mark.slow
+def test_the_example_of_the_python_functions_runs(tmp_path):
+    page = (ROOT / "docs" / "interface.md").read_text("utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    make_classes(tmp_path / "photos")
+    make_classes(tmp_path / "new-photos", count=1, start=50, kinds=["trouser"])
+
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    ended = command(sys.executable, "-c", example, cwd=tmp_path, **offline)
+
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.endswith("['trouser']\n")
+    assert all(f"fedltf.{name}(" in example for name in ("run", "train", "resume", "load_model"))

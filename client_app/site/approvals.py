@@ -115,7 +115,10 @@ class Request(BaseModel):
 
 
 class Approvals:
-    """`records` is the site's folder of lasting records."""
+    """The runs that a site's operator was asked about.
+
+    `records` is the site's folder of lasting records.
+    """
 
     def __init__(self, records: Path) -> None:
         self._folder = records / "approvals"

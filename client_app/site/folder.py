@@ -23,7 +23,10 @@ _ESTIMATE_VERSION = 2
 
 
 class SiteStore:
-    """Holds `cache/`, which can always be rebuilt, and `state/`, which cannot."""
+    """A site's files for one run.
+
+    Holds `cache/`, which can always be rebuilt, and `state/`, which cannot.
+    """
 
     def __init__(self, root: Path, frozen: Path | None = None) -> None:
         """`frozen` is a folder for the frozen models that other sites share."""

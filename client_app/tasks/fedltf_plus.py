@@ -71,7 +71,10 @@ def score_as_new_site(job: Job) -> TaskResult:
 
 
 class _Corrected(Learner):
-    """Its `module` is all of `network` or, with `blocks`, the last ones. `early` learns nothing."""
+    """The learner of the corrected fine-tuning.
+
+    Its `module` is all of `network` or, with `blocks`, the last ones. `early` learns nothing.
+    """
 
     def __init__(self, network: Network, settings: CorrectedSettings, hardware: Hardware) -> None:
         self.network, self._body = network, network.backbone

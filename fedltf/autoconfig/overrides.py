@@ -69,6 +69,7 @@ def reading_overrides(path: Path, overrides: Sequence[str]) -> list[str]:
 
 
 def _one_site(survey: Survey, typed: Mapping[str, str]) -> dict[str, str]:
+    """Keep images that name no site at one, since made-up sites would have less to go on."""
     has_sites = any(entry.site for entry in survey.train) or names(typed, *_FOR_SEVERAL_SITES)
     return {} if has_sites else {"partition.sites": "1"}
 

@@ -20,7 +20,9 @@ Key = tuple[str, str, str, str, float, str, str, str]
 
 @dataclass(frozen=True)
 class Experiment:
-    """The default is no experiment: one cell, with nothing set.
+    """A named sweep.
+
+    The default is no experiment: one cell, with nothing set.
 
     Attributes:
         cells: The overrides of each run.

@@ -69,7 +69,10 @@ class Cell:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`keys` are those that vary. `typed` is the command, without its output_dir."""
+    """The runs that a command asks for.
+
+    `keys` are those that vary. `typed` is the command, without its output_dir.
+    """
 
     cells: list[Cell]
     keys: list[str]

@@ -63,7 +63,10 @@ def join(folder: Path, images: Path | None, labels: Path | None) -> None:
 
 
 class _Supervisor:
-    """The worker outlives the SuperNode's restarts, and so does the work that it has done."""
+    """The keeper of a site's SuperNode and worker.
+
+    The worker outlives the SuperNode's restarts, and so does the work that it has done.
+    """
 
     def __init__(
         self, site: SiteFolder, server: str, environment: dict[str, str], empty: Path

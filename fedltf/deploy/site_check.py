@@ -31,7 +31,10 @@ _ROOM_FOR_MODELS = 1e9  # Bytes.
 
 
 class Finding(NamedTuple):
-    """`passed` is None for a test that an earlier fault made impossible."""
+    """The result of one of the site's tests.
+
+    `passed` is None for a test that an earlier fault made impossible.
+    """
 
     name: str
     passed: bool | None

@@ -26,7 +26,9 @@ _KEPT_LOGS = 100
 
 @dataclass(frozen=True)
 class SubmittedRun:
-    """Its record has these keys:
+    """A run that was handed to a deployment's server.
+
+    Its record has these keys:
 
     folder: The run folder.
     run_config: What it was submitted with.

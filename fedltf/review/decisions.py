@@ -29,7 +29,9 @@ Labels = Mapping[int, int | list[int]]
 
 
 class Decisions:
-    """The file is the truth: nothing changes here before it has changed there.
+    """The review that stands for each image.
+
+    The file is the truth: nothing changes here before it has changed there.
 
     Other processes may write the file too. One thread at a time may use this object.
 

@@ -26,7 +26,10 @@ _PER_CLASS, _MOST_IMAGES = 8, 2000
 
 
 class Pictures:
-    """Finds an image by its row, and never by a name that a request holds."""
+    """A run's images, drawn for a browser.
+
+    Finds an image by its row, and never by a name that a request holds.
+    """
 
     def __init__(self, results: Results) -> None:
         self._images, self._cache = results.predictions, results.cache

@@ -55,7 +55,10 @@ class View(BaseModel):
 
 
 class Queue(Protocol):
-    """`rows` are the images that it may show, and `kind` is that of its reviews."""
+    """The images that the page shows, in order.
+
+    `rows` are the images that it may show, and `kind` is that of its reviews.
+    """
 
     kind: Kind
     rows: range | frozenset[int]

@@ -17,7 +17,10 @@ from fedltf_core.storage.spreadsheet import as_path, as_text, csv_text
 
 @dataclass(frozen=True)
 class DataCheck:
-    """`settings` suit the data. `refusal` says why a run cannot use it, if that is so."""
+    """What the checks found in partitioned data.
+
+    `settings` suit the data. `refusal` says why a run cannot use it, if that is so.
+    """
 
     settings: Settings
     shares: dict[str, Share]

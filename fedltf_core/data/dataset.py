@@ -107,7 +107,9 @@ class Remarks:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`test` is empty when there is no test set.
+    """A training set and a test set, with their classes.
+
+    `test` is empty when there is no test set.
 
     With `file_by_file`, no image may decide another's label, or whether it is held out.
     """

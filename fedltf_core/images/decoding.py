@@ -56,7 +56,7 @@ _IN_FLIGHT = MemoryBudget(1_000_000_000)  # Shared by all threads.
 
 
 class UnreadableImageError(DataError):
-    """`problem` says why, without the file's name."""
+    """An image cannot be decoded. `problem` says why, without the file's name."""
 
     def __init__(self, file: FilePath, problem: str, needs_package: bool = False) -> None:
         super().__init__(file, problem, needs_package)

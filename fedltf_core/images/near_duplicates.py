@@ -39,7 +39,9 @@ _UNIT = 256  # The length of a `detail` vector.
 
 @dataclass(frozen=True)
 class _Descriptors:
-    """All are whole numbers, so that the order of a sum cannot change a verdict.
+    """What near-duplicates are compared by.
+
+    All are whole numbers, so that the order of a sum cannot change a verdict.
 
     Attributes:
         detail: DCT coefficients, lowest first, evened out so that the outline does not outweigh
@@ -54,7 +56,9 @@ class _Descriptors:
 
 
 class NearDuplicates(NamedTuple):
-    """Images that belong together have the same number. Both arrays have shape (images,).
+    """The clusters of near-duplicates.
+
+    Images that belong together have the same number. Both arrays have shape (images,).
 
     Attributes:
         clusters: Those that look the same.

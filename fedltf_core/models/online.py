@@ -13,7 +13,10 @@ _WITH_PREDICTOR = ("byol", "fedema", "simsiam")
 
 
 class OnlineNetwork(nn.Module):
-    """The encoder is backbone and projector. An objective without a predictor has the identity."""
+    """Stage 1's network.
+
+    The encoder is backbone and projector. An objective without a predictor has the identity.
+    """
 
     def __init__(self, network: Network, settings: PretrainSettings, ssl: SslSettings) -> None:
         super().__init__()

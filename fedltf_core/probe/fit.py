@@ -48,7 +48,9 @@ _TINY = 1e-10
 
 @dataclass(frozen=True)
 class Options:
-    """`ridge`, `balance` and `weigh_sites` are those of the phase.
+    """The settings of one fit of the probe.
+
+    `ridge`, `balance` and `weigh_sites` are those of the phase.
 
     Attributes:
         sites: How many answer.

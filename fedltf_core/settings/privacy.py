@@ -24,7 +24,7 @@ _SUBTRACTED = "and two secure sums that differ by a site give that site away"
 
 @dataclass(frozen=True)
 class PrivacyStatement:
-    """All but `secure_aggregation` are None without differential privacy."""
+    """What a run protected. All but `secure_aggregation` are None without differential privacy."""
 
     secure_aggregation: bool
     epsilon: float | None

@@ -37,7 +37,10 @@ _TABLE = "CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, vector B
 
 @dataclass(frozen=True)
 class FeatureCache:
-    """`root` is the cache's folder, which decoded images share."""
+    """A frozen backbone's features, kept between runs.
+
+    `root` is the cache's folder, which decoded images share.
+    """
 
     root: Path
     spec: ModelSpec

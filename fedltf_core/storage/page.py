@@ -118,7 +118,10 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .75rem }
 
 @dataclass
 class Chart:
-    """`name` is the stem of its file. `svg` is set when the drawing is done."""
+    """A figure in a report.
+
+    `name` is the stem of its file. `svg` is set when the drawing is done.
+    """
 
     name: str
     title: str
@@ -128,7 +131,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class PageTable:
-    """The first `text_columns` hold names, and the others figures."""
+    """A table in a report. The first `text_columns` hold names, and the others figures."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]

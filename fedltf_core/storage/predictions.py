@@ -38,7 +38,9 @@ _PREPROCESSING = TypeAdapter(Preprocessing)
 
 @dataclass(frozen=True)
 class Predictions:
-    """Every array has shape (images,), and classes are numbers into the target's `choices`.
+    """What a finished run made of each of a site's images.
+
+    Every array has shape (images,), and classes are numbers into the target's `choices`.
 
     For findings, those from `given` to `gaps` have shape (images, findings).
 

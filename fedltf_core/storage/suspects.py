@@ -75,7 +75,10 @@ SUSPECTS_FILE = "suspects.csv"
 
 @dataclass(frozen=True)
 class Suspect:
-    """`given` is empty for an image without a label, and `row` says where its pixels are."""
+    """One row of suspects.csv.
+
+    `given` is empty for an image without a label, and `row` says where its pixels are.
+    """
 
     path: str
     given: str

@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 class Source:
-    """Reads a file once, and only as far as a format asks for it."""
+    """A table's file. Reads a file once, and only as far as a format asks for it."""
 
     def __init__(self, file: Path, encoding: str | None = None) -> None:
         self.file, self._encoding = file, encoding

@@ -42,7 +42,10 @@ def await_steps() -> None:
 
 
 class Lanes(Generic[ResultT]):
-    """Does work ahead of its turn. It never holds more unclaimed results than it has lanes."""
+    """A pool of lanes.
+
+    Does work ahead of its turn. It never holds more unclaimed results than it has lanes.
+    """
 
     def __init__(self, count: int, device: torch.device) -> None:
         self._lanes = [_Lane(number, device) for number in range(1, count + 1)]
@@ -90,7 +93,10 @@ class _Abandoned(BaseException):
 
 
 class _Lane:
-    """The thread lasts as long as the run, because a graph may use its cuBLAS workspace."""
+    """A thread with a CUDA stream of its own.
+
+    The thread lasts as long as the run, because a graph may use its cuBLAS workspace.
+    """
 
     def __init__(self, number: int, device: torch.device) -> None:
         self.number = number

@@ -42,7 +42,7 @@ class Comparison(BaseModel):
 
 
 class PrepareOptions(TaskOptions):
-    """`server_device` is a kind of device, such as cuda."""
+    """Options of `prepare`. `server_device` is a kind of device, such as cuda."""
 
     kind: Literal["prepare"] = "prepare"
     server_device: str
@@ -62,14 +62,20 @@ class CloseOptions(TaskOptions):
 
 
 class HoldoutOptions(TaskOptions):
-    """With `by_cell`, the site also reports counts in which each of its classes weighs the same."""
+    """Options of `holdout`.
+
+    With `by_cell`, the site also reports counts in which each of its classes weighs the same.
+    """
 
     kind: Literal["holdout"] = "holdout"
     by_cell: bool
 
 
 class AloneOptions(TaskOptions):
-    """With `send_layer`, the fitted layer is reported. Only a simulated site does that."""
+    """Options of `alone`.
+
+    With `send_layer`, the fitted layer is reported. Only a simulated site does that.
+    """
 
     kind: Literal["alone"] = "alone"
     send_layer: bool
@@ -97,14 +103,20 @@ class ProbeOptions(TaskOptions):
 
 
 class FedCorrOptions(TaskOptions):
-    """`noise_estimate` is the site's share of wrong labels, as the last pass estimated it."""
+    """What FedCorr tells one site.
+
+    `noise_estimate` is the site's share of wrong labels, as the last pass estimated it.
+    """
 
     kind: Literal["fedcorr"] = "fedcorr"
     noise_estimate: float
 
 
 class FedNoRoOptions(TaskOptions):
-    """`noisy` says whether the server took the site for one with wrong labels."""
+    """What FedNoRo tells one site.
+
+    `noisy` says whether the server took the site for one with wrong labels.
+    """
 
     kind: Literal["fednoro"] = "fednoro"
     noisy: bool

@@ -51,7 +51,10 @@ class Upload(BinaryModel):
 
 
 class UnmaskRequest(BinaryModel):
-    """`key` is the site's own in the attempt that is meant, and `shares` are by sender."""
+    """The server's request for a site's shares.
+
+    `key` is the site's own in the attempt that is meant, and `shares` are by sender.
+    """
 
     key: Key
     shares: dict[str, EncryptedShare]

@@ -115,7 +115,9 @@ class Scorer:
 
 
 class Evaluator:
-    """Only this sees the test set during a run, and no decision rests on what it finds.
+    """The scorer of the global model on the test set.
+
+    Only this sees the test set during a run, and no decision rests on what it finds.
 
     Args:
         loss_samples: Training images whose loss is recorded in each round, by its name there.

@@ -32,7 +32,10 @@ _TRAINING_SAMPLE = 1000  # Images, over all sites.
 
 @dataclass(frozen=True)
 class SiteScores:
-    """Each method asks the sites about the network as it now is, and records their answers."""
+    """The global model's scores against the sites' given labels.
+
+    Each method asks the sites about the network as it now is, and records their answers.
+    """
 
     queries: Queries
     recorder: RunRecorder

@@ -69,7 +69,9 @@ class Record(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`arrays` holds the network, and what the phase under way keeps.
+    """All that a run needs to go on from one round.
+
+    `arrays` holds the network, and what the phase under way keeps.
 
     A pretrained `backbone` that stays frozen is stored once, and the network is then only its head.
     """

@@ -47,7 +47,10 @@ class TensorBoardLog:
 
 
 class RunRecorder:
-    """`started` is when this process took the run up, by `time.monotonic`."""
+    """The writer of a run's summary and metrics.
+
+    `started` is when this process took the run up, by `time.monotonic`.
+    """
 
     def __init__(self, folder: RunFolder, summary: Summary, started: float) -> None:
         self.folder, self.summary = folder, summary

@@ -19,7 +19,9 @@ _NEARLY_ALL = 0.95  # A draw from all the sites may miss a small one.
 
 
 class SiteSummary(BaseModel):
-    """`images` includes those `held_out`, and the `unlabelled` ones among the rest.
+    """One site's entry in summary.json.
+
+    `images` includes those `held_out`, and the `unlabelled` ones among the rest.
 
     All three are None for a deployed site in a private run, which tells no count.
     """

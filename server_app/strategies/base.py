@@ -153,7 +153,10 @@ class PhaseStrategy(ABC):
 
 
 class SupervisedStrategy(PhaseStrategy):
-    """The whole network travels, and the task has the name of the phase's type."""
+    """Federated averaging (McMahan et al., 2017).
+
+    The whole network travels, and the task has the name of the phase's type.
+    """
 
     def metrics(self) -> tuple[str, ...]:
         """Name the numbers that each site reports."""

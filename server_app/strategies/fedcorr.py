@@ -19,7 +19,9 @@ from server_app.transport.site_registry import Participant
 
 
 class FedCorrPreprocessStrategy(PhaseStrategy):
-    """In each pass every site has a round to itself, and then the noisy ones relabel.
+    """FedCorr's stage 1.
+
+    In each pass every site has a round to itself, and then the noisy ones relabel.
 
     The mixture needs every site, so each is in every pass, whatever `federation.fraction` is.
     """
@@ -102,7 +104,7 @@ class FedCorrPreprocessStrategy(PhaseStrategy):
 
 
 class FedCorrTrainStrategy(SupervisedStrategy):
-    """All sites train on the labels that the earlier phases have corrected."""
+    """FedCorr's stage 3. All sites train on the labels that the earlier phases have corrected."""
 
     def metrics(self) -> tuple[str, ...]:
         return "loss", "relabelled"

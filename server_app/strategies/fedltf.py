@@ -71,7 +71,10 @@ def collapse_warning(settings: Settings, phase: str, number: int, spread: float)
 
 
 class ProbeStrategy(PhaseStrategy):
-    """With `standardise`, a first step measures the mean and the scale of the features."""
+    """Stage 2: the encoder is frozen, and only the linear layer travels.
+
+    With `standardise`, a first step measures the mean and the scale of the features.
+    """
 
     settings: ProbeSettings
 

@@ -32,7 +32,10 @@ _MOST_SENDINGS = 10
 
 
 class ReplyPoller:
-    """Each pull is waited for briefly, so replies overlap in memory only if they are slow."""
+    """A puller of replies that no single one can hold up.
+
+    Each pull is waited for briefly, so replies overlap in memory only if they are slow.
+    """
 
     def __init__(self, grid: Grid) -> None:
         shorten_pull_backoff()

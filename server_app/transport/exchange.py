@@ -64,7 +64,9 @@ class _Request:
 
 
 class Exchange:
-    """Holds one reply in memory at a time. One that comes before its turn waits on disk.
+    """The sender of messages, which hands back the replies in order.
+
+    Holds one reply in memory at a time. One that comes before its turn waits on disk.
 
     Replies are fetched by the id of their message, so a late one can never enter a later round.
 

@@ -38,7 +38,10 @@ def summed(results: TaskResults) -> tuple[Models, Statistics]:
 
 @dataclass(frozen=True)
 class Queries:
-    """`closed` lists the sites that have taken the final model: they count, and are not asked."""
+    """The server's way to ask the sites, in the clear or by a secure sum.
+
+    `closed` lists the sites that have taken the final model: they count, and are not asked.
+    """
 
     federation: Federation
     exchange: Exchange

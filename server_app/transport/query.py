@@ -18,7 +18,7 @@ from server_app.transport.site_registry import Participant, SiteRegistry
 
 @dataclass
 class Federation:
-    """Each phase takes `network` as the one before left it."""
+    """What the phases of a run share. Each phase takes `network` as the one before left it."""
 
     settings: Settings
     model: ModelSpec

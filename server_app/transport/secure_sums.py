@@ -65,7 +65,10 @@ class _Failures:
 
 
 class SecureSums:
-    """`signing_keys` is the checkpoint's: the run's set of sites, with each key in hexadecimal."""
+    """The server's side of a run's secure sums.
+
+    `signing_keys` is the checkpoint's: the run's set of sites, with each key in hexadecimal.
+    """
 
     def __init__(
         self, federation: Federation, exchange: Exchange, signing_keys: dict[str, str]

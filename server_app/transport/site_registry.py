@@ -36,7 +36,10 @@ _GREET_AGAIN_SECONDS = 30  # After a hello has failed. A refusal stands for the 
 
 @dataclass(frozen=True)
 class Participant:
-    """`trainable` counts the images that are not held out, and `labelled` those with a label."""
+    """A site, as the server knows it.
+
+    `trainable` counts the images that are not held out, and `labelled` those with a label.
+    """
 
     name: str
     trainable: int
@@ -121,7 +124,10 @@ def _require_our_code(answer: Hello | RefusedReply) -> None:
 
 
 class DeployedSiteRegistry:
-    """Each node is one site, under the name that it gives. Its node id may change."""
+    """The sites of a deployment.
+
+    Each node is one site, under the name that it gives. Its node id may change.
+    """
 
     def __init__(self, exchange: Exchange, settings: Settings) -> None:
         self._exchange, self._settings = exchange, settings.federation

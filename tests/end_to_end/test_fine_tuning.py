@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy
 import fedltf
 from client_app.job import Job
 from client_app.job.models import FrozenModels
-from client_app.tasks import fedltf_plus as corrected
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.losses import forward_corrected_loss
 from fedltf_core.models.backbones import TrainingCrop

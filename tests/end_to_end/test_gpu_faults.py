@@ -15,7 +15,6 @@ from fedltf_core.settings.gpu_memory import memory_overrides
 from server_app.planning.reuse import finished_stage1
 from server_app.records.run_folder import RunFolder
 from server_app.transport import delivery
-from server_app.transport import delivery as reply_poller
 from tests.support.gpus import CUDA_FULL, MPS_FULL, NO_KERNEL, gpus
 from tests.support.private_runs import PRIVATE, RecordedNodes
 from tests.support.runs import EIGHT_PX, TINY, settings_for, stopped, summary_of
@@ -34,7 +33,7 @@ FELL_BACK = "device=auto takes cpu, as cuda fails a small test (CUDA error: no k
 
 @pytest.fixture
 def nodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(reply_poller, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(delivery, "_PATIENCE_SECONDS", 60)
     return RecordedNodes(tmp_path)
 
 

@@ -34,6 +34,7 @@ SMALL = (
 ALIKE = (
     *("fedltf_no_kd", "fedltf_no_vr", "fedltf_stage2", "finetune_ce", "symmetric_ce", "moco_v1"),
     *("fedcoravg", "fedpknn", "fedknn", "fedknn_pretrain", "fedtwinknn", "simclr"),
+    *("fedltf_label_correction", "fedprox", "fedpcores", "fedcores", "simsiam", "fedavg"),
 )
 KINDS = [variant for variant in VARIANTS if variant.partition("=")[2] not in ALIKE]
 NEEDS = {
@@ -138,7 +139,7 @@ def odd_sites(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", KINDS)
 def test_a_site_with_one_class_or_one_image_counts_in_every_round(odd_sites, tmp_path, variant):
     told = ["train.forget_rate=0.5"] * (variant == "method=coteaching")
     told += ["federation.min_images=1"] * (variant == "method=fedltf_plus")

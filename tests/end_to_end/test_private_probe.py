@@ -17,6 +17,7 @@ from fedltf_core.privacy.probe import PrivateProbe
 from fedltf_core.privacy.releases import SUMS, site_sigmas
 from fedltf_core.settings.groups import PrivacySettings
 from fedltf_core.settings.privacy import PROMISES
+from fedltf_core.storage.migrations import migrated_checkpoint
 from fedltf_core.storage.model_file import read_spec
 from tests.support.nodes import NAMES
 from tests.support.private_runs import FROZEN, PRIVATE, RecordedNodes, released
@@ -147,3 +148,12 @@ def test_train_says_what_to_name_and_then_runs(tmp_path):
 
     assert added == ["data.classes=bag,boot,trouser", "data.channels=1", "data.image_size=28"]
     assert (summary["privacy"]["epsilon"], len(all_suspects(folder))) == (2, 12)
+
+
+def test_a_checkpoint_without_the_noisy_count_takes_it_from_the_metrics(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"ridge": 2.0, "noisy_images": 238.5}\n')
+    record = json.dumps({"position": {}, "summary": {"even_classes": True}})
+
+    _, migrated = migrated_checkpoint({}, record, tmp_path)
+
+    assert json.loads(migrated)["position"] == {"noisy_images": 238.5}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedltf_core import arrays as chunks
+from fedltf_core import arrays
 from fedltf_core.probe import noise_range as ranges
 from fedltf_core.probe import site
 from fedltf_core.probe.alone import fit_alone
@@ -20,17 +20,17 @@ def whole_and_cut(monkeypatch, compute, gap=4):
     labels = torch.where(torch.rand(IMAGES, generator=random) < 0.3, other, true)
     assert (labels != true).sum() == WRONG_LABELS
     whole = compute(logits, labels)
-    monkeypatch.setattr(chunks, "FEW_CLASSES", 2)
-    monkeypatch.setattr(chunks, "_VALUES_AT_ONCE", 110 * CLASSES)
+    monkeypatch.setattr(arrays, "FEW_CLASSES", 2)
+    monkeypatch.setattr(arrays, "_VALUES_AT_ONCE", 110 * CLASSES)
     monkeypatch.setattr(site, "_VALUES_AT_ONCE", 110 * CLASSES)
-    assert len(chunks.row_chunks(logits)) == 3
+    assert len(arrays.row_chunks(logits)) == 3
     return whole, compute(logits, labels)
 
 
 def test_only_many_classes_are_cut():
-    assert chunks.rows_at_once(10**7, 100, per_class=17) == 10**7
-    assert chunks.rows_at_once(4096, 1000, per_class=17) == 123
-    assert chunks.rows_at_once(0, 10) == chunks.rows_at_once(23, 5000, per_class=5000) == 1
+    assert arrays.rows_at_once(10**7, 100, per_class=17) == 10**7
+    assert arrays.rows_at_once(4096, 1000, per_class=17) == 123
+    assert arrays.rows_at_once(0, 10) == arrays.rows_at_once(23, 5000, per_class=5000) == 1
 
 
 def test_the_noise_model_is_the_same_in_chunks(monkeypatch):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fedltf_core import hardware as devices
+from fedltf_core import hardware
 
 NO_KERNEL = RuntimeError(
     "CUDA error: no kernel image is available for execution on the device\nFor debugging..."
@@ -33,10 +33,10 @@ def gpus(**faults):
     )
     seen.backends = SimpleNamespace(mps=SimpleNamespace(is_available=lambda: "mps" in faults))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "torch", seen)
-        patch.setattr(devices, "_try_kernels", try_kernels)
-        devices._fault.cache_clear()
+        patch.setattr(hardware, "torch", seen)
+        patch.setattr(hardware, "_try_kernels", try_kernels)
+        hardware._fault.cache_clear()
         try:
             yield tried
         finally:
-            devices._fault.cache_clear()
+            hardware._fault.cache_clear()

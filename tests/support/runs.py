@@ -18,7 +18,11 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 NO_REPORT = "report.draw=false"  # Drawing takes longer than a tiny run.
 EIGHT_PX = "data.image_size=8"  # A tenth of the work, where accuracy does not matter.
-TINY = ("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu", NO_REPORT)
+FULL_SIZE = "data.image_size=28"
+TINY = (
+    *("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu"),
+    *(EIGHT_PX, NO_REPORT),
+)
 
 
 def settings_for(*overrides):

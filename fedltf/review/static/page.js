@@ -7,6 +7,7 @@ import * as picker from "./picker.js";
 import { card, isPicking, isSpotCheck, isTyping, showsAnother, showsTiles, state } from "./state.js";
 import * as viewer from "./viewer.js";
 
+// A reviewed label is trusted for ever, so the page saves only what the person can have seen.
 const DOUBLE_CLICK = { milliseconds: 400, pixels: 20 };
 const BOUNCE_MS = 100;
 const LETTERS = {

@@ -64,7 +64,10 @@ class FileInfo:
 
 @dataclass(frozen=True, slots=True)
 class CachedImage:
-    """`slot` is its row in the pixel file. Images with equal pixels have one `pixel_hash`."""
+    """One decoded image in the cache.
+
+    `slot` is its row in the pixel file. Images with equal pixels have one `pixel_hash`.
+    """
 
     slot: int
     pixel_hash: str

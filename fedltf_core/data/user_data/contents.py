@@ -34,7 +34,10 @@ _FEW_TONES, _RINGING, _SAMPLED_PAIRS, _FEW_TWINS = 8, 24, 32, 8
 
 
 class Contents:
-    """Lists the folder once, when it is first asked. Paths are in POSIX form, from `root`."""
+    """A folder's images and tables.
+
+    Lists the folder once, when it is first asked. Paths are in POSIX form, from `root`.
+    """
 
     def __init__(self, root: Path, settings: DataSettings, *, without: Path | None = None) -> None:
         """`without` is a folder or a table that is read elsewhere."""

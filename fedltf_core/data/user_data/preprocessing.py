@@ -124,7 +124,10 @@ def _mostly_blank(images: Pixels, rows: Sequence[int]) -> bool:
 
 
 def _range_for(ranges: Sequence[Pair]) -> Pair | None:
-    """Round the range of all values outward, so that a site tells no pixel's value."""
+    """Round the range of all values outward, so that a site tells no pixel's value.
+
+    All images share the range, so that equal values are equally bright.
+    """
     if not ranges:
         return None
     low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)

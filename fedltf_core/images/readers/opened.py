@@ -20,7 +20,10 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 class NeedsPackageError(ValueError):
-    """The file may be sound. The message says what to install."""
+    """An image's format needs a package that is missing.
+
+    The file may be sound. The message says what to install.
+    """
 
 
 def require_extra_for(format_name: str, extra: str, module: str) -> None:
@@ -35,7 +38,9 @@ def require_extra_for(format_name: str, extra: str, module: str) -> None:
 
 @dataclass(frozen=True)
 class OpenImage:
-    """Only one of `render` and `stats` is called, and only once.
+    """An image whose header has been read.
+
+    Only one of `render` and `stats` is called, and only once.
 
     Attributes:
         size: The width and the height that will be decoded.

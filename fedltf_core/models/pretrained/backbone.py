@@ -49,7 +49,10 @@ class PretrainedSpec:
 
 
 class PretrainedBackbone(nn.Module):
-    """Takes pixels in [0, 1], grey or colour and of any size, as every backbone here does."""
+    """A backbone of timm or transformers.
+
+    Takes pixels in [0, 1], grey or colour and of any size, as every backbone here does.
+    """
 
     mean: Tensor
     std: Tensor

@@ -11,7 +11,10 @@ from fedltf_core.models.pretrained.backbone import PretrainedBackbone
 
 
 class Parts(NamedTuple):
-    """Both share their layers with the network, and `last(early(pixels))` gives its logits."""
+    """A network, cut in two.
+
+    Both share their layers with the network, and `last(early(pixels))` gives its logits.
+    """
 
     early: nn.Sequential
     last: nn.Sequential  # The last blocks with the pooling, and then the head.

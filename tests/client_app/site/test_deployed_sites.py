@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import fedltf
-from client_app import app as hello
-from server_app.transport import delivery as reply_poller
+from client_app import app
+from server_app.transport import delivery
 from tests.support.nodes import NAMES, simulated
 from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weights_of
 from tests.support.user_data import (
@@ -96,14 +96,14 @@ def test_sites_that_cannot_take_part_are_refused_by_name(nodes, tmp_path, monkey
     with pytest.raises(fedltf.RunError, match="south did not join within"):
         nodes.train("federation.join_timeout=0.1")
 
-    monkeypatch.setattr(hello, "code_fingerprint", lambda: "other")
+    monkeypatch.setattr(app, "code_fingerprint", lambda: "other")
     with pytest.raises(fedltf.RunError, match="north runs other code"):
         nodes.train()
     assert not (tmp_path / "run").exists()
 
 
 def test_a_stalled_upload_stops_the_run_at_its_deadline_and_never_counts(nodes, monkeypatch):
-    monkeypatch.setattr(reply_poller, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "_PATIENCE_SECONDS", 0.2)
     expected, thaw = simulated(nodes, "method=fedavg"), threading.Event()
     nodes.before = lambda site, group: (site, group) == ("north", "train-2") and thaw.wait(60)
 

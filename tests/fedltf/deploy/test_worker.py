@@ -19,9 +19,7 @@ from fedltf.deploy.layout import SiteFolder, read_state
 from fedltf_core.events import report_progress
 from fedltf_core.privacy.releases import CENTRE
 from fedltf_core.wire.flower_internals import Task
-from server_app.transport import delivery, exchange
-from server_app.transport import delivery as reply_poller
-from server_app.transport import site_registry as deployed_sites
+from server_app.transport import delivery, exchange, site_registry
 from tests.support.deployment import init
 from tests.support.gpus import CUDA_FULL, NO_KERNEL
 from tests.support.nodes import NAMES, Nodes, simulated
@@ -73,7 +71,7 @@ class Workers(Nodes):
 
 @pytest.fixture
 def nodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(reply_poller, "_PATIENCE_SECONDS", 60)  # Keeps the sites in order.
+    monkeypatch.setattr(delivery, "_PATIENCE_SECONDS", 60)  # Keeps the sites in order.
     monkeypatch.setattr(worker, "_ANSWER_WITHIN_SECONDS", 60)
     monkeypatch.setattr(delivery, "_PING_AFTER_SECONDS", 0)
     monkeypatch.setattr(exchange, "_LOOK_AHEAD_SECONDS", 0.01)
@@ -145,7 +143,7 @@ def test_a_named_min_sites_goes_on_without_waiting(nodes):
     job = (*JOB, "federation.patience=1000", "federation.min_sites=2")
     with pytest.MonkeyPatch.context() as patch:  # The wait for a site's last chance of the model.
         patch.setattr(
-            deployed_sites.DeployedSiteRegistry, "await_sites", lambda self, *_: self._look()
+            site_registry.DeployedSiteRegistry, "await_sites", lambda self, *_: self._look()
         )
         folder = nodes.train(*job, join_timeout=None)
     assert [line["sites"] for line in metrics_of(folder)] == [list(NAMES), ["north", "west"]]

@@ -92,7 +92,7 @@ def test_flwr_run_agrees_with_the_in_process_run_and_catches_stale_code(
     assert same_weights(weights_of(folder), weights_of(in_process))
 
     edited = checkout(tmp_path / "edited")
-    with (edited / "client_app/tasks/probe.py").open("a") as file:
+    with (edited / "client_app/tasks/fedltf.py").open("a") as file:
         file.write("# An edit that the daemon's folder lacks.\n")
     log = flwr_run(".", *JOB, cwd=edited)
 

@@ -3,7 +3,7 @@ import torch
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
-from fedltf_core.images import augment as colour
+from fedltf_core.images import augment
 from fedltf_core.images.augment import (
     apply_view,
     crop_and_flip,
@@ -25,10 +25,10 @@ def generator(seed=0):
 @pytest.mark.parametrize(
     ("ours", "theirs", "amounts"),
     [
-        (colour.brightness, reference.adjust_brightness, [0.2, 1.0, 1.8]),
-        (colour.contrast, reference.adjust_contrast, [0.2, 1.0, 1.8]),
-        (colour.saturation, reference.adjust_saturation, [0.2, 1.0, 1.8]),
-        (colour.shift_hue, reference.adjust_hue, [-0.2, 0.0, 0.45]),
+        (augment.brightness, reference.adjust_brightness, [0.2, 1.0, 1.8]),
+        (augment.contrast, reference.adjust_contrast, [0.2, 1.0, 1.8]),
+        (augment.saturation, reference.adjust_saturation, [0.2, 1.0, 1.8]),
+        (augment.shift_hue, reference.adjust_hue, [-0.2, 0.0, 0.45]),
     ],
 )
 def test_each_image_changes_as_torchvision_would_change_it_alone(ours, theirs, amounts):
@@ -87,9 +87,9 @@ def test_crops_never_reach_outside_the_image():
 
 def test_jitter_and_greyscale_hit_their_share_of_images():
     pixels = torch.rand(2000, 3, 2, 2, generator=generator())
-    jittered = colour.jitter(pixels, colour.draw_jitter(2000, 3, **JITTER, generator=generator()))
-    greyed = colour.greyscale(
-        pixels, colour.draw_greyscale(2000, 3, probability=0.2, generator=generator())
+    jittered = augment.jitter(pixels, augment.draw_jitter(2000, 3, **JITTER, generator=generator()))
+    greyed = augment.greyscale(
+        pixels, augment.draw_greyscale(2000, 3, probability=0.2, generator=generator())
     )
 
     for changed, share in [(jittered, 0.8), (greyed, 0.2)]:
@@ -101,19 +101,19 @@ def test_jitter_and_greyscale_hit_their_share_of_images():
 @pytest.mark.parametrize(("channels", "orders"), [(1, 2), (3, 24)])
 def test_jitter_is_exactly_each_images_own_transforms_in_its_own_order(channels, orders):
     pixels = torch.rand(200, channels, 8, 8, generator=generator(1))
-    transforms = [colour.brightness, colour.contrast, colour.saturation, colour.shift_hue]
+    transforms = [augment.brightness, augment.contrast, augment.saturation, augment.shift_hue]
     width, same = channels + 1, generator()
     chosen = torch.rand(200, generator=same) < 0.8
     sequences = torch.rand(200, width, generator=same).argsort(dim=1).argsort(dim=1).tolist()
 
-    drawn = colour.draw_jitter(200, channels, **JITTER, generator=generator())
+    drawn = augment.draw_jitter(200, channels, **JITTER, generator=generator())
 
     expected = pixels.clone()
     for row in chosen.nonzero():
         for column in sequences[row]:
             expected[row] = transforms[column](expected[row], drawn[row, column].view(1, 1, 1, 1))
     assert len({tuple(sequences[row]) for row in chosen.nonzero()}) == orders
-    assert torch.equal(colour.jitter(pixels, drawn), expected)
+    assert torch.equal(augment.jitter(pixels, drawn), expected)
 
 
 def test_applying_a_view_reads_no_value():

@@ -14,7 +14,7 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf_core.settings.groups import AggregatorSettings
 from fedltf_core.wire.weights import parameter_masks
-from server_app import aggregators as robust
+from server_app import aggregators
 from server_app.aggregators import AGGREGATORS, AggregationContext
 from tests.support.runs import same_weights, weights_of
 
@@ -80,7 +80,7 @@ def test_krum_takes_one_whole_reply_by_its_parameters():
 )
 def test_slices_from_disk_give_the_plain_median_and_trimmed_mean(replies):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(robust, "_VALUES_IN_MEMORY", 12)
+        patch.setattr(aggregators, "_VALUES_IN_MEMORY", 12)
         cut = max(1, len(replies) // 5)
         trimmed = np.sort(replies.astype(float), axis=0)[cut:-cut].mean(axis=0)
         assert combined("median", replies) == pytest.approx(np.median(replies, axis=0), abs=1e-5)

@@ -9,7 +9,7 @@ import fedltf
 from client_app.tasks import TASKS
 from fedltf.runtimes.inprocess import InProcessGrid
 from fedltf_core.errors import DivergedError, RunError
-from fedltf_core.privacy import sum_protocol as sum_site
+from fedltf_core.privacy import sum_protocol
 from fedltf_core.privacy.masks import Words
 from fedltf_core.wire import secure_parts as wire
 from tests.support.runs import TINY, metrics_of, same_weights, stopped, weights_of
@@ -35,13 +35,13 @@ def tap(monkeypatch):
 @pytest.fixture
 def masks(monkeypatch):
     """Each mask that a site applies, as its key and its sign."""
-    honest, used = sum_site.apply_mask, []
+    honest, used = sum_protocol.apply_mask, []
 
     def noting(words, key, *, subtract=False):
         used.append((key, subtract))
         honest(words, key, subtract=subtract)
 
-    monkeypatch.setattr(sum_site, "apply_mask", noting)
+    monkeypatch.setattr(sum_protocol, "apply_mask", noting)
     return used
 
 

@@ -35,7 +35,10 @@ _CHECKSUM = "crc32"
 
 @dataclass(frozen=True)
 class Cells:
-    """`files_for` gives a cell's images, and most cells of `column` have some."""
+    """A table, with the images that its cells name.
+
+    `files_for` gives a cell's images, and most cells of `column` have some.
+    """
 
     file: Path
     table: Table

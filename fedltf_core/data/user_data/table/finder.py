@@ -40,7 +40,10 @@ class Index:
 
 
 class FileFinder:
-    """Gives paths from the root, in POSIX form. It lists the whole folder once, if it has to."""
+    """The finder of the file that a cell means.
+
+    Gives paths from the root, in POSIX form. It lists the whole folder once, if it has to.
+    """
 
     def __init__(self, contents: Contents) -> None:
         self._root, self._contents = contents.root.as_posix(), contents

@@ -43,7 +43,10 @@ _FRACTION_OR_DATE = re.compile(r"-?\d*[.,]\d+(e-?\d+)?|\d{4}-\d\d-\d\d.*")
 
 
 class ColumnTraits:
-    """Columns are positions in a row. `rows` are those that count, and may be narrowed at first."""
+    """What a table's columns look like.
+
+    Columns are positions in a row. `rows` are those that count, and may be narrowed at first.
+    """
 
     def __init__(self, table: Table) -> None:
         self.header, self.rows = table.header, table.rows
