@@ -24,6 +24,12 @@ _WORST = (
 _HALF, _HEAVY = (f"noise=symmetric noise.rate={rate}" for rate in (0.5, 0.7))
 _ONE_WAY = "noise=asymmetric noise.rate=0.4"
 _DIGITS = "noise.map=2:7,3:8,5:6,6:5"
+# One column of FedDual's Table 5, with a fifth of its rounds.
+_FEDDUAL = (
+    f"{_MNIST} preset=paper model=lenet5 partition.sites=100 federation.fraction=0.1 noise=dcan "
+    "noise.kind=pairflip noise.rate=0.4 train.rounds=60 train.batch_size=32"
+)
+_NEIGHBOURS = "train.neighbours=5 train.warmup=0.1667"  # 10 rounds.
 
 
 class Row(NamedTuple):
@@ -37,12 +43,17 @@ ROWS = {
     "mnist-fedltf": Row(
         f"method=fedltf {_MNIST} preset=quick partition.sites=20 data.train_images=6000 {_HEAVY}"
     ),
+    **{
+        f"feddual-{name}": Row(f"method={name} {_FEDDUAL} {own}")
+        for name, own in (("fedavg", ""), ("fedprox", "train.mu=0.01"), ("fedknn", _NEIGHBOURS))
+    },
     "fashion-symmetric": Row(f"method=fedltf_plus {_FASHION} {_HEAVY}", 89.41),
     "fashion-asymmetric": Row(f"method=fedltf_plus {_FASHION} {_ONE_WAY}", 90.33),
     "cifar10-symmetric": Row(
         f"{_FROZEN} {_FOLDER.format('cifar10')} data.test_images=4000 {_HALF}", 96
     ),
     "cifar10-worst": Row(f"{_FROZEN} {_WORST} data.test_images=4000", 95),
+    "cifar10-worst-tuned": Row(f"{_FROZEN} {_WORST} data.test_images=4000 probe.ridge=100", 95),
     "cifar100-symmetric": Row(
         f"{_FROZEN} {_FOLDER.format('cifar100')} data.test_images=2000 {_HALF}", 72
     ),

@@ -1,5 +1,6 @@
 """The ClientApp: answer a run's hello and its proposal, then read each order, do it and reply."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from flwr.app import Context, Message, RecordDict
@@ -43,19 +44,14 @@ from fedltf_core.wire import protocol
 from fedltf_core.wire.secure_parts import SiteSet, read_part, with_parts
 
 
-def new_app(kept: KeptBuffers) -> ClientApp:
-    """Make the ClientApp. The sites that it simulates share `kept`, and one reading of the data."""
-    app, reading = ClientApp(), SharedReading()
+def new_app(answer_order: Callable[[Message, Context], Message]) -> ClientApp:
+    """Make a ClientApp. `answer_order` is `work`, with buffers that the caller owns."""
+    app = ClientApp()
     app.query("hello")(hello)
     app.query("proposal")(consider)
     app.query("ping")(ping)
-
-    @app.query()
-    @app.train()
-    def order(message: Message, context: Context) -> Message:
-        with reading.in_use():
-            return work(message, context, kept)
-
+    app.query()(answer_order)
+    app.train()(answer_order)
     return app
 
 
@@ -233,4 +229,13 @@ def require_our_code(code: str, version: str = "") -> None:
         )
 
 
-app = new_app(KeptBuffers())
+# Ray sends the app anew with each message, so in its workers only a module's values last.
+_kept, _reading = KeptBuffers(), SharedReading()
+
+
+def _work_in_flowers_process(message: Message, context: Context) -> Message:
+    with _reading.in_use():
+        return work(message, context, _kept)
+
+
+app = new_app(_work_in_flowers_process)

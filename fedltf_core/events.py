@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from fedltf_core.errors import DataError, FedLTFError, RunError, SettingsError
@@ -34,7 +34,7 @@ class Event:
     seconds_left: float | None = None
     exit_code: int = 0
     cause: str = ""
-    overrides: Sequence[str] = ()
+    overrides: list[str] = field(default_factory=list)
 
     def plain(self) -> str:
         """Return the line that a person reads."""
@@ -66,7 +66,7 @@ def decode_event(line: str) -> Event | None:
 
 def failure_event(error: FedLTFError) -> Event:
     cause = "data" if isinstance(error, DataError) else ""
-    overrides = error.overrides if isinstance(error, RunError) else ()
+    overrides = list(error.overrides) if isinstance(error, RunError) else []
     return Event("failure", str(error), exit_code=error.exit_code, cause=cause, overrides=overrides)
 
 

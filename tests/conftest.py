@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import fedltf
 from fedltf.processes import NO_TELEMETRY
-from tests.support.runs import TINY
+from tests.support.runs import FEW, TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -41,4 +41,4 @@ def train(tmp_path):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """One completed run, for tests that only read it."""
-    return fedltf.run(*TINY, f"output_dir={tmp_path_factory.mktemp('finished')}")
+    return fedltf.run(*FEW, f"output_dir={tmp_path_factory.mktemp('finished')}")

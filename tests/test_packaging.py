@@ -81,7 +81,7 @@ def test_the_installed_wheel_runs_a_users_method_outside_the_checkout(tmp_path):
 
     assert not (packages / "conf").exists()
     stage = (
-        "import sys; from pathlib import Path; from fedltf.runtimes.staging import stage_app\n"
+        "import sys; from pathlib import Path; from fedltf.runtimes.submission import stage_app\n"
         "from fedltf_core.settings.resolve import resolve_settings\n"
         "stage_app(Path(sys.argv[1]), resolve_settings(sys.argv[2:], base_dir=Path.cwd()), {})"
     )

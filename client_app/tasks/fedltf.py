@@ -107,8 +107,8 @@ def finetune(job: Job) -> TaskResult:
 
     student, run = network_learner(job, loss), job.order.settings
     has_stage1 = any(phase.self_supervised and phase.rounds for phase in run.phases.values())
-    if settings.has_teacher and run.model.type == "pretrained" and not has_stage1:
-        # The probe was fitted under other images' statistics, and these would undo it at once.
+    if run.model.type == "pretrained" and not has_stage1:
+        # The features suit other images' statistics, and these would undo them and any probe.
         student.freeze_batch_norm()
     means = job.fit({"images": job.images(), "labels": labels, **taught})
     return job.result({"network": student.module}, **means, **statistics)

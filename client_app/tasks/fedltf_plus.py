@@ -84,7 +84,10 @@ class _Corrected(Learner):
         if settings.blocks:
             self.early, trained = split_network(network.eval(), settings.blocks)
             self._body = trained[0]
-        elif isinstance(layers[0], Wavelets) and not settings.mixup:  # A third of a step's time.
+        elif (
+            isinstance(layers[0], Wavelets) and hardware.device.type == "cpu" and not settings.mixup
+        ):
+            # On a CPU they take a third of a step.
             self.early, self._body = layers[0], nn.Sequential(*layers[1:])
         super().__init__(trained)
         self._settings, self._hardware = settings, hardware

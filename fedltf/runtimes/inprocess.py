@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from client_app.app import new_app
+from client_app.app import new_app, work
 from client_app.job import KeptBuffers
 from fedltf_core.hardware import choose_hardware
 from fedltf_core.settings.schema import Settings
@@ -28,7 +28,7 @@ def run(settings: Settings, run_config: Mapping[str, str]) -> None:
     context = Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), {**run_config, "events": "direct"})
     lanes, kept = _lanes_for(settings), KeptBuffers()
     try:
-        server_app(InProcessGrid(new_app(kept), lanes), context)
+        server_app(InProcessGrid(new_app(partial(work, kept=kept)), lanes), context)
     finally:
         if lanes:
             lanes.close()
@@ -96,12 +96,12 @@ class InProcessGrid(Grid):
         if message.metadata.message_type != "train":
             self._lanes.abandon()  # Whatever is left missed its round's deadline.
             return self._reply_to(message)
-        work = {
+        ahead = {
             key: partial(self._reply_to, each)
             for key, each in {message_id: message, **self._waiting}.items()
             if each.metadata.group_id == message.metadata.group_id
         }
-        return self._lanes.result(message_id, work)
+        return self._lanes.result(message_id, ahead)
 
     def _reply_to(self, message: Message) -> Message:
         return self._app(message, Context(_RUN_ID, _SITE_NODE, {}, RecordDict(), {}))

@@ -6,7 +6,14 @@ import pytest
 import fedltf
 from client_app.tasks import TASKS
 from fedltf_core.data.public.sample import read_sample
-from tests.support.runs import EIGHT_PX, metrics_of, same_weights, settings_for, weights_of
+from tests.support.runs import (
+    EIGHT_PX,
+    FULL_SIZE,
+    metrics_of,
+    same_weights,
+    settings_for,
+    weights_of,
+)
 from tests.support.user_data import (
     QUICK,
     all_suspects,
@@ -61,7 +68,7 @@ def test_at_the_papers_size_it_augments_and_refreshes_but_can_share_stage_1_with
 
 
 def test_one_way_noise_is_corrected_in_the_probe_and_found_in_the_suspects(train):
-    noise, sample = ("noise=asymmetric", "noise.rate=0.4"), read_sample()
+    noise, sample = (FULL_SIZE, "noise=asymmetric", "noise.rate=0.4"), read_sample()
 
     learnt, plain = (
         train(*LARGER, *noise),

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 import fedltf
 from client_app.job import Job
 from client_app.job.models import FrozenModels
+from client_app.tasks import fedltf_plus
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.losses import forward_corrected_loss
 from fedltf_core.models.backbones import TrainingCrop
@@ -94,7 +95,7 @@ def test_outputs_too_large_to_keep_are_computed_again_to_the_same_end(
     train, resnet, monkeypatch, limit
 ):
     kept = weights_of(train(*resnet, *PLAIN, "finetune.blocks=2").folder)
-    monkeypatch.setattr(corrected, limit, 0)
+    monkeypatch.setattr(fedltf_plus, limit, 0)
     if limit == "_MOST_CACHED_BYTES":
         monkeypatch.delattr(FrozenModels, "outputs_of")
     again = weights_of(train(*resnet, *PLAIN, "finetune.blocks=2").folder)

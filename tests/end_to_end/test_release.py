@@ -178,7 +178,7 @@ def test_fine_tuning_is_calibrated_on_its_final_network_and_across_a_resume(
     job = (*PLUS, *on(data, "all", bool), "finetune.rounds=1", "data.holdout=0.2")
     whole = fedltf.run(*job, f"output_dir={tmp_path / 'whole'}")
     with monkeypatch.context() as patch:
-        patch.setattr("server_app.runner.close_sites", lambda *_: 1 / 0)
+        patch.setattr("server_app.runner.close_sites", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fedltf.run(*job, f"output_dir={tmp_path / 'cut'}")
 

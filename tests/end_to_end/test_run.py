@@ -18,6 +18,7 @@ from server_app.planning import preflight
 from tests.support.runs import (
     BIN,
     EIGHT_PX,
+    FULL_SIZE,
     NO_REPORT,
     TINY,
     command,
@@ -165,7 +166,7 @@ def test_zero_rounds_of_stage_one_leave_a_random_encoder_with_real_statistics(fi
 
 
 def test_a_site_first_sampled_in_mid_phase_is_sent_what_it_lacks(train):
-    result = train("federation.fraction=0.25", "probe.rounds=6", "finetune.rounds=6")
+    result = train(FULL_SIZE, "federation.fraction=0.25", "probe.rounds=6", "finetune.rounds=6")
 
     assert result.summary["warnings"] == []
     for phase in ("probe", "finetune"):

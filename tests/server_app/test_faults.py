@@ -15,7 +15,15 @@ from fedltf_core.data import shares
 from fedltf_core.hardware import Hardware
 from fedltf_core.training.loop import shuffled_batches
 from fedltf_core.wire.protocol import PrepareOptions
-from tests.support.runs import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
+from tests.support.runs import (
+    EIGHT_PX,
+    FULL_SIZE,
+    TINY,
+    metrics_of,
+    same_weights,
+    summary_of,
+    weights_of,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -179,7 +187,7 @@ def test_a_round_that_did_not_count_leaves_no_trace_in_the_sites_state(train, mo
         return report
 
     monkeypatch.setitem(TASKS, "byol", lost_in_round_two)
-    warnings = train("pretrain.rounds=4", "federation.min_sites=3").summary["warnings"]
+    warnings = train(FULL_SIZE, "pretrain.rounds=4", "federation.min_sites=3").summary["warnings"]
 
     assert asked_for == [None, 1, 1, 3]
     assert len(warnings) == 1

@@ -19,10 +19,8 @@ BIN = Path(sys.executable).parent
 NO_REPORT = "report.draw=false"  # Drawing takes longer than a tiny run.
 EIGHT_PX = "data.image_size=8"  # A tenth of the work, where accuracy does not matter.
 FULL_SIZE = "data.image_size=28"
-TINY = (
-    *("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu"),
-    *(EIGHT_PX, NO_REPORT),
-)
+FEW = ("preset=smoke", "data.train_images=240", "data.test_images=100", "device=cpu", NO_REPORT)
+TINY = (*FEW, EIGHT_PX)
 
 
 def settings_for(*overrides):

@@ -11,7 +11,7 @@ import fedltf
 from client_app import app
 from server_app.transport import delivery
 from tests.support.nodes import NAMES, simulated
-from tests.support.runs import TINY, metrics_of, same_weights, summary_of, weights_of
+from tests.support.runs import EIGHT_PX, TINY, metrics_of, same_weights, summary_of, weights_of
 from tests.support.user_data import (
     make_classes,
     make_copied_classes,
@@ -31,7 +31,7 @@ def test_own_folders_give_the_simulations_run_and_each_site_keeps_its_results(no
     table = write_table(tmp_path / "north.csv", rows_for(tmp_path / "images/north"))
     nodes.configs[10]["labels"] = str(table)
 
-    folder, expected = nodes.train(), simulated(nodes)
+    folder, expected = nodes.train(EIGHT_PX), simulated(nodes, EIGHT_PX)
 
     assert same_weights(weights_of(folder), weights_of(expected.folder))
     for key in ("classes", "sites", "holdout_agreement"):
@@ -126,7 +126,7 @@ def test_a_site_comes_back_as_another_node_with_an_empty_folder(nodes, tmp_path,
             shutil.rmtree(tmp_path / "north")
 
     nodes.before = replaced
-    folder = nodes.train("pretrain.reset_target=true")
+    folder = nodes.train(EIGHT_PX, "pretrain.reset_target=true")
 
     expected = simulated(nodes, "pretrain.reset_target=true")
     assert same_weights(weights_of(folder), weights_of(expected.folder))

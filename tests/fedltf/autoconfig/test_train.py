@@ -228,7 +228,7 @@ def test_without_the_extra_it_says_so_and_trains_wavelet_cnn(images, monkeypatch
 @pytest.mark.slow
 def test_without_a_network_it_says_so_and_goes_on(images, tmp_path):
     result = command(
-        BIN / "fedltf", "train", images, *QUICK, cwd=tmp_path,
+        BIN / "fedltf", "train", images, *QUICK, "data.image_size=8", cwd=tmp_path,
         HF_HOME=str(tmp_path / "empty"), HF_ENDPOINT=closed_port_url(),
     )  # fmt: skip
     assert result.returncode == 0, result.stderr

@@ -75,7 +75,7 @@ def nodes(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "_ANSWER_WITHIN_SECONDS", 60)
     monkeypatch.setattr(delivery, "_PING_AFTER_SECONDS", 0)
     monkeypatch.setattr(exchange, "_LOOK_AHEAD_SECONDS", 0.01)
-    for module in (exchange, deployed_sites):
+    for module in (exchange, site_registry):
         monkeypatch.setattr(module, "NOTE_SECONDS", 0.1)
     make_sites(tmp_path / "images", NAMES, count=4)
     return Workers(tmp_path)

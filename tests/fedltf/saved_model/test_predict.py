@@ -19,10 +19,10 @@ from fedltf_core.data.sources import load_dataset
 from fedltf_core.images.decoding import decode
 from fedltf_core.images.preprocessing import Preprocessing
 from fedltf_core.storage.spreadsheet import as_text, csv_text
-from tests.support.runs import TINY, settings_for, weights_of
+from tests.support.runs import FEW, settings_for, weights_of
 from tests.support.user_data import refusal, save
 
-TEST = load_dataset(settings_for(*TINY).data).test
+TEST = load_dataset(settings_for(*FEW).data).test
 SHIRT = TEST.images[0, 0]
 
 

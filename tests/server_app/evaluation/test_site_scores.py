@@ -14,7 +14,14 @@ from tests.support.user_data import QUICK, cli, make_classes
 
 pytestmark = pytest.mark.slow
 
-JOB = (*QUICK, "method=fedltf_plus", "finetune.rounds=0", "federation.min_images=1", "data=sites")
+JOB = (
+    *QUICK,
+    "data.image_size=12",
+    "method=fedltf_plus",
+    "finetune.rounds=0",
+    "federation.min_images=1",
+    "data=sites",
+)
 ODD = "<marquee>bag"
 
 

@@ -11,8 +11,8 @@ from fedltf.autoconfig.overrides import train_overrides
 from server_app.planning.preflight import preflight
 from tests.support.backbones import timm_model
 from tests.support.runs import (
+    FEW,
     ROOT,
-    TINY,
     same_weights,
     settings_for,
     stopped,
@@ -61,7 +61,7 @@ def test_the_heads_rows_follow_their_classes_by_name(saved, tmp_path):
 
 
 def test_stage_1_is_skipped_and_the_labels_in_the_backbone_are_remembered(saved, tmp_path):
-    job = *TINY, f"model.from={saved / 'model.safetensors'}", "finetune.rounds=0"
+    job = *FEW, f"model.from={saved / 'model.safetensors'}", "finetune.rounds=0"
 
     plan = planned(*job, tmp_path=tmp_path)
 
@@ -89,7 +89,7 @@ def test_a_run_that_learns_nothing_keeps_the_saved_model(saved, tmp_path, still)
 
 def test_a_stopped_run_goes_on_without_the_saved_model(saved, tmp_path, monkeypatch):
     copy = shutil.copy(saved / "model.safetensors", tmp_path)
-    job = *TINY, "method=fedavg", f"model.from={copy}"
+    job = *FEW, "method=fedavg", f"model.from={copy}"
     whole = fedltf.run(*job, f"output_dir={tmp_path / 'whole'}").folder
     run = stopped(tmp_path / "stopped", monkeypatch, *job, before=1)
     (tmp_path / "model.safetensors").unlink()
@@ -126,7 +126,7 @@ def test_train_takes_the_saved_network_and_not_a_backbone(saved, tmp_path, monke
 
 def test_a_model_of_the_first_release_is_a_start(tmp_path):
     file = ROOT / "tests/stored/v1/model.safetensors"
-    plan = planned(*TINY, f"model.from={file}", tmp_path=tmp_path)
+    plan = planned(*FEW, f"model.from={file}", tmp_path=tmp_path)
     assert same_weights(backbone_of(plan.network.state_dict()), backbone_of(weights_of(file, "")))
 
 

@@ -1,6 +1,7 @@
 """Runs with secure sums whose sites are lost, late, or tampered with."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -38,7 +39,8 @@ def masks(monkeypatch):
     honest, used = sum_protocol.apply_mask, []
 
     def noting(words, key, *, subtract=False):
-        used.append((key, subtract))
+        if isinstance(sys._getframe(1).f_locals["self"], sum_protocol.SumSite):
+            used.append((key, subtract))
         honest(words, key, subtract=subtract)
 
     monkeypatch.setattr(sum_protocol, "apply_mask", noting)
