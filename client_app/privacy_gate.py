@@ -2,8 +2,7 @@
 
 No count, hash, note or score passes, and no error's text that the images could have shaped.
 
-The exact sums of the private probe. Only the gate calls these, and it adds the noise.
-
+The probe's exact sums are here too, so that only the gate, which adds the noise, calls them.
 An order gives a centre or a last layer, and no weights: every group counts once.
 """
 
@@ -32,7 +31,7 @@ from fedltf_core.settings.privacy import Unit, private_run_conflict
 from fedltf_core.storage.files import atomic_write
 from fedltf_core.wire.protocol import Order, ProbeOptions, TaskResult
 
-_IMAGES = 1  # What every report counts.
+_IMAGES = 1  # What every result counts.
 
 
 def centre_sums(job: Job) -> Sums:

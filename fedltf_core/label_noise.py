@@ -74,9 +74,9 @@ def gmm_upper_component(values: ArrayLike, seed: int, starts: int = 1) -> NDArra
 
 
 def lid_from_distances(distances: Tensor) -> Tensor:
-    """Return the maximum-likelihood estimate (Levina and Bickel, 2004), shape (points,).
+    """Estimate the local intrinsic dimension (Levina and Bickel, 2004), shape (points,).
 
-    Local intrinsic dimension (LID). Wrong labels scatter predictions, which raises it.
+    Wrong labels scatter predictions, which raises it.
 
     `distances` are to each point's neighbours, ascending, shape (points, neighbours). Where they
     are all equal, the estimate is 0.

@@ -1,4 +1,4 @@
-"""The losses, as pure functions of tensors. Each gives one loss per image, unless it says not."""
+"""The losses and their helpers. A loss gives one value per image, unless it says otherwise."""
 
 import math
 from typing import Literal
@@ -52,7 +52,7 @@ def rectified_cross_entropy(student: Tensor, teacher: Tensor, labels: Tensor) ->
 
 
 def forward_corrected_loss(
-    logits: Tensor, labels: Tensor, transition_matrix: Tensor, reviewed: Tensor | None = None
+    logits: Tensor, labels: Tensor, transition_matrix: Tensor, certain: Tensor | None = None
 ) -> Tensor:
     """Return -ln Σ_c p_c T[c, y]: the cross-entropy of the label that the noise would give.
 
@@ -62,16 +62,16 @@ def forward_corrected_loss(
         logits: For the true class, shape (batch, classes).
         labels: The given labels, shape (batch,).
         transition_matrix: T[class, label], shape (classes, classes).
-        reviewed: Marks the labels that are known to be right, shape (batch,). They get plain CE.
+        certain: Marks the labels that are known to be right, shape (batch,). They get plain CE.
 
     Returns:
         One loss per image, shape (batch,).
     """
     log_probs = logits.log_softmax(dim=1)
     corrected = -(log_probs + transition_matrix.T[labels].log()).logsumexp(dim=1)
-    if reviewed is None:
+    if certain is None:
         return corrected
-    return nll_loss(log_probs, labels, reduction="none").where(reviewed, corrected)
+    return nll_loss(log_probs, labels, reduction="none").where(certain, corrected)
 
 
 def symmetric_cross_entropy(
@@ -146,7 +146,7 @@ def coteaching_losses(
 ) -> tuple[Tensor, Tensor]:
     """Give each network the cross-entropy of the images that the other finds easiest.
 
-    Co-teaching (Han et al., 2018): each of two networks learns from the other's small losses.
+    This is Co-teaching (Han et al., 2018).
 
     Args:
         first, second: The two networks' logits, shape (batch, classes).
@@ -173,15 +173,14 @@ def small_loss_mask(losses: Tensor, forget: float) -> Tensor:
 
 
 def losses_by_class(logits: Tensor) -> Tensor:
-    """Return the cross-entropy that each class would give as the label, shape (batch, classes).
-
-    The confidence-regularised loss of CORES (Cheng et al., 2021).
-    """
+    """Return the cross-entropy that each class would give as the label, shape (batch, classes)."""
     return -(logits.softmax(dim=1) + _FLOOR).log()
 
 
 def cores_loss(logits: Tensor, labels: Tensor, label_prior: Tensor, *, beta: float) -> Tensor:
     """Return CE less beta times the expected CE of a label drawn from the prior.
+
+    This is the confidence-regularised loss of CORES (Cheng et al., 2021).
 
     Args:
         logits: Shape (batch, classes).
@@ -294,7 +293,7 @@ def simsiam_loss(prediction: Tensor, projection: Tensor) -> Tensor:
 def simclr_loss(first: Tensor, second: Tensor, *, temperature: float) -> Tensor:
     """Return NT-Xent: each view picks its positive from among the batch's other views.
 
-    The contrastive losses of SimCLR (Chen et al., 2020) and MoCo (He et al., 2020).
+    This is SimCLR's loss (Chen et al., 2020).
 
     Args:
         first, second: The projections of two views of each image, shape (batch, width).
@@ -311,6 +310,8 @@ def simclr_loss(first: Tensor, second: Tensor, *, temperature: float) -> Tensor:
 
 def moco_loss(queries: Tensor, keys: Tensor, queue: Tensor, *, temperature: float) -> Tensor:
     """Return InfoNCE: each query picks its key from among the queue's negatives.
+
+    This is MoCo's loss (He et al., 2020).
 
     Args:
         queries: Shape (batch, width).

@@ -1,6 +1,6 @@
 """Ways to combine the sites' weights, one reply at a time.
 
-A new one is a class with the methods of `base.Aggregator`, a row in the table here, and a file in
+A new one is a class with the methods of `Aggregator`, a row in the table here, and a file in
 conf/aggregator/. Its settings, and the fewest sites it needs, go in `AggregatorSettings`.
 """
 
@@ -82,6 +82,12 @@ class WeightedMean:
 
 
 class _ServerOptimiser(WeightedMean, ABC):
+    """A server optimiser, whose pseudo-gradient is the mean's difference from the sent weights.
+
+    It moves parameters only. Buffers get the plain mean: a variance that overshot could be
+    negative.
+    """
+
     def __init__(self, context: AggregationContext) -> None:
         super().__init__()
         self._context = context
@@ -104,13 +110,7 @@ class _ServerOptimiser(WeightedMean, ABC):
 
 
 class ServerMomentum(_ServerOptimiser):
-    """FedAvgM (Hsu et al., 2019, arXiv:1909.06335).
-
-    Server optimisers, whose pseudo-gradient is the mean's difference from the sent weights.
-
-    They move parameters only. Buffers get the plain mean: a variance that overshot could be
-    negative.
-    """
+    """FedAvgM (Hsu et al., 2019, arXiv:1909.06335)."""
 
     def _step(self, name: str, delta: NDArray[Any]) -> NDArray[Any]:
         return self._accumulate(f"velocity-{name}", self._context.settings.momentum, delta)
@@ -129,7 +129,7 @@ class ServerAdam(_ServerOptimiser):
 class Median:
     """Each entry's median (Yin et al., 2018, arXiv:1803.01498). A variance stays positive.
 
-    Aggregators that a few outlying replies cannot move. Every site counts the same in them.
+    A few outlying replies cannot move it or its subclasses, and every site counts the same.
 
     They need all replies at once, so these go to disk and are read back a slice at a time.
     """

@@ -36,7 +36,10 @@ from server_app.transport.site_registry import Participant
 
 
 def prepare_sites(plan: Plan, queries: Queries, *, counted: bool) -> dict[str, TaskResult]:
-    """Have every site decode its images, before any round's deadline runs."""
+    """Have every site decode its images, before any round's deadline runs.
+
+    Without `counted`, as in a private run, no count is asked for.
+    """
     counts = {"sizes": (3,), **({} if queries.sums else _count_shapes(plan))}
     query = Query(
         "prepare",

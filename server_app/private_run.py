@@ -1,4 +1,4 @@
-"""A run with `privacy.epsilon`: the usual runner, minus every question whose answer is exact."""
+"""A run with `privacy.epsilon`: its probe, and the usual runner without any exact question."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -84,7 +84,7 @@ class Outcome:
 
 
 class Reducer(Protocol):
-    """Combines a round's accepted reports as they come, into new models and summed statistics."""
+    """Combines a round's accepted results as they come, into new models and summed statistics."""
 
     def __call__(self, step: "Round", results: TaskResults) -> tuple[Models, Statistics]: ...
 
@@ -99,7 +99,7 @@ class Round:
         title: What progress lines and errors call it.
         models: The modules that are sent. If they come back, they take the reducer's result.
         work: The cost, in supervised epochs; it only serves the estimate of time left.
-        reducer: Combines the reports. Without one, their statistics are added up.
+        reducer: Combines the results. Without one, their statistics are added up.
         options: Gives what the order says to one site alone.
         conclude: Acts on the outcome once the replies are reduced, and may add warnings to it.
         trains: Whether it is one of the phase's `rounds`, with a line in metrics.jsonl.

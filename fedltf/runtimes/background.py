@@ -158,7 +158,10 @@ class _Follower:
 
 
 def main(run: SubmittedRun) -> None:
-    """A signal ends this process and leaves the run open, since a shutdown sends one too."""
+    """Follow the run, and record its outcome.
+
+    A signal ends this process and leaves the run open, since a shutdown sends one too.
+    """
     run.update(outcome=_Follower(run).see_through())
     for folder in (run.app, run.path / "flwr-home"):
         shutil.rmtree(folder, ignore_errors=True)

@@ -40,10 +40,7 @@ def _block(inputs: int, outputs: int, *, stride: int, pooled: bool) -> list[nn.M
 
 
 def lenet5(channels: int, image_size: int) -> tuple[nn.Module, int]:
-    """Return the backbone and its number of features.
-
-    LeNet-5 (LeCun et al., 1998), with ReLU and max-pooling.
-    """
+    """LeNet-5 (LeCun et al., 1998), with ReLU and max-pooling."""
     backbone = nn.Sequential(
         _to_32_pixels(image_size),
         nn.Conv2d(channels, 6, 5),

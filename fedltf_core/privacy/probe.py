@@ -1,8 +1,7 @@
 """Solve a linear probe from noisy sums. It sees only what was released, so it costs no budget.
 
-The private probe's T[c, y], the probability that an image of class c is given the label y.
-
-A transition matrix has shape (classes, classes), and each row sums to 1.
+T[c, y] is the probability that an image of class c is given the label y.
+It has shape (classes, classes), and each row sums to 1.
 """
 
 import math

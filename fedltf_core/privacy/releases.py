@@ -3,7 +3,7 @@
 Every statistic is a sum with one term for each group, or each image without one. No term is
 longer than 1, so each statistic has sensitivity 1.
 
-The Gaussian mechanism, calibrated exactly (Balle and Wang, 2018, arXiv:1805.06530).
+The noise is calibrated exactly (Balle and Wang, 2018, arXiv:1805.06530).
 
 A release with noise of standard deviation sigma costs (sensitivity / sigma)². Costs add up,
 even if each release is chosen from the ones before: together they are exactly as private as one

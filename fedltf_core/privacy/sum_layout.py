@@ -1,6 +1,6 @@
 """Where a site's models and statistics lie in the vector that it masks.
 
-Real numbers as words that add up modulo 2³² or 2⁶⁴, so that masks cancel exactly.
+Real numbers become words that add up modulo 2³² or 2⁶⁴, so that masks cancel exactly.
 
 Each site keeps within its part of the words' range, or raises. So a sum cannot overflow.
 """

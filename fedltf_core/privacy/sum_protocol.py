@@ -244,9 +244,9 @@ def _route(attempt: bytes, sender: str, holder: str) -> bytes:
 
 
 class MaskedSum:
-    """Takes every site's upload, and then the shares that a majority reveal.
+    """The server's side of one attempt at a secure sum. It holds one vector, however many upload.
 
-    The server's side of one attempt at a secure sum. It holds one vector, however many upload.
+    It takes every site's upload, and then the shares that a majority reveal.
     """
 
     def __init__(self, sites: Sequence[str], zeros: Words) -> None:

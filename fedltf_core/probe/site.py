@@ -118,6 +118,7 @@ class ProbeSite:
     summed: Tensor | None = None
 
     def answer_arrays(self, name: str, sent: Sums) -> Sums:
+        """Answer a question that comes as named tensors, as it travels."""
         return self.answer(name, Question(**sent) if sent else None)
 
     def answer(self, name: str, question: Question | None) -> Sums:

@@ -1,6 +1,6 @@
 """Score a site's labels: each gets one minus the posterior probability of its given class.
 
-Correct a noise model by the reviews, which show the true class of some images.
+Reviews, which show the true class of some images, correct the noise model.
 
 Whether an image was reviewed depends on its looks and its given label, and not on its true
 class. So the true classes are missing at random (Rubin, 1976), and their likelihood given the

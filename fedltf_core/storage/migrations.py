@@ -73,7 +73,7 @@ def migrated_warning(text: str) -> str:
 
 
 def migrated_checkpoint(tensors: Tensors, record: str, run: Path) -> tuple[Tensors, str]:
-    """Take a run that was stopped in the closed-form probe back to the start of that phase."""
+    """Give a private run its noisy count, and restart a phase stopped in the closed-form probe."""
     fields = json.loads(record)
     if "noisy_images" not in fields["position"] and (metrics := run / "metrics.jsonl").exists():
         counts = re.findall(r'"noisy_images": ([^,}]+)[,}]', metrics.read_text("utf-8"))

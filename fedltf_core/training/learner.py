@@ -21,7 +21,7 @@ Draw = Callable[[int], Mapping[str, Tensor]]
 
 
 class Learner(ABC):
-    """A module and its loss. One learner serves every site and round of a phase.
+    """A module and its loss. Unless it is a `RowLearner`, it serves all of a phase's sites.
 
     A CUDA graph repeats the kernels of one call to `loss` and `after_step`, and none of their
     Python. So whatever differs between sites, rounds or steps must come in the batch. They may

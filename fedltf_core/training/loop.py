@@ -1,4 +1,4 @@
-"""The local training loop. A task supplies only its learner."""
+"""The local training loop and its optimiser. A task supplies only its learner."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -1,6 +1,6 @@
 """All that a deployment needs of Flower beyond its public interface. Written for Flower 1.42.
 
-The messages that keep a long or interrupted exchange going. None holds a task's result.
+It also has the messages that keep a long or interrupted exchange going. None holds a result.
 
 A Flower node does one message at a time, and says nothing meanwhile. So a site's worker answers
 that it is `busy`, and the server then polls for the reply by the id of its request.

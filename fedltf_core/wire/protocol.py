@@ -349,7 +349,7 @@ def result_content(result: TaskResult) -> RecordDict:
 
 
 def read_result(content: RecordDict) -> TaskResult:
-    """Decode a report. Whether it can be trusted is for the server's checks to say."""
+    """Decode a task's result. Whether it can be trusted is for the server's checks to say."""
     header = content.config_records["report"]
     images, notes = header["images"], header["notes"]
     if not isinstance(images, int) or not isinstance(notes, list):

@@ -1,4 +1,4 @@
-"""What the orders and replies of a run with secure sums carry, beside an Order or for a Report."""
+"""What the orders and replies of a run with secure sums carry, beside an Order or a result."""
 
 import json
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class UploadRequest(BinaryModel):
 
 
 class Upload(BinaryModel):
-    """Goes with the masked words. `shares` are by holder; `images` and `notes` are a Report's."""
+    """Goes with the masked words. `shares` are by holder; `images` and `notes` are a result's."""
 
     images: NonNegativeInt
     notes: list[str]

@@ -22,7 +22,7 @@ class PhaseStrategy(ABC):
     """Plans a phase's rounds, and says which sites take part in each.
 
     A subclass gives `plan_rounds`, and may replace `frozen`, `begin`, `eligible_sites`,
-    `choose_sites` and `sites_needed`.
+    `choose_sites`, `sites_needed` and, for a round of many sums, `run_round`.
 
     Attributes:
         state: Whatever is kept here survives a resume.

@@ -39,7 +39,10 @@ class _SiteLeftError(Exception):
 
 
 class RidgeStrategy(PhaseStrategy):
-    """A probe that was stopped, or that loses a site, starts again. The features are cached."""
+    """The probe, fitted in one round of many sums.
+
+    A probe that was stopped, or that loses a site, starts again. The features are cached.
+    """
 
     settings: RidgeSettings
 
@@ -81,7 +84,7 @@ class RidgeStrategy(PhaseStrategy):
         if target.exclusive and self._has_sites_to_leave_out(sums.sites):
             with suppress(_SiteLeftError):
                 outcome.as_new_site = sums.scores_as_new_sites(probes[0], options)
-        advance(sums.left)
+        advance(sums.progress_left)
         outcome.counted = [site.name for site in sums.sites]
         outcome.images_asked = sum(site.labelled for site in self.asked)
         outcome.images_counted = sum(site.labelled for site in sums.sites)
@@ -116,7 +119,7 @@ class _SiteSums:
     frozen: FrozenInputs
     advance: Callable[[float], None]
     sites: list[Participant]
-    left: float = 1.0
+    progress_left: float = 1.0
     is_aside: bool = False  # A failure then ends only what these sums are for.
 
     def __call__(self, name: str, question: Question | None, shapes: Shapes) -> Sums:
@@ -134,8 +137,8 @@ class _SiteSums:
 
     def ask(self, name: str, sent: Sums, shapes: Shapes) -> Sums:
         total = self._add_up(f"ridge_{name}", {"question": sent}, shapes)
-        share = min(self.left, 0.5 if name == "moments" else 0.5 / SUMS_IN_A_FIT)
-        self.left -= share
+        share = min(self.progress_left, 0.5 if name == "moments" else 0.5 / SUMS_IN_A_FIT)
+        self.progress_left -= share
         self.advance(share)
         return {key: torch.from_numpy(np.asarray(x)) for key, x in total.statistics.items()}
 
@@ -144,7 +147,10 @@ class _SiteSums:
         scores, models = dict[str, float](), min(len(self.sites), _MOST_REFITS)
         for new in (self.sites[first::models] for first in range(models)):
             others = replace(
-                self, sites=[site for site in self.sites if site not in new], left=0, is_aside=True
+                self,
+                sites=[site for site in self.sites if site not in new],
+                progress_left=0,
+                is_aside=True,
             )
             sent = {"layer": refit(others, options, probe)}
             total = replace(others, sites=new)._add_up(

@@ -62,7 +62,7 @@ class Queries:
         Args:
             needed: How many must count. Without it that is the usual quorum, and failures are
                 warned of.
-            reduce: Takes the checked reports as they come, or a secure sum as the only one.
+            reduce: Takes the checked results as they come, or a secure sum as the only one.
         """
         answers = Answers(query)
 
@@ -70,7 +70,7 @@ class Queries:
             if self.sums:
                 yield from self._secure_total(answers, sites, self.sums)
                 return
-            yield from self._reports(answers, sites, needed)
+            yield from self._results(answers, sites, needed)
             self.require_quorum(answers, needed)  # Here, so that nothing is drawn from too few.
 
         answers.models, answers.statistics = reduce(results())
@@ -79,9 +79,9 @@ class Queries:
     def ask(
         self, query: Query, sites: Sequence[Participant]
     ) -> tuple[dict[str, TaskResult], Answers]:
-        """Return each site's own report, for a task that has no total. No quorum is required."""
+        """Return each site's own result, for a task that has no total. No quorum is required."""
         answers = Answers(query)
-        return {site.name: result for site, result in self._reports(answers, sites)}, answers
+        return {site.name: result for site, result in self._results(answers, sites)}, answers
 
     def require_quorum(self, answers: Answers, needed: int | None = None) -> None:
         """Raise RunError if too few sites answered. `needed` is that of `add_up`."""
@@ -136,10 +136,10 @@ class Queries:
         result = TaskResult(query.images(*sites), total.models, total.statistics)
         return [((sites or self.federation.sites)[0], result)]
 
-    def _reports(
+    def _results(
         self, answers: Answers, sites: Sequence[Participant], needed: int | None = None
     ) -> Iterator[tuple[Participant, TaskResult]]:
-        """Wait until enough sites are there, and yield their checked reports one at a time."""
+        """Wait until enough sites are there, and yield their checked results one at a time."""
         federation, query, notes = self.federation, answers.query, {}
         if needed is None:
             needed = quorum(federation.settings, len(sites)) - len(self.closed)

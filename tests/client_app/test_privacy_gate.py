@@ -66,7 +66,7 @@ def all_replies(run, config, tasks):
     context = Context(1, 2, config, RecordDict(), {})
     replies = {
         "hello": client.hello(hello, context),
-        "proposal": client.consider(proposal, context),
+        "proposal": client.answer_proposal(proposal, context),
     }
     replies |= {task: ask(config, order) for task, order in run.orders().items() if task in tasks}
     return {

@@ -21,10 +21,7 @@ _FILES: dict[SplitName, tuple[str, str]] = {
 
 
 def clothing1m_classes(settings: DataSettings) -> tuple[str, ...]:
-    """Return the class names in the order of the data set's label numbers.
-
-    Clothing1M (Xiao et al., 2015): noisy training labels and a clean test set.
-    """
+    """Return the classes of Clothing1M (Xiao et al., 2015), in the order of its label numbers."""
     assert settings.path is not None
     require_folder(settings.path, "data.path")
     return tuple(_lines(settings.path / "category_names_eng.txt"))

@@ -2,10 +2,9 @@
 
 pydicom's errors and warnings quote header values, so none of their text is passed on.
 
-From a DICOM file's stored values to grey levels: the transforms of DICOM PS3.3, C.11.
-
-pydicom's versions of them overlook enhanced files, wrap around in long 8-bit tables, and do not
-say which of their output values is white.
+Stored values become grey levels by the transforms of DICOM PS3.3, C.11. These are our own, since
+pydicom's overlook enhanced files, wrap around in long 8-bit tables, and do not say which of their
+output values is white.
 """
 
 import os
