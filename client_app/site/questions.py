@@ -31,9 +31,9 @@ from fedltf_core.wire.protocol import Order
 # The figures in these two are from docs/benchmarks.md.
 _WHICH_SITE = (
     "A coordinator who holds the images may tell at which site each is. In our benchmark, a guess "
-    "by the sites' sizes placed 62%. With a tenth of the images it placed 59%, and with all 84%, "
-    "or 59% with probe.weigh_sites=false. If it was also told each site's rates of wrong labels "
-    "and its folds, it placed 89%, 100% and 76%."
+    "by the sites' sizes placed 62% of them. Holding all the images it placed 84%, or 59% with "
+    "probe.weigh_sites=false. Told each site's rates of wrong labels and its folds too, it placed "
+    "100%, or 76% with that setting."
 )
 _TWO_MIXES = (
     "If their mixes of classes differ much, the coordinator may also work out a sum of one site's "

@@ -44,7 +44,8 @@ def score_holdout(job: Job) -> TaskResult:
             "images; raise data.holdout, add images, or name a data.test"
         )
     logits, before = unseen_logits(job, rows), data.reviewed.labels_before[rows]
-    if not len(if_enough(job, (before != data.labels[rows]).nonzero())):
+    changed = (before != data.labels[rows]).nonzero()
+    if not len(if_enough(job, changed)):
         before = labels  # The difference would show those few.
     predicted = target.decide(logits)
     counts, more = class_counts(job, predicted, rows, labels), dict[str, Any]()
@@ -58,6 +59,7 @@ def score_holdout(job: Job) -> TaskResult:
         agreement=counts.counts,
         squares=np.asarray(counts.squares),
         confidences=target.confidences(logits, labels, least_reported(job)),
+        before_withheld=len(changed) > len(if_enough(job, changed)),
         before_reviews=before_reviews.counts.sum(axis=1)[::2],
         **more | ({} if counts.errors is None else {"errors": counts.errors}),
     )

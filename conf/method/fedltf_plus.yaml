@@ -38,6 +38,7 @@ by_preset:
       schedule: cosine
       augment: {min_crop_area: 0.6, flip: 0.5}
       refresh: true
+  # On wavelet_cnn, crops, flips and a refreshed posterior gained nothing.
   quick:
     finetune: {rounds: 8, local_epochs: 1, batch_size: 64}
   cpu:
@@ -53,6 +54,7 @@ by_model:
     finetune: {freeze_batch_norm: true}
 
 # A rate that suits one backbone can wreck another, so the others keep a cautious one.
+# On this one, 6 blocks or a rate of 0.0015 lost 9 points in their first round.
 by_backbone:
   timm/resnet18.a1_in1k:
     finetune:

@@ -70,7 +70,7 @@ class SiteScores:
             "holdout",
             "scoring its held-out images",
             federation.settings.round_timeout,
-            {**counts, "squares": squares, **cells, **errors},
+            {**counts, "squares": squares, "before_withheld": (), **cells, **errors},
             by_site=["agreement"],
             options=lambda _: HoldoutOptions(by_cell=by_cell),
             is_possible=is_possible,
@@ -91,7 +91,8 @@ class SiteScores:
         summary.holdout_agreement = headline.accuracy
         summary.balanced_holdout_agreement = headline.balanced_accuracy
         labelled, agreed = said["before_reviews"].tolist()
-        if summary.reviewed and labelled:
+        # A site that changed too few labels counts them as they are now, which would flatter.
+        if summary.reviewed and labelled and said["before_withheld"] < 0.5:
             summary.agreement_before_reviews = round(100 * agreed / labelled, 2)
         diagnostics = Diagnostics.of(self.recorder.folder)
         diagnostics.holdout = total.counts.tolist()

@@ -67,3 +67,18 @@ def test_reviews_made_during_a_run_reach_neither_it_nor_its_resume(nodes, began_
     review_at(nodes, 10, Review("bag/scan1.png", "boot"), Review("bag/scan2.png", "", "exclude"))
 
     assert same_weights(weights_of(nodes.resume()), weights_of(expected))
+
+
+@pytest.mark.parametrize(("changed", "is_given"), [(2, False), (3, True)])
+def test_the_agreement_before_reviews_is_left_out_if_a_site_withholds_its_changes(
+    nodes, changed, is_given
+):
+    nodes.configs[10]["min-images"] = 3
+    review_at(nodes, 10, *(Review(f"bag/scan{n}.png", "boot") for n in range(changed)))
+    review_at(nodes, 11, Review("bag/scan8.png", "bag"))
+    probe = "method=fedltf_plus", "finetune.rounds=0", "federation.min_images=1"
+
+    summary = summary_of(nodes.train(*probe, "data.image_size=8", "data.look_alikes=false"))
+
+    assert summary["reviewed"]
+    assert (summary["agreement_before_reviews"] is not None) == is_given
