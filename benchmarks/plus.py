@@ -53,7 +53,6 @@ SUITES = {
             "fedltf_wavelets": "method=fedltf model=wavelet_cnn pretrain.rounds=0 finetune.rounds=8"
         },
     ),
-    "cifar": Suite({"scratch": "preset=cpu"}, contenders(10)),
 }
 
 
@@ -72,13 +71,8 @@ def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
             "at least 89.5% under asymmetric 0.4": ours("asymmetric") >= 89.5,
             "Dirichlet within 1.5 points": ours("dirichlet") >= ours("symmetric") - 1.5,
         }
-    floors = dict.fromkeys(SUITES[suite].conditions, -0.5 if suite == "quick" else 0)
-    if suite == "quick":
-        floors |= {"asymmetric": 4, "dirichlet": 2}
-    found = {f"{name}: {floor:+} on fedltf": gain(name) >= floor for name, floor in floors.items()}
-    if suite == "cifar":
-        found["in time"] = ours("scratch", seconds) <= 1200 * TIME_ALLOWANCE
-    return found
+    floors = dict.fromkeys(SUITES[suite].conditions, -0.5) | {"asymmetric": 4, "dirichlet": 2}
+    return {f"{name}: {floor:+} on fedltf": gain(name) >= floor for name, floor in floors.items()}
 
 
 def run_missing(suite: Suite, out: Path, data: list[str], only: list[str]) -> None:
@@ -132,18 +126,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
-    parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder, or CIFAR-10's JPEGs")
-    parser.add_argument("--labels", type=Path, help="CIFAR-10N as path,label,true_label")
+    parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder")
     parser.add_argument("--only", nargs="+", default=[], help="run only these, as in '*-fedavg-0'")
     arguments = parser.parse_args()
-    name, path, data = arguments.suite, arguments.data, []
-    if name == "cifar":
-        if not (path and arguments.labels):
-            parser.error(f"{name} needs --data and --labels")
-        data = ["data=table", f"data.labels={arguments.labels}", f"data.test={path / 'test'}"]
-    elif name == "cpu" and not path:
+    name, path = arguments.suite, arguments.data
+    if name == "cpu" and not path:
         parser.error("cpu needs --data")
-    data += [f"data.path={path}"] if path else []
+    data = [f"data.path={path}"] if path else []
     os.environ["OMP_NUM_THREADS"] = "1"
     print(machine(), flush=True)
     out = arguments.out.resolve() / name

@@ -1,4 +1,4 @@
-"""Three times, each against another one from the same run. Nothing else may be running."""
+"""Some times, each against another one from the same run. Nothing else may be running."""
 
 import argparse
 import os
@@ -28,12 +28,13 @@ LogisticRegression(max_iter=1000).fit(features, images.targets)
 """
 
 
-def seconds(*command: object, out: Path, checkout: Path | None = None) -> float:
+def seconds(*command: object, out: Path, checkout: Path | None = None, **variables: str) -> float:
     """Time a command with an empty cache of images and features, and the usual threads."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     own = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_", "MKL_"))}
     own |= {"FEDLTF_CACHE": str(out / "cache"), "PYTHONPATH": str(checkout or Path.cwd())}
+    own |= variables
     started = time.monotonic()
     with (out / "log").open("w") as log:
         subprocess.run(list(map(str, command)), cwd=out, env=own, stdout=log, check=True)
@@ -45,12 +46,17 @@ def beside_a_busy_process(out: Path, earlier: Path) -> dict[str, tuple[float, fl
     short = *_FEDLTF, *_SHORT, "report.draw=false"
     before = seconds(*short, out=out / "earlier", checkout=earlier)
     alone = seconds(*short, out=out / "alone")
+    spinning = seconds(*short, out=out / "spinning", GOMP_SPINCOUNT="300000")  # libgomp's own.
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             beside = seconds(*short, out=out / "beside")
         finally:
             busy.kill()
-    return {"beside a busy process": (beside / alone, 2.5), "alone": (alone / before, 1.05)}
+    return {
+        "beside a busy process": (beside / alone, 2.5),
+        "alone, against threads that spin": (alone / spinning, 1.05),
+        "alone, against the earlier checkout": (alone / before, 1.05),
+    }
 
 
 def main() -> int:
