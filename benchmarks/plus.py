@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-from benchmarks.measure import TIME_ALLOWANCE, machine, timed_run, verdict
+from benchmarks.measure import machine, timed_run, verdict
 
 PLUS = "fedltf_plus"
 _SAME_NETWORK = "model=wavelet_cnn train.rounds={rounds} train.schedule=cosine train.lr=0.07"
@@ -56,11 +56,11 @@ SUITES = {
 }
 
 
-def targets(suite: str, accuracy: Means, seconds: Means) -> dict[str, bool]:
+def targets(suite: str, accuracy: Means) -> dict[str, bool]:
     """Return whether each target is met. One whose runs are missing counts as missed."""
 
-    def ours(condition: str, figures: Means = accuracy) -> float:
-        return figures.get((condition, PLUS), float("nan"))
+    def ours(condition: str) -> float:
+        return accuracy.get((condition, PLUS), float("nan"))
 
     def gain(condition: str) -> float:
         return ours(condition) - accuracy.get((condition, "fedltf"), float("nan"))
@@ -95,9 +95,9 @@ def run_missing(suite: Suite, out: Path, data: list[str], only: list[str]) -> No
                     stage1 = [f"pretrain.from={folder}"]
 
 
-def tabulate(suite: Suite, out: Path) -> tuple[Means, Means]:
-    """Print the runs, and return the mean accuracy and seconds of those with every seed."""
-    accuracy, seconds = {}, {}
+def tabulate(suite: Suite, out: Path) -> Means:
+    """Print the runs, and return the mean accuracy of those with every seed."""
+    accuracy = {}
     print("Last round ± deviation (best round), seconds, runs")
     for condition in suite.conditions:
         for name in suite.contenders:
@@ -118,8 +118,8 @@ def tabulate(suite: Suite, out: Path) -> tuple[Means, Means]:
             figures = f"{fmean(last):.2f}{spread} ({best:.2f}), {took:.0f} s, {len(runs)}"
             print(f"{condition} {name}: {figures}")
             if len(runs) == len(suite.seeds):
-                accuracy[condition, name], seconds[condition, name] = fmean(last), took
-    return accuracy, seconds
+                accuracy[condition, name] = fmean(last)
+    return accuracy
 
 
 def main() -> int:
@@ -137,7 +137,7 @@ def main() -> int:
     print(machine(), flush=True)
     out = arguments.out.resolve() / name
     run_missing(SUITES[name], out, data, arguments.only)
-    return verdict(targets(name, *tabulate(SUITES[name], out)))
+    return verdict(targets(name, tabulate(SUITES[name], out)))
 
 
 if __name__ == "__main__":

@@ -162,4 +162,4 @@ def test_waiting_threads_are_told_not_to_spin_before_pytorch_is_loaded(package):
     code = f"import os, sys, {package}; print(os.environ['GOMP_SPINCOUNT'], 'torch' in sys.modules)"
     said = subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True)
 
-    assert said.stdout.split() == ["1000", "False"]
+    assert said.stdout.split() == ["3000", "False"]
