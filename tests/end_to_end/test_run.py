@@ -100,9 +100,11 @@ def test_the_same_seed_gives_the_same_weights_and_leaves_global_randomness_alone
     torch.manual_seed(123)
     before = torch.get_rng_state()
 
-    assert same_weights(weights_of(train().folder), weights_of(finished.folder))
+    assert same_weights(weights_of(train(FULL_SIZE).folder), weights_of(finished.folder))
     assert torch.equal(torch.get_rng_state(), before)
-    assert not same_weights(weights_of(train("seed=1").folder), weights_of(finished.folder))
+    assert not same_weights(
+        weights_of(train(FULL_SIZE, "seed=1").folder), weights_of(finished.folder)
+    )
 
 
 @pytest.mark.parametrize("method", ["fedltf", "fedavg"])
@@ -139,7 +141,7 @@ def test_true_labels_and_the_test_set_change_no_weight(train, monkeypatch, metho
 
 
 def test_stage_one_never_sees_a_label(finished, train):
-    clean = train("noise=none").folder
+    clean = train(FULL_SIZE, "noise=none").folder
     stage_one = "checkpoints/pretrain.safetensors"
     assert same_weights(weights_of(clean, stage_one), weights_of(finished.folder, stage_one))
     assert not same_weights(weights_of(clean), weights_of(finished.folder))
@@ -147,7 +149,7 @@ def test_stage_one_never_sees_a_label(finished, train):
 
 @pytest.mark.parametrize("override", ["method=fedltf_stage2", "finetune.rounds=0"])
 def test_stopping_after_the_probe_gives_the_teacher(finished, train, override):
-    result = train(override)
+    result = train(FULL_SIZE, override)
     teacher = weights_of(finished.folder, "checkpoints/probe.safetensors")
     assert same_weights(weights_of(result.folder), teacher)
     assert result.summary["test_accuracy"] == finished.summary["phases"][1]["test_accuracy"]

@@ -161,7 +161,7 @@ def test_damaged_caches_are_rebuilt_to_the_same_result(finished, train, monkeypa
             file.write_bytes(b"damaged")
 
     after_every(monkeypatch, ["byol", "probe", "finetune"], damage)
-    assert same_weights(weights_of(train().folder), weights_of(finished.folder))
+    assert same_weights(weights_of(train(FULL_SIZE).folder), weights_of(finished.folder))
 
 
 def test_a_site_that_lost_its_target_says_so_and_starts_afresh(train, monkeypatch):

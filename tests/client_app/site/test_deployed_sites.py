@@ -128,7 +128,7 @@ def test_a_site_comes_back_as_another_node_with_an_empty_folder(nodes, tmp_path,
     nodes.before = replaced
     folder = nodes.train(EIGHT_PX, "pretrain.reset_target=true")
 
-    expected = simulated(nodes, "pretrain.reset_target=true")
+    expected = simulated(nodes, EIGHT_PX, "pretrain.reset_target=true")
     assert same_weights(weights_of(folder), weights_of(expected.folder))
     assert summary_of(folder)["counted_share"] == 1
 

@@ -16,6 +16,7 @@ from fedltf.compare.runs import Run, label_of
 from fedltf_core.settings.catalogue import described_in
 from fedltf_core.storage.page import PageTable
 from server_app.records.run_folder import RunFolder
+from tests.support.backbones import timm_model
 from tests.support.runs import TINY
 from tests.support.user_data import read_csv, refusal
 
@@ -133,9 +134,11 @@ def test_a_published_figure_is_comparable_only_with_the_papers_settings(change, 
 @pytest.mark.slow
 def test_a_cell_of_each_named_sweep_runs_and_is_reported(name, tmp_path):
     last = Experiment.named(name).cells[-1]
-    narrowed = [
-        f"{key}={value}" for key, value in last.items() if key not in ("data", "partition.sites")
-    ]
+    sized = ("data", "data.train_images", "partition.sites", "report.tsne_images")
+    narrowed = [f"{key}={value}" for key, value in last.items() if key not in sized]
+    if "model.name" in last:  # No test reaches the hub.
+        timm_model("test_resnet", tmp_path / "backbone")
+        narrowed += [f"model.name={tmp_path / 'backbone'}", "finetune.rounds=1"]
     small = ["data=sample", "data.image_size=8", "partition.sites=5", "data.test_images=12"]
     sweep = read_sweep([f"experiment={name}", *TINY, *narrowed, *small, f"output_dir={tmp_path}"])
     cell, panels = sweep.cells[-1], sweep.experiment.panels
