@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 from fedltf_core.hardware import has_bf16
 
 HAS_BF16 = has_bf16(torch.device("cpu"))
-TIME_ALLOWANCE = 1 if HAS_BF16 else 2  # Without bf16, a run may take twice as long.
 
 
 @dataclass(frozen=True)

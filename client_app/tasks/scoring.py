@@ -45,7 +45,7 @@ def score_holdout(job: Job) -> TaskResult:
         )
     logits, before = unseen_logits(job, rows), data.reviewed.labels_before[rows]
     changed = (before != data.labels[rows]).nonzero()
-    if not len(if_enough(job, changed)):
+    if not (told := len(if_enough(job, changed))):
         before = labels  # The difference would show those few.
     predicted = target.decide(logits)
     counts, more = class_counts(job, predicted, rows, labels), dict[str, Any]()
@@ -59,7 +59,7 @@ def score_holdout(job: Job) -> TaskResult:
         agreement=counts.counts,
         squares=np.asarray(counts.squares),
         confidences=target.confidences(logits, labels, least_reported(job)),
-        before_withheld=len(changed) > len(if_enough(job, changed)),
+        before_withheld=len(changed) > told,
         before_reviews=before_reviews.counts.sum(axis=1)[::2],
         **more | ({} if counts.errors is None else {"errors": counts.errors}),
     )
